@@ -1,0 +1,69 @@
+"""Eagle3 speculative decoding on OpenVINO. The names in `__all__` are the public API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ovspec import _telemetry
+from ovspec.errors import DeviceError, InferenceError, InputError, ModelError, OvspecError
+
+_telemetry.disable()
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from ovspec.api import Engine, Pipeline
+    from ovspec.conversion.convert import convert
+    from ovspec.pipelines.request import Request
+    from ovspec.pipelines.results import Chunk, Result, Stats, Step
+    from ovspec.pipelines.session import Session
+    from ovspec.sampling.sampler import TokenLogprob
+    from ovspec.sampling.watermark import Detection, detect
+    from ovspec.training.run import train
+
+# Imported on first use, so that `ovspec --help` and bad input do not wait for OpenVINO.
+_LAZY = {
+    "Engine": "ovspec.api",
+    "Pipeline": "ovspec.api",
+    "convert": "ovspec.conversion.convert",
+    "Request": "ovspec.pipelines.request",
+    "Chunk": "ovspec.pipelines.results",
+    "Result": "ovspec.pipelines.results",
+    "Stats": "ovspec.pipelines.results",
+    "Step": "ovspec.pipelines.results",
+    "Session": "ovspec.pipelines.session",
+    "TokenLogprob": "ovspec.sampling.sampler",
+    "Detection": "ovspec.sampling.watermark",
+    "detect": "ovspec.sampling.watermark",
+    "train": "ovspec.training.run",
+}
+
+__all__ = [
+    "Chunk",
+    "Detection",
+    "DeviceError",
+    "Engine",
+    "InferenceError",
+    "InputError",
+    "ModelError",
+    "OvspecError",
+    "Pipeline",
+    "Request",
+    "Result",
+    "Session",
+    "Stats",
+    "Step",
+    "TokenLogprob",
+    "convert",
+    "detect",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'ovspec' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
