@@ -1,0 +1,1 @@
+"""Graph passes. Each edits an `ov.Model` in place, and raises `PatternError` when its pattern is missing."""
