@@ -1,0 +1,67 @@
+"""Compiles a bundle's graphs, through the cache wherever that makes the next start faster."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import openvino as ov
+
+from ovspec import __version__, cache, progress
+from ovspec.bundle import Bundle
+from ovspec.devices import Device, core
+from ovspec.errors import DeviceError, InferenceError, last_line
+from ovspec.files import digest, fingerprint
+from ovspec.runners.graphs import Plan, prepare
+from ovspec.runners.npu import StaticSizes
+
+
+@dataclass(frozen=True)
+class Compiled:
+    target: ov.CompiledModel
+    draft: ov.CompiledModel | None
+    target_ids: np.ndarray | None
+
+
+def identity(bundle: Bundle, plan: Plan, sizes: StaticSizes) -> str:
+    """Changes with anything that changes the compiled models."""
+    folders = [fingerprint(folder) for folder in (bundle.target, bundle.draft) if folder]
+    placements = [placement for placement in (plan.target, plan.draft) if placement]
+    hardware = [
+        core().get_property("CPU" if p.device.emulated else p.device.name, "FULL_DEVICE_NAME") for p in placements
+    ]
+    static = sizes if any(placement.device.kind == "NPU" for placement in placements) else None
+    return digest(__version__, ov.get_version(), folders, bundle.manifest, plan, hardware, static)
+
+
+def compile_properties(
+    device: Device, sizes: StaticSizes, *, has_hidden_output: bool, is_draft: bool
+) -> dict[str, Any]:
+    chosen: dict[str, Any] = {}
+    if device.kind == "NPU":
+        chosen = sizes.properties(has_hidden_output=has_hidden_output, is_draft=is_draft, emulated=device.emulated)
+    # The CPU compiles in about the time that a blob takes to read, and cannot read a paged model's back.
+    if device.kind != "CPU" and not device.emulated:
+        chosen["CACHE_DIR"] = str(cache.compiled())
+    return chosen | device.properties()
+
+
+def compile_bundle(bundle: Bundle, plan: Plan, sizes: StaticSizes) -> Compiled:
+    graphs = prepare(bundle, plan)
+    is_eagle = graphs.target_ids is not None
+    properties = compile_properties(plan.target.device, sizes, has_hidden_output=is_eagle, is_draft=False)
+    target, draft = _compile(graphs.target, plan.target.device, properties, "model"), None
+    if graphs.draft and plan.draft:
+        properties = compile_properties(plan.draft.device, sizes, has_hidden_output=is_eagle, is_draft=True)
+        draft = _compile(graphs.draft, plan.draft.device, properties, "draft")
+    return Compiled(target, draft, graphs.target_ids)
+
+
+def _compile(model: ov.Model, device: Device, properties: dict[str, Any], role: str) -> ov.CompiledModel:
+    wait = " (minutes the first time; then it is cached)" if device.kind == "NPU" and not device.emulated else ""
+    with progress.stage(f"Compiling the {role} for {device}{wait}"):
+        try:
+            return core().compile_model(model, device.name, properties)
+        except (RuntimeError, TypeError) as error:
+            if device.overrides:
+                raise DeviceError(f"{device} refused the {role}: {last_line(error)}. Check the ov-config.") from None
+            raise InferenceError(f"{device} could not compile the {role}: {last_line(error)}") from error

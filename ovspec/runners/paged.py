@@ -1,0 +1,130 @@
+"""The PagedAttention runner: many sequences in one pass, over a cache that they share in blocks.
+
+The CPU has three attention kernels, which round differently, and dynamic quantisation blows a last-bit
+difference up into a different token. So a row's kernel must not depend on what else is in the pass:
+prompt rows always go two or more at a time, and answer rows always as one-token sequences over the same
+blocks, which also spares the kernel a repack of the whole cache. Then drafts change no bit of any logit.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ovspec.devices import Device
+from ovspec.runners.base import Feed, Rows, Runner, Slot
+from ovspec.runners.blocks import BlockPool
+from ovspec.runners.call import Call
+from ovspec.runners.paged_cache import PagedCache
+from ovspec.transforms.graph import HIDDEN_IN, HIDDEN_OUT
+
+_RETAINED_TOKENS = 2048
+
+
+class PagedRunner(Runner):
+    max_scored_rows = 33
+    prefill_chunk = 512
+
+    def __init__(
+        self, call: Call, device: Device, max_sequences: int, max_context: int, cache_tokens: int | None
+    ) -> None:
+        self.max_sequences = max_sequences
+        self._call, self._cache = call, PagedCache(call, device)
+        size = self._cache.block_size
+        limit = min(self._cache.affordable_blocks(), max_sequences * -(-max_context // size))
+        if cache_tokens is not None:
+            limit = -(-cache_tokens // size)
+        self.pool = BlockPool(size, limit, _RETAINED_TOKENS // size, self._cache.grow)
+        self.capacity = limit * size
+        self._features: dict[int, np.ndarray] = {}  # by block
+        self._splits_rows = device.kind == "CPU" and not self._cache.is_quantised
+        self._least_sequences = int(call.compiled.get_property("INFERENCE_NUM_THREADS")) if self._splits_rows else 0
+
+    @property
+    def used_blocks(self) -> int:
+        return self.pool.used
+
+    def open(self, tokens: Sequence[int], salt: int | None = None) -> Slot | None:
+        return self.pool.open(tokens[:-1], salt)  # so that at least two prompt rows are left to run
+
+    def reserve(self, slot: Slot, length: int) -> bool:
+        return self.pool.reserve(slot, length)
+
+    def run(self, feeds: Sequence[Feed]) -> list[Rows]:
+        self._put_inputs(feeds)
+        self._call.select(feeds)
+        self.infer_seconds += self._call.infer()
+        if self._call.gives_features:
+            self._store_features(feeds, self._call.get(HIDDEN_OUT))
+        for feed in feeds:
+            feed.slot.tokens += feed.tokens
+        return self._call.rows(feeds)
+
+    def _put_inputs(self, feeds: Sequence[Feed]) -> None:
+        size = self.pool.block_size
+        tokens: list[int] = []
+        positions: list[int] = []
+        pasts: list[int] = []
+        blocks: list[int] = []
+        row_ends, block_ends, longest = [0], [0], 0
+        for feed in feeds:
+            start, count = feed.slot.length, len(feed.tokens)
+            tokens += feed.tokens
+            positions += range(start, start + count)
+            longest = max(longest, start + count)
+            together = feed.prompt_rows if self._splits_rows else count
+            for past in [start, *range(start + max(together, 1), start + count)]:
+                stride = max(together, 1) if past == start else 1
+                pasts.append(past)
+                row_ends.append(row_ends[-1] + stride)
+                blocks += feed.slot.blocks[: -(-(past + stride) // size)]
+                block_ends.append(len(blocks))
+        # With fewer sequences than threads, the third kernel would run. Empty ones cost nothing.
+        for _ in range(self._least_sequences - len(pasts)):
+            pasts.append(0)
+            row_ends.append(row_ends[-1])
+            block_ends.append(block_ends[-1])
+        put = self._call.put
+        put("input_ids", tokens)
+        put("position_ids", positions)
+        put("past_lens", pasts)
+        put("subsequence_begins", row_ends)
+        put("block_indices", blocks)
+        put("block_indices_begins", block_ends)
+        put("max_context_len", longest, ())
+        if self._call.is_head:
+            hidden = np.concatenate([feed.hidden for feed in feeds if feed.hidden is not None])[:, None]
+            put(HIDDEN_IN, hidden, hidden.shape)
+
+    def _spans(self, slot: Slot, start: int, stop: int) -> list[tuple[int, slice]]:
+        """Rows `start` to `stop` of a slot, as (block, rows within it)."""
+        size = self.pool.block_size
+        return [
+            (slot.blocks[index], slice(max(start - index * size, 0), min(stop - index * size, size)))
+            for index in range(start // size, -(-stop // size))
+        ]
+
+    def _store_features(self, feeds: Sequence[Feed], features: np.ndarray) -> None:
+        row = 0
+        for feed in feeds:
+            for block, rows in self._spans(feed.slot, feed.slot.length, feed.slot.length + len(feed.tokens)):
+                if block not in self._features:
+                    self._features[block] = np.zeros((self.pool.block_size, features.shape[1]), np.float32)
+                self._features[block][rows] = features[row : row + rows.stop - rows.start]
+                row += rows.stop - rows.start
+
+    def features(self, slot: Slot, start: int, stop: int) -> np.ndarray:
+        return np.concatenate([self._features[block][rows] for block, rows in self._spans(slot, start, stop)])
+
+    def keep(self, slot: Slot, length: int) -> None:
+        if length < slot.length:  # otherwise spare blocks are a prompt's, reserved ahead of its prefill
+            self.pool.trim(slot, length)
+        self.pool.keep(slot, length)
+
+    def release(self, slot: Slot) -> None:
+        self.pool.trim(slot, 0)
+
+    def forget(self) -> None:
+        self.pool.forget()
+
+    def fill(self, slot: Slot, length: int) -> None:
+        slot.tokens += [0] * (length - slot.length)
