@@ -1,0 +1,1 @@
+"""Decoding options and the one sampler, with its grammar and watermark. No OpenVINO here."""

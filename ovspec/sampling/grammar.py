@@ -1,0 +1,116 @@
+"""Guided decoding with llguidance: which tokens a JSON schema, regex or Lark grammar allows next."""
+
+import copy
+import json
+from collections.abc import Sequence
+from enum import Enum, auto
+from functools import cached_property
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+
+from ovspec.errors import InputError, ModelError, last_line
+from ovspec.files import parse_json_object
+from ovspec.sampling.options import DecodingOptions
+from ovspec.tokenizer import THINK_END, THINK_START, Tokenizer
+
+# Free whitespace lets a small model pad for ever, and fixed separators can be drafted for nothing.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class _Phase(Enum):
+    MAY_THINK = auto()
+    THINKING = auto()
+    ANSWERING = auto()
+
+
+class Grammars:
+    """Starts guides for one model."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self.tokenizer, self.vocab_size = tokenizer, vocab_size
+        self.think_start, self.think_end = tokenizer.token_id(THINK_START), tokenizer.token_id(THINK_END)
+
+    @cached_property
+    def _vocabulary(self) -> LLTokenizer:
+        size = max(self.vocab_size, max(self.tokenizer.vocabulary().values()) + 1)
+        try:
+            return LLTokenizer(self.tokenizer.to_json(), n_vocab=size, eos_token=sorted(self.tokenizer.eos_ids))
+        except ValueError as error:
+            raise ModelError(f"This model's tokenizer cannot be used with a grammar: {last_line(error)}") from None
+
+    def start(self, options: DecodingOptions, prompt: Sequence[int]) -> "Guide":
+        name = "JSON schema" if options.json_schema is not None else "grammar" if options.regex is None else "regex"
+        try:
+            matcher = LLMatcher(self._vocabulary, _compile(options), log_level=0)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise InputError(f"The {name} cannot be used: {error}") from None
+        matcher.compute_bitmask()  # a grammar that matches nothing shows only now
+        if matcher.is_error():
+            raise InputError(f"The {name} cannot be used: {_reason(matcher)}")
+        phase = _Phase.ANSWERING
+        if self.think_start is not None and self.think_end is not None and not self.tokenizer.ends_thought(prompt):
+            phase = _Phase.THINKING if self.tokenizer.opens_thought(prompt) else _Phase.MAY_THINK
+        return Guide(self, matcher, phase)
+
+
+def _compile(options: DecodingOptions) -> str:
+    if options.regex is not None:
+        return LLMatcher.grammar_from_regex(options.regex)
+    if options.grammar is not None:
+        return LLMatcher.grammar_from_lark(options.grammar)
+    schema = options.json_schema
+    schema = parse_json_object(schema, "It") if isinstance(schema, str) else dict(schema or {})
+    return LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=_JSON_STYLE)  # type: ignore[arg-type]
+
+
+def _reason(matcher: LLMatcher) -> str:
+    return " ".join(matcher.get_error().partition("<state>")[0].split())[:400]
+
+
+class Guide:
+    """A place in a grammar. It only moves forward: drafts walk a `fork`, so nothing is rolled back."""
+
+    def __init__(self, grammars: Grammars, matcher: LLMatcher, phase: _Phase) -> None:
+        self._grammars, self._matcher, self._phase = grammars, matcher, phase
+        self._allowed: np.ndarray | None = None
+
+    def fork(self) -> "Guide":
+        twin = copy.copy(self)
+        twin._matcher = self._matcher.deep_copy()
+        return twin
+
+    def allowed(self) -> np.ndarray:
+        """For each token id, whether it may come next."""
+        if self._allowed is None:
+            self._allowed = self._find_allowed()
+        return self._allowed
+
+    def _find_allowed(self) -> np.ndarray:
+        grammars = self._grammars
+        if self._phase is _Phase.THINKING:
+            allowed = np.ones(grammars.vocab_size, bool)
+            allowed[list(grammars.tokenizer.eos_ids)] = False  # the answer is still owed
+            return allowed
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        # A failed matcher allows EOS alone, which would pass for success.
+        if self._matcher.is_error():
+            raise InputError(f"The grammar cannot go on from this text: {_reason(self._matcher)}")
+        allowed = np.unpackbits(bits, count=grammars.vocab_size, bitorder="little").view(bool)
+        if self._phase is _Phase.MAY_THINK:
+            allowed[grammars.think_start] = True
+        return allowed
+
+    def forced(self) -> list[int]:
+        """The tokens that the grammar leaves no choice about."""
+        return self._matcher.compute_ff_tokens() if self._phase is _Phase.ANSWERING else []
+
+    def advance(self, token: int) -> None:
+        self._allowed = None
+        if self._phase is _Phase.THINKING:
+            self._phase = _Phase.ANSWERING if token == self._grammars.think_end else _Phase.THINKING
+        elif self._phase is _Phase.MAY_THINK and token == self._grammars.think_start:
+            self._phase = _Phase.THINKING
+        else:
+            self._phase = _Phase.ANSWERING
+            self._matcher.consume_token(token)
