@@ -1,0 +1,102 @@
+"""Drafters that run a model: a small language model, or an Eagle3 head. All chains advance in one batch."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ovspec.drafters.chain import Chain, Track
+from ovspec.runners.base import Feed, Rows, Runner
+
+log = logging.getLogger("ovspec")
+
+Deepen = Callable[[Sequence[Chain]], Sequence[Chain]]
+
+
+class ModelDrafter:
+    """A small model with the target's tokenizer. If it was skipped for some steps, it catches up."""
+
+    _shift = 0  # row j holds token j + _shift
+
+    def __init__(self, runner: Runner, vocab_size: int, target_ids: np.ndarray | None = None) -> None:
+        self.runner = runner
+        self._vocab_size, self._target_ids = vocab_size, target_ids
+        self._has_warned = False
+
+    def extend(self, chains: Sequence[Chain], deepen: Deepen) -> None:
+        """Add one draft to each chain, and go on with those that `deepen` returns."""
+        feeds = {chain: feed for chain in chains if (feed := self._catch_up(chain.track))}
+        while feeds:
+            outputs = self.runner.run(list(feeds.values()))
+            states = {}
+            for chain, rows in zip(feeds, outputs, strict=True):
+                chain.track.draft_rows = chain.start - self._shift
+                if guess := self._guess(chain, rows):
+                    chain.add_guess(*guess)
+                    if not chain.add_forced() and not chain.is_full:
+                        states[chain] = rows.state
+            feeds = {
+                chain: Feed(feed.slot, chain.tokens[-1:], 1, feed.wants_logits, states[chain])
+                for chain in deepen(list(states))
+                if self.runner.reserve((feed := feeds[chain]).slot, feed.slot.length + 1)
+            }
+
+    def release(self, track: Track) -> None:
+        if slot := track.draft_slot:
+            self.runner.keep(slot, min(track.draft_rows, slot.length))
+            self.runner.release(slot)
+            track.draft_slot = None
+
+    def _catch_up(self, track: Track) -> Feed | None:
+        """Drop the rows that drafts made, and return the feed that ends with the newest token."""
+        runner, shift = self.runner, self._shift
+        end = len(track.tokens) - shift
+        if track.draft_slot is None:
+            track.draft_slot = runner.open(track.tokens[shift:-1], track.tokens[0] if shift else None)
+            track.draft_rows = end
+        if (slot := track.draft_slot) is None:
+            return None
+        track.draft_rows = min(track.draft_rows, slot.length, end - 1)
+        runner.keep(slot, track.draft_rows)
+        if not runner.reserve(slot, end):
+            return None
+        while True:
+            start, stop = slot.length, min(end, slot.length + runner.prefill_chunk)
+            tokens, hidden = track.tokens[start + shift : stop + shift], self._features(track, start, stop)
+            prompt_rows = min(max(track.prompt_length - shift - start, 0), stop - start)
+            feed = Feed(slot, tokens, 1, track.sampler.shapes_drafts, hidden, prompt_rows)
+            if stop == end:
+                return feed
+            runner.run([feed])
+            track.draft_rows = stop
+
+    def _features(self, track: Track, start: int, stop: int) -> np.ndarray | None:
+        return None
+
+    def _guess(self, chain: Chain, rows: Rows) -> tuple[int, float] | None:
+        if not math.isfinite(rows.scores[0]):
+            if not self._has_warned:
+                log.warning("The draft model gave NaN or infinity. Such drafts are skipped, which costs only speed.")
+            self._has_warned = True
+            return None
+        if rows.logits is None:
+            return (rows.best[0], rows.scores[0]) if rows.best[0] < self._vocab_size else None
+        # Masks, penalties and noise all go by the target's ids.
+        logits, own = np.full(self._vocab_size, -np.inf, np.float32), rows.logits[0, : self._vocab_size]
+        logits[slice(len(own)) if self._target_ids is None else self._target_ids] = own
+        return chain.guess_from(logits)
+
+
+class Eagle3Drafter(ModelDrafter):
+    """Row j pairs token j+1 with the target's features at j; beyond the text, with the head's own state."""
+
+    _shift = 1
+
+    def __init__(self, runner: Runner, vocab_size: int, target_ids: np.ndarray | None, target: Runner) -> None:
+        super().__init__(runner, vocab_size, target_ids)
+        self._target = target
+
+    def _features(self, track: Track, start: int, stop: int) -> np.ndarray | None:
+        assert track.slot is not None
+        return self._target.features(track.slot, start, stop)

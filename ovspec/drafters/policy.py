@@ -1,0 +1,155 @@
+"""How much to draft and to verify: a fixed length, a schedule, or whatever gives most tokens a second."""
+
+from collections.abc import Mapping, Sequence
+
+from ovspec.drafters.chain import Chain
+from ovspec.drafters.costs import Costs
+from ovspec.drafters.hit_rates import HitRates
+
+_MAX_USUAL_DEPTH = 7
+_PROBE_SHARE = 0.006  # of the time, spent on checking whether an idle draft model has become useful
+_HYSTERESIS = 1.02
+
+
+class FixedLength:
+    """The length for the smallest key at or above the batch size, and 0 above every key."""
+
+    least_chance = 0.0
+
+    def __init__(self, schedule: Mapping[int, int]) -> None:
+        self._schedule = sorted(schedule.items())
+
+    def max_length(self, batch_size: int) -> int | None:
+        return next((length for size, length in self._schedule if size >= batch_size), 0)
+
+    def begin(self, chains: Sequence[Chain], other_rows: int) -> Sequence[Chain]:
+        """The chains that the draft model should start on."""
+        return chains
+
+    def deepen(self, chains: Sequence[Chain]) -> Sequence[Chain]:
+        return chains
+
+    def choose(self, chains: Sequence[Chain], draft_seconds: float) -> list[int]:
+        """How many rows to verify for each chain. Rows beyond its drafts are padding."""
+        return [len(chain.tokens) for chain in chains]
+
+    def observe(self, chains: Sequence[Chain], rows: int, seconds: float) -> None:
+        """The pass had `rows` rows in all, and the step took `seconds` without its drafting."""
+
+
+class Adaptive(FixedLength):
+    """Prices a token at the time that one now takes, and buys each draft step and row that pays for itself.
+
+    Changing the row count costs time too, so there is a usual depth, from recent acceptance. A step
+    leaves it only when its own drafts are good or bad enough to pay for the way out and back.
+    """
+
+    least_chance = 0.05
+
+    def __init__(self, costs: Costs, acceptance: float | None) -> None:
+        """`acceptance` is what to expect of the draft model at first, or None if there is none."""
+        self.usual_depth = 0
+        self._costs, self._expected_acceptance = costs, acceptance
+        self._rates = HitRates(memory=48, prior_weight=3)
+        self._draft_step = costs.of_rows(1) / 12  # until it has been timed
+        self._draft_steps = 0
+        self._probe_credit = 0.0
+        self._token_price = self._row_price = self._expected = 0.0
+        self._first = self._later = 0.0
+        self._last_rows = self._base_rows = self._chosen_rows = self._batch = 0
+
+    def max_length(self, batch_size: int) -> int | None:
+        return None
+
+    def begin(self, chains: Sequence[Chain], other_rows: int) -> Sequence[Chain]:
+        self._batch, self._base_rows = len(chains), len(chains) + other_rows
+        self._draft_steps = 0
+        self._find_usual_depth(sum(chain.start for chain in chains))
+        if self._expected_acceptance is None or (self.usual_depth == 0 and self._probe_credit < 0):
+            return []
+        wanted = [chain for chain in chains if self._model_adds_to_lookup(chain, self._first)]
+        self._draft_steps = int(bool(wanted))
+        return wanted
+
+    def _find_usual_depth(self, context: int) -> None:
+        costs, batch = self._costs, self._batch
+        self._first = self._rates.rate("first", self._expected_acceptance or 0.0)
+        self._later = self._rates.rate("later", self._first)
+        tokens, chance, best, passes = 1.0, self._first, None, []
+        for depth in range(1 if self._expected_acceptance is None else _MAX_USUAL_DEPTH + 1):
+            passes.append(costs.of_rows(self._base_rows + batch * depth) + costs.of_attention(1 + depth, context))
+            price = (passes[-1] + depth * self._draft_step) / (batch * tokens)
+            option = (price / _HYSTERESIS if depth == self.usual_depth else price, price, depth)
+            best = option if best is None else min(best, option)
+            tokens, chance = tokens + chance, chance * self._later
+        assert best is not None
+        _, self._token_price, self.usual_depth = best
+        self._row_price = (passes[-1] - passes[0]) / (batch * _MAX_USUAL_DEPTH)
+
+    def _model_adds_to_lookup(self, chain: Chain, acceptance: float) -> bool:
+        """Where lookup is nearly sure, the model can win only the rest."""
+        hint = chain.hint()
+        if hint is None or self.usual_depth == 0:
+            return True
+        return chain.chance * (1 - hint[1]) * acceptance * self._token_price * self._batch > self._draft_step
+
+    def deepen(self, chains: Sequence[Chain]) -> Sequence[Chain]:
+        if self.usual_depth == 0:
+            return []
+        # A lone chain's usual rows are paid for already; further ones also cost the change.
+        is_usual = self._draft_steps < self.usual_depth
+        row_price = 0.0 if is_usual and self._batch == 1 else self._row_price
+        overhead = self._draft_step + (0.0 if is_usual else self._costs.change)
+        gains = {chain: chain.chance * self._later * self._token_price - row_price for chain in chains}
+        wanted = [chain for chain in chains if gains[chain] > 0 and self._model_adds_to_lookup(chain, self._later)]
+        if sum(gains[chain] for chain in wanted) <= overhead:
+            return []
+        self._draft_steps += 1
+        return wanted
+
+    def choose(self, chains: Sequence[Chain], draft_seconds: float) -> list[int]:
+        costs = self._costs
+        if self._draft_steps:
+            self._probe_credit = min(self._probe_credit, 0.0) - (0.0 if self.usual_depth else draft_seconds)
+            step = draft_seconds / costs.drift / self._draft_steps
+            # A catch-up over a long prompt happens once, and must not pass for the price of a step.
+            self._draft_step += 0.1 * (min(step, 2 * self._draft_step) - self._draft_step)
+        usual_rows = self._base_rows + self._batch * self.usual_depth
+        wanted_rows = max(usual_rows, self._last_rows if self._batch == 1 else 0) - self._base_rows
+        offers = sorted(
+            (-(chain.chances[depth] if depth < len(chain.chances) else 0.0), depth, index)
+            for index, chain in enumerate(chains)
+            for depth in range(min(chain.limit, max(len(chain.tokens), -(-wanted_rows // self._batch))))
+        )
+        attention = sum(costs.of_attention(1, chain.start) for chain in chains)
+        value, best = 0.0, (-float("inf"), 0, 0.0)
+        for taken in range(len(offers) + 1):
+            if taken:
+                chance, depth, index = offers[taken - 1]
+                context = chains[index].start
+                attention += costs.of_attention(depth + 2, context) - costs.of_attention(depth + 1, context)
+                value -= chance * self._token_price
+            rows = self._base_rows + taken
+            cost = costs.of_rows(rows) + attention + (costs.change if rows != self._last_rows else 0.0)
+            way_back = 0.0 if rows == usual_rows else costs.change
+            if (gain := value - cost - 1.01 * way_back) > best[0]:
+                best = gain, taken, cost
+        _, taken, self._expected = best
+        self._chosen_rows = self._base_rows + taken
+        lengths = [0] * len(chains)
+        for _, _, index in offers[:taken]:
+            lengths[index] += 1
+        return lengths
+
+    def observe(self, chains: Sequence[Chain], rows: int, seconds: float) -> None:
+        if chains and rows == self._chosen_rows and self._base_rows == self._batch:
+            self._costs.observe(rows, self._expected, seconds)
+        self._last_rows = rows
+        self._probe_credit += _PROBE_SHARE * seconds if chains else 0.0
+        for chain in chains:
+            # Deeper guesses were made only where all looked well, and would flatter the average.
+            guesses = chain.guesses[: max(self.usual_depth, 1)]
+            for depth, (guess, actual) in enumerate(zip(guesses, chain.track.tokens[chain.start :], strict=False)):
+                self._rates.record("later" if depth else "first", guess == actual, 1 if self.usual_depth else 4)
+                if chain.tokens[depth] != actual:
+                    break

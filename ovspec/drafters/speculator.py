@@ -1,0 +1,59 @@
+"""Turns the drafters that a model has, and a policy, into one step's drafts."""
+
+import time
+from collections.abc import Sequence
+
+from ovspec.drafters.chain import Chain, Track
+from ovspec.drafters.hit_rates import HitRates
+from ovspec.drafters.lookup import Lookup
+from ovspec.drafters.model import ModelDrafter
+from ovspec.drafters.policy import FixedLength
+
+
+class Speculator:
+    def __init__(self, model: ModelDrafter | None, uses_lookup: bool, policy: FixedLength) -> None:
+        self.model, self.policy = model, policy
+        self._uses_lookup = uses_lookup
+        self._chain_rates = HitRates(memory=200, prior_weight=6)
+        self._lookup_rates = HitRates(memory=200, prior_weight=6)
+        self._chains: list[Chain] = []
+
+    def propose(
+        self, wanted: Sequence[tuple[Track, int]], batch_size: int, other_rows: int
+    ) -> list[tuple[list[int], int]]:
+        """For each track and its limit: the drafts, and how many rows of padding should follow them.
+
+        `other_rows` are what the pass holds for other requests.
+        """
+        self._chains = []
+        length = self.policy.max_length(batch_size)
+        if length == 0 or not wanted:
+            return [([], 0) for _ in wanted]
+        chains = []
+        for track, limit in wanted:
+            if self._uses_lookup and track.lookup is None:
+                track.lookup = Lookup(self._lookup_rates)
+            chains.append(Chain(track, min(limit, length or limit), self._chain_rates))
+        guessing = [
+            chain for chain in self.policy.begin(chains, other_rows) if not (chain.add_forced() or chain.is_full)
+        ]
+        started = time.perf_counter()
+        if self.model and guessing:
+            self.model.extend(guessing, self.policy.deepen)
+        draft_seconds = time.perf_counter() - started
+        for chain in chains:
+            chain.add_free_drafts(self.policy.least_chance)
+        self._chains = chains
+        counts = zip(chains, self.policy.choose(chains, draft_seconds), strict=True)
+        return [(chain.tokens[:count], max(count - len(chain.tokens), 0)) for chain, count in counts]
+
+    def observe(self, rows: int, seconds: float) -> None:
+        """Learn from the step that has just committed."""
+        for chain in self._chains:
+            chain.learn()
+        self.policy.observe(self._chains, rows, seconds)
+        self._chains = []
+
+    def release(self, track: Track) -> None:
+        if self.model:
+            self.model.release(track)

@@ -1,0 +1,1 @@
+"""Requests, the scheduler, the one engine loop, and the session front end."""

@@ -1,0 +1,193 @@
+"""The one loop: schedule, draft, verify, commit. Plain decoding is zero drafts; prefill is many uncached tokens."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ovspec.bundle import Bundle
+from ovspec.drafters.chain import Track
+from ovspec.errors import InputError
+from ovspec.pipelines.loading import Loaded
+from ovspec.pipelines.prompts import Prompt, check_fits, encode_prompt
+from ovspec.pipelines.request import Job, Request
+from ovspec.pipelines.scheduler import Scheduler, Work
+from ovspec.pipelines.text_stream import TextStream
+from ovspec.runners.base import Feed, Rows
+from ovspec.sampling.options import DecodingOptions
+from ovspec.sampling.sampler import Sampler
+from ovspec.validation import token_list
+
+if TYPE_CHECKING:
+    from ovspec.sampling.grammar import Grammars
+
+DEFAULT_NEW_TOKENS = 512
+
+
+@dataclass
+class TimeSplit:
+    """Seconds, summed over the steps that had no prefill in them."""
+
+    draft: float = 0.0
+    verify: float = 0.0
+    total: float = 0.0
+
+
+class EngineCore:
+    def __init__(self, bundle: Bundle, loaded: Loaded) -> None:
+        self.tokenizer = bundle.tokenizer
+        self.vocab_size = bundle.config.vocab_size
+        self.max_context = loaded.max_context
+        self.max_draft_tokens_per_step = loaded.max_drafts
+        self.description = loaded.description
+        self._bundle, self._runner, self._speculator = bundle, loaded.runner, loaded.speculator
+        self._scheduler = Scheduler(loaded.runner, loaded.speculator.release)
+        self._time = TimeSplit()
+        self._on_features: Callable[[Job, np.ndarray], None] | None = None
+        self._lock = threading.RLock()
+        self._is_stepping = False
+
+    def add_request(self, prompt: Prompt, **options: Any) -> Request:
+        """Queue a prompt (text, messages or token ids) with its decoding options. Bad ones are refused here."""
+        return self._submit(self._prepare(prompt, self._parse(options), DEFAULT_NEW_TOKENS))
+
+    def has_pending_requests(self) -> bool:
+        return self._scheduler.has_work
+
+    def step(self) -> None:
+        """One pass of the target for every request that has room. If it raises, it can be called again."""
+        with self._between_steps():
+            self._is_stepping = True
+            try:
+                self._step()
+            finally:
+                self._is_stepping = False
+
+    @property
+    def blocks_in_use(self) -> int:
+        """Blocks of the target's and the draft's paged caches that requests hold."""
+        model = self._speculator.model
+        return self._runner.used_blocks + (model.runner.used_blocks if model else 0)
+
+    def clear_cache(self) -> None:
+        """Forget the prefixes that finished requests left behind."""
+        with self._between_steps():
+            self._runner.forget()
+            if self._speculator.model:
+                self._speculator.model.runner.forget()
+
+    def _step(self) -> None:
+        started, inferred = time.perf_counter(), self._infer_seconds()
+        plan, spare = self._scheduler.plan()
+        if not plan:
+            return
+        self._draft(plan)
+        self._scheduler.fit_drafts(plan, spare)
+        drafted = time.perf_counter()
+        outputs = self._runner.run([_feed(work) for work in plan])
+        try:
+            for work, rows in zip(plan, outputs, strict=True):
+                self._commit(work, rows)
+        finally:  # even after Ctrl-C, no slot may keep a row that its text lacks
+            for work in plan:
+                self._settle(work)
+        self._speculator.observe(sum(work.rows for work in plan), time.perf_counter() - drafted)
+        if all(work.count == 1 for work in plan):
+            verify, draft = (now - before for now, before in zip(self._infer_seconds(), inferred, strict=True))
+            self._time.verify += verify
+            self._time.draft += draft
+            self._time.total += time.perf_counter() - started
+
+    def _draft(self, plan: list[Work]) -> None:
+        wanted: list[tuple[Work, int]] = []
+        for work in plan:
+            job = work.job
+            limit = min(self.max_draft_tokens_per_step, job.limit - job.written - 1)
+            if job.written and work.count == job.uncached:
+                if job.proposal is not None:
+                    work.drafts = job.proposal[:limit]
+                elif work.count == 1:
+                    wanted.append((work, limit))
+        other_rows = sum(work.rows for work in plan) - len(wanted)
+        proposed = self._speculator.propose([(work.job.track, limit) for work, limit in wanted], len(plan), other_rows)
+        for (work, _), (drafts, padding) in zip(wanted, proposed, strict=True):
+            work.drafts, work.padding = drafts, padding
+
+    def _commit(self, work: Work, rows: Rows) -> None:
+        job = work.job
+        if job.uncached > 0:
+            return  # more of its prompt is to come
+        try:
+            if job.limit:
+                job.accept(work.drafts, rows)
+            else:
+                job.finish("length")
+        except Exception as error:  # one bad request, or its caller's processor, fails alone
+            job.fail(error)
+
+    def _settle(self, work: Work) -> None:
+        job = work.job
+        self._runner.keep(work.slot, min(work.slot.length, len(job.track.tokens) - bool(job.limit)))
+        if job.finish_reason:
+            if job.error:
+                self._runner.keep(work.slot, 0)
+            elif self._on_features:
+                self._on_features(job, self._runner.features(work.slot, 0, work.slot.length))
+            self._scheduler.remove(job)
+
+    def _infer_seconds(self) -> tuple[float, float]:
+        model = self._speculator.model
+        return self._runner.infer_seconds, model.runner.infer_seconds if model else 0.0
+
+    @contextmanager
+    def _between_steps(self) -> Iterator[None]:
+        with self._lock:
+            if self._is_stepping:
+                raise InputError("The engine cannot be changed from inside its own step, as from a logit processor.")
+            yield
+
+    def _parse(self, options: dict[str, Any]) -> DecodingOptions:
+        return DecodingOptions.parse(options, self._bundle.generation_config)
+
+    def _prepare(self, prompt: Prompt, options: DecodingOptions, default_limit: int) -> Job:
+        """Everything that can refuse a request. It changes nothing, so it needs no lock."""
+        tokens = encode_prompt(prompt, options, self.tokenizer, self.vocab_size)
+        check_fits(len(tokens), self.max_context)
+        token_list("logit_bias", list(options.logit_bias), self.vocab_size)
+        capacity = self._runner.capacity
+        room = min(self.max_context - len(tokens), capacity + 1 - len(tokens))
+        limit = min(options.max_new_tokens or min(default_limit, room), self.max_context - len(tokens))
+        if not 0 < limit <= room:
+            raise InputError(
+                f"This request needs room for {len(tokens) + max(limit, 1)} tokens, and the KV cache holds {capacity}. "
+                "Shorten the prompt or max_new_tokens, or raise cache_tokens."
+            )
+        guide = self._grammars.start(options, tokens) if options.is_guided else None
+        track = Track(tokens, len(tokens), Sampler(options, len(tokens), guide))
+        text = TextStream(self.tokenizer, options.stop, tokens[-4:] if options.raw else ())
+        return Job(track, options, limit, text, self.tokenizer.eos_ids)
+
+    def _submit(self, job: Job) -> Request:
+        with self._between_steps():
+            job.is_paused = False
+            self._scheduler.add(job)
+        return Request(self, job)
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from ovspec.sampling.grammar import Grammars
+
+        return Grammars(self.tokenizer, self.vocab_size)
+
+
+def _feed(work: Work) -> Feed:
+    track, start = work.job.track, work.slot.length
+    tokens, prompt_rows = track.tokens, min(max(track.prompt_length - start, 0), work.count)
+    fed = tokens[start : start + work.count] + work.drafts + tokens[-1:] * work.padding
+    wants_logits = track.sampler.needs_logits and start + work.count == len(tokens)
+    return Feed(work.slot, fed, work.rows - work.count + 1, wants_logits, prompt_rows=prompt_rows)

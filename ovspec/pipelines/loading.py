@@ -1,0 +1,132 @@
+"""Turns a bundle and run options into the runner and the speculator that the engine drives."""
+
+import contextlib
+from dataclasses import asdict, dataclass, replace
+
+from ovspec import cache, progress
+from ovspec.bundle import Bundle
+from ovspec.devices import Device
+from ovspec.drafters.costs import Calibration, Costs, calibrate
+from ovspec.drafters.model import Eagle3Drafter, ModelDrafter
+from ovspec.drafters.policy import Adaptive, FixedLength
+from ovspec.drafters.speculator import Speculator
+from ovspec.errors import InputError, ModelError
+from ovspec.files import digest, read_json, write_json
+from ovspec.pipelines.options import RunOptions
+from ovspec.runners.base import Runner
+from ovspec.runners.call import Call
+from ovspec.runners.compiling import compile_bundle, identity
+from ovspec.runners.graphs import Placement, Plan
+from ovspec.runners.npu import NpuRunner, StaticSizes
+from ovspec.runners.paged import PagedRunner
+from ovspec.runners.stateful import StatefulRunner
+
+_NPU_CONTEXT = 4096
+_BATCH_SIZE = 64
+
+
+@dataclass(frozen=True)
+class Loaded:
+    runner: Runner
+    speculator: Speculator
+    max_context: int
+    max_drafts: int
+    description: str
+
+
+def checked_devices(options: RunOptions) -> tuple[Device, Device]:
+    """The target's and the draft's. This is quick, so that it can come before a download."""
+
+    def device(name: str) -> Device:
+        return Device(name, options.emulate_npu and name.startswith("NPU"), options.exact)
+
+    target = replace(device(options.device), overrides=options.ov_config)
+    draft = replace(device(options.draft_device or options.device), overrides=options.draft_ov_config)
+    target.check()
+    draft.check()
+    return target, draft
+
+
+def context_limit(model_limit: int, options: RunOptions) -> int:
+    if (options.max_context or 0) > model_limit:
+        raise InputError(f"max_context is {options.max_context}, and this model handles at most {model_limit} tokens.")
+    return options.max_context or (min(model_limit, _NPU_CONTEXT) if options.uses_npu else model_limit)
+
+
+def load(
+    bundle: Bundle, options: RunOptions, *, one_user: bool, raw_taps: tuple[int, ...] = (), least_drafts: int = 0
+) -> Loaded:
+    plan = replace(_plan(bundle, options, one_user), raw_taps=raw_taps)
+    max_context, max_drafts = context_limit(bundle.config.max_context, options), max(_max_drafts(options), least_drafts)
+    sizes = StaticSizes.plan(max_context, max_drafts)
+    compiled = compile_bundle(bundle, plan, sizes)
+
+    def make_runner(call: Call, placement: Placement) -> Runner:
+        if placement.device.kind == "NPU":
+            return NpuRunner(call, max_context, sizes)
+        if not placement.is_paged:
+            return StatefulRunner(call, max_context)
+        batch_size = options.max_batch_size or _BATCH_SIZE
+        return PagedRunner(call, placement.device, batch_size, max_context, options.cache_tokens)
+
+    runner, model = make_runner(Call(compiled.target, is_draft=False), plan.target), None
+    if compiled.draft and plan.draft:
+        draft_runner = make_runner(Call(compiled.draft, True, compiled.target_ids), plan.draft)
+        if compiled.target_ids is None:
+            model = ModelDrafter(draft_runner, bundle.config.vocab_size)
+        else:
+            model = Eagle3Drafter(draft_runner, bundle.config.vocab_size, compiled.target_ids, runner)
+
+    policy = FixedLength({} if options.drafter == "none" else options.fixed_lengths or {})
+    if options.drafter != "none" and options.fixed_lengths is None:
+        costs = Costs(_calibration(runner, max_context, identity(bundle, plan, sizes)))
+        policy = Adaptive(costs, bundle.draft_info.get("acceptance", 0.5) if model else None)
+    speculator = Speculator(model, options.drafter in ("auto", "lookup"), policy)
+    return Loaded(runner, speculator, max_context, max_drafts, _describe(bundle, options, plan))
+
+
+def _plan(bundle: Bundle, options: RunOptions, one_user: bool) -> Plan:
+    target, draft = checked_devices(options)
+    if options.drafter in ("eagle3", "model") and options.drafter != bundle.draft_kind:
+        lacks, flag = ("Eagle3 head", "--eagle3") if options.drafter == "eagle3" else ("draft model", "--draft-model")
+        raise ModelError(
+            f"This model has no {lacks}. Add one with `ovspec convert MODEL {flag}`, or use --drafter auto."
+        )
+    uses_draft = bundle.draft is not None and options.drafter in ("auto", bundle.draft_kind)
+    if not uses_draft and (options.draft_device or options.draft_ov_config):
+        raise InputError("draft_device and draft_ov_config have no effect here, since no head or draft model runs.")
+    is_paged = options.pipeline == "batching"
+    if options.pipeline == "auto" and not options.uses_npu:
+        # On the CPU, paged attention verifies several rows faster even for one user.
+        is_paged = target.kind == "CPU" or not one_user or bool(options.max_batch_size or options.cache_tokens)
+    return Plan(Placement(target, is_paged), Placement(draft, is_paged) if uses_draft else None)
+
+
+def _max_drafts(options: RunOptions) -> int:
+    """The NPU pays for every compiled row, so it gets no more than it needs."""
+    longest = max((options.fixed_lengths or {0: 0}).values())
+    if options.drafter == "none" and (options.fixed_lengths or options.device.startswith("NPU")):
+        return longest
+    return max(longest, 7 if options.uses_npu else 15)
+
+
+def _calibration(runner: Runner, max_context: int, key: str) -> Calibration:
+    file = cache.compiled() / f"{digest(key, min(max_context, runner.capacity, 1024))}.costs.json"
+    with contextlib.suppress(InputError, TypeError):
+        return Calibration(**read_json(file))
+    with progress.stage("Timing this device, once, to choose draft lengths"):
+        calibration = calibrate(runner, max_context)
+    with contextlib.suppress(OSError):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_json(file, asdict(calibration))
+    return calibration
+
+
+def _describe(bundle: Bundle, options: RunOptions, plan: Plan) -> str:
+    device = plan.target.device
+    drafters = [str(bundle.draft_kind)] if plan.draft else []
+    if plan.draft and str(plan.draft.device) != str(device):
+        drafters[0] += f" on {plan.draft.device}"
+    drafters += ["lookup"] if options.drafter in ("auto", "lookup") else []
+    runner = "static" if device.kind == "NPU" else "paged" if plan.target.is_paged else "stateful"
+    return f"{device}, {runner}, {' + '.join(drafters) or 'no drafter'}"

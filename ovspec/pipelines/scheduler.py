@@ -1,0 +1,116 @@
+"""Decides who runs in a step, within one token budget and the room in the cache. No tensors here."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ovspec.drafters.chain import Track
+from ovspec.errors import InferenceError
+from ovspec.pipelines.request import Job
+from ovspec.runners.base import Runner, Slot
+
+
+@dataclass(slots=True)
+class Work:
+    job: Job
+    slot: Slot
+    count: int  # of the job's uncached tokens
+    drafts: list[int] = field(default_factory=list)
+    padding: int = 0  # rows that only keep the pass the same size as the last
+
+    @property
+    def rows(self) -> int:
+        return self.count + len(self.drafts) + self.padding
+
+
+class Scheduler:
+    def __init__(self, runner: Runner, on_release: Callable[[Track], None]) -> None:
+        self.running: list[Job] = []  # oldest first
+        self.waiting: OrderedDict[Job, None] = OrderedDict()
+        self._runner, self._on_release = runner, on_release
+        self._budget = runner.prefill_chunk
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.waiting) or any(not job.is_paused for job in self.running)
+
+    def add(self, job: Job) -> None:
+        if job not in self.running:
+            self.waiting[job] = None
+
+    def remove(self, job: Job) -> None:
+        self.waiting.pop(job, None)
+        if job.track.slot is not None:
+            self.running.remove(job)
+            self._on_release(job.track)
+            self._runner.release(job.track.slot)
+            job.track.slot = None
+
+    def plan(self) -> tuple[list[Work], int]:
+        """This step's work without drafts, and the rows that are left for them."""
+        if not self.has_work:
+            return [], 0
+        for job in [job for job in self.running if job.is_paused]:
+            self.remove(job)  # its session adds it again when it goes on
+        if self._reserve_or_preempt():
+            self._admit()
+        if not self.running:
+            raise InferenceError("There is no memory left for the KV cache. Close other programs, or shorten the text.")
+        spare = self._budget - len(self.running)
+        kept_for_drafts = min(4 * (len(self.running) - 1), spare // 2)
+        plan = []
+        for job in self.running:
+            assert job.track.slot is not None
+            count = job.uncached
+            if count > 1:
+                count = min(count, 1 + max(spare - kept_for_drafts, 0))
+                # A prompt's rows never go singly: see the paged runner.
+                count -= job.track.prompt_length - job.track.slot.length - count == 1
+                if count < 2:
+                    continue
+                spare -= count - 1
+            plan.append(Work(job, job.track.slot, count))
+        return plan, spare
+
+    def fit_drafts(self, plan: list[Work], spare: int) -> None:
+        """Drafts take only what the budget and the cache have left, so they are shed before any request is."""
+        for work in plan:
+            extra = min(work.rows - work.count, max(spare, 0))
+            while extra and not self._runner.reserve(work.slot, work.slot.length + work.count + extra):
+                extra -= 1
+            del work.drafts[extra:]
+            work.padding, spare = extra - len(work.drafts), spare - extra
+
+    def _reserve_or_preempt(self) -> bool:
+        """Give every running job room for its text, at the expense of the newest. Returns whether all had it."""
+        count, index = len(self.running), 0
+        while index < len(self.running):
+            track = self.running[index].track
+            assert track.slot is not None
+            if self._runner.reserve(track.slot, len(track.tokens)):
+                index += 1
+                continue
+            newest = self.running[-1]
+            self.remove(newest)
+            self.waiting[newest] = None
+            self.waiting.move_to_end(newest, last=False)
+        return len(self.running) == count or not self.running
+
+    def _admit(self) -> None:
+        # Prompts that would not start in this step wait, and so can reuse the prefix of those that do.
+        due = sum(job.uncached for job in self.running)
+        while self.waiting and due < self._budget and len(self.running) < self._runner.max_sequences:
+            job = next(iter(self.waiting))
+            tokens = job.track.tokens
+            slot = self._runner.open(tokens[:-1], job.track.salt)
+            if slot is None:
+                return
+            if not self._runner.reserve(slot, len(tokens)):
+                self._runner.release(slot)
+                return
+            del self.waiting[job]
+            job.track.slot = slot
+            if job.cached_prompt_tokens is None:
+                job.cached_prompt_tokens = slot.length
+            self.running.append(job)
+            due += job.uncached
