@@ -1,0 +1,1 @@
+"""From a model name to a bundle on disk: finding, checking, exporting and caching."""

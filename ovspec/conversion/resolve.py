@@ -1,0 +1,67 @@
+"""What `-m MODEL` means: a bundle or export to open, or something to convert once into the cache."""
+
+import os
+from pathlib import Path
+
+from ovspec import cache, catalog
+from ovspec.bundle import Bundle
+from ovspec.conversion.settings import Conversion, ConvertOptions
+from ovspec.errors import InputError
+from ovspec.files import PathLike
+from ovspec.pipelines.options import RunOptions
+from ovspec.runners.graphs import read_graph
+from ovspec.transforms.weight_format import stored_weights
+from ovspec.validation import check_type
+
+
+def convert_device(run: RunOptions) -> str:
+    """The emulation runs on the CPU, where int4 would only be slower and less exact."""
+    return "NPU" if run.device.startswith("NPU") and not run.emulate_npu else "CPU"
+
+
+def locate(model: PathLike | None, run: RunOptions, *, with_head: bool = True) -> Path | Conversion:
+    """A folder that is ready to run, or the conversion that would make one. This touches no network."""
+    check_type("model", model, str | os.PathLike, "a folder or a name")
+    if model is not None:
+        folder = cache.model_named(model) or Path(model).expanduser()
+        if str(model).strip() and Bundle.is_runnable(folder):
+            return folder
+    name = catalog.starter().name if model is None else model
+    pair, device = None if Path(name).is_dir() else catalog.find(str(name)), convert_device(run)
+    options = ConvertOptions(bool(pair and with_head), weight_format=run.weight_format, device=device)
+    conversion = Conversion.plan(pair.target if pair else name, options)
+    if model is not None and (preferred := cache.preferred(conversion.target.identity)):
+        manifest = Bundle.open(preferred).manifest
+        if run.weight_format in (None, manifest["weight_format"]) and (device == "CPU" or manifest.get("sym")):
+            return preferred
+    return conversion.cache_path if conversion.cache_path.is_dir() else conversion
+
+
+def open_model(model: PathLike | None, run: RunOptions, *, with_head: bool = True) -> Bundle:
+    found = locate(model, run, with_head=with_head)
+    if isinstance(found, Conversion):
+        from ovspec.conversion.convert import convert_into_cache
+
+        found = convert_into_cache(found)
+    bundle = Bundle.open(found)
+    if run.weight_format and run.weight_format != (stored := weight_format(bundle)):
+        raise InputError(
+            f"{found} is converted already, with {stored} weights. Leave --weight-format out, or give the original."
+        )
+    return bundle
+
+
+def small_files(model: PathLike | None, run: RunOptions) -> Path:
+    """A folder with the model's config and tokenizer, without converting it."""
+    found = locate(model, run)
+    if isinstance(found, Path):
+        return Bundle.open(found).target
+    if found.target.local is None:
+        from ovspec.conversion.convert import require_export_libraries
+
+        require_export_libraries()
+    return found.target.small_files()
+
+
+def weight_format(bundle: Bundle) -> str:
+    return bundle.manifest.get("weight_format") or stored_weights(read_graph(bundle.target)).name

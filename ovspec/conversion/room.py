@@ -1,0 +1,38 @@
+"""Refuses work that the memory or the disk cannot hold, before it starts."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ovspec.errors import InputError
+from ovspec.files import format_size
+
+BYTES_PER_WEIGHT = {"fp32": 4.0, "fp16": 2.0, "int8": 1.0, "int4": 0.7}
+
+
+def parameter_count(config: Mapping[str, Any]) -> int:
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    attention = 2 * (heads + (config.get("num_key_value_heads") or heads)) * (config.get("head_dim") or hidden // heads)
+    tables = config["vocab_size"] * (1 if config.get("tie_word_embeddings") else 2)
+    return hidden * (tables + config["num_hidden_layers"] * (attention + 3 * config["intermediate_size"]))
+
+
+def check_disk(folder: Path, needed: float, purpose: str, fix: str) -> None:
+    existing = next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())
+    free = shutil.disk_usage(existing).free
+    if free < needed:
+        raise InputError(
+            f"{purpose} needs about {format_size(needed)} of disk, and {existing} has {format_size(free)} free. {fix}"
+        )
+
+
+def check_memory(needed: float, purpose: str) -> None:
+    free = psutil.virtual_memory().available + psutil.swap_memory().free
+    if free < needed:
+        raise InputError(
+            f"{purpose} needs about {format_size(needed)} of memory, and {format_size(free)} is free. "
+            "Close other programs, or convert on a larger machine and copy the bundle here."
+        )

@@ -1,0 +1,56 @@
+"""Short runs of a bundle that is being written, on the CPU and the built-in prompts."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ovspec.bundle import Bundle
+from ovspec.pipelines.engine import EngineCore
+from ovspec.pipelines.loading import load
+from ovspec.pipelines.options import RunOptions
+from ovspec.pipelines.prompts import encode_prompt
+from ovspec.pipelines.request import Job, Request
+from ovspec.prompt_file import built_in_prompts
+from ovspec.sampling.options import DecodingOptions
+
+_ANSWER_TOKENS = 40
+
+
+def _engine(bundle: Bundle, options: RunOptions, taps: tuple[int, ...] = ()) -> EngineCore:
+    return EngineCore(bundle, load(bundle, options, one_user=False, raw_taps=taps))
+
+
+def _start(engine: EngineCore, answer_tokens: int = _ANSWER_TOKENS, **options: float) -> list[Request]:
+    requests = []
+    for entry in built_in_prompts():
+        tokens = encode_prompt(entry.prompt, DecodingOptions(), engine.tokenizer, engine.vocab_size)
+        requests.append(engine.add_request(tokens[-engine.max_context // 2 :], max_new_tokens=answer_tokens, **options))
+    return requests
+
+
+def answers_with_features(bundle: Bundle, taps: Sequence[int]) -> list[tuple[list[int], int, np.ndarray]]:
+    """For each prompt: all its tokens, where the answer starts, and the taps of every token but the last."""
+    engine, answers = _engine(bundle, RunOptions(drafter="none"), tuple(taps)), []
+
+    def keep(job: Job, features: np.ndarray) -> None:
+        answers.append((job.track.tokens, job.track.prompt_length, features[:, : -bundle.config.hidden_size].copy()))
+
+    engine._on_features = keep
+    for request in _start(engine):
+        request.result()
+    return answers
+
+
+def calibration_texts(bundle: Bundle) -> list[list[int]]:
+    engine = _engine(bundle, RunOptions(drafter="none"))
+    requests = [request for seed in range(4) for request in _start(engine, 128, temperature=0.9, seed=seed)]
+    return [request.prompt_token_ids + request.result().token_ids for request in requests]
+
+
+def acceptance(bundle: Bundle) -> tuple[float, float]:
+    """With three drafts: tokens per pass, and the share of first drafts that were accepted."""
+    engine = _engine(bundle, RunOptions(drafter=str(bundle.draft_kind), draft_tokens=3))
+    stats = [request.result().stats for request in _start(engine)]
+    passes = max(sum(s.target_passes for s in stats), 1)
+    first = sum(sum(s.accepted_by_depth[:1]) for s in stats) / max(sum(sum(s.tried_by_depth[:1]) for s in stats), 1)
+    return max(sum(s.tokens_per_pass * s.target_passes for s in stats) / passes, 1.0), first

@@ -1,0 +1,1 @@
+"""Checkpoint readers, the head's one definition, IR export and weight compression."""
