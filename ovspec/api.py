@@ -39,6 +39,7 @@ class Pipeline:
     def __init__(self, model: PathLike | None = None, device: str | None = None, **options: Any) -> None:
         self._engine = engine = OneUserEngine(model, device, **options)
         self.tokenizer, self.max_context, self.description = engine.tokenizer, engine.max_context, engine.description
+        self.model_path = engine.model_path
 
     def generate(self, prompt: Prompt, **options: Any) -> Result:
         """Answer text, messages or token ids. Decoding options are keywords."""

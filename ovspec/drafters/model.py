@@ -64,8 +64,7 @@ class ModelDrafter:
         while True:
             start, stop = slot.length, min(end, slot.length + runner.prefill_chunk)
             tokens, hidden = track.tokens[start + shift : stop + shift], self._features(track, start, stop)
-            prompt_rows = min(max(track.prompt_length - shift - start, 0), stop - start)
-            feed = Feed(slot, tokens, 1, track.sampler.shapes_drafts, hidden, prompt_rows)
+            feed = Feed(slot, tokens, 1, track.sampler.shapes_drafts, hidden, start + shift < track.prompt_length)
             if stop == end:
                 return feed
             runner.run([feed])

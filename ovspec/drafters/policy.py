@@ -49,8 +49,10 @@ class Adaptive(FixedLength):
     def __init__(self, costs: Costs, acceptance: float | None) -> None:
         """`acceptance` is what to expect of the draft model at first, or None if there is none."""
         self.usual_depth = 0
-        self._costs, self._expected_acceptance = costs, acceptance
-        self._rates = HitRates(memory=48, prior_weight=3)
+        self._costs, self._has_model = costs, acceptance is not None
+        self._rates = HitRates(memory=48, prior_weight=0.5)
+        self._rates.record("first", acceptance or 0.0, 8)
+        self._rates.record("later", acceptance or 0.0, 8)
         self._draft_step = costs.of_rows(1) / 12  # until it has been timed
         self._draft_steps = 0
         self._probe_credit = 0.0
@@ -65,7 +67,7 @@ class Adaptive(FixedLength):
         self._batch, self._base_rows = len(chains), len(chains) + other_rows
         self._draft_steps = 0
         self._find_usual_depth(sum(chain.start for chain in chains))
-        if self._expected_acceptance is None or (self.usual_depth == 0 and self._probe_credit < 0):
+        if not self._has_model or (self.usual_depth == 0 and self._probe_credit < 0):
             return []
         wanted = [chain for chain in chains if self._model_adds_to_lookup(chain, self._first)]
         self._draft_steps = int(bool(wanted))
@@ -73,10 +75,10 @@ class Adaptive(FixedLength):
 
     def _find_usual_depth(self, context: int) -> None:
         costs, batch = self._costs, self._batch
-        self._first = self._rates.rate("first", self._expected_acceptance or 0.0)
+        self._first = self._rates.rate("first", 0.0)
         self._later = self._rates.rate("later", self._first)
         tokens, chance, best, passes = 1.0, self._first, None, []
-        for depth in range(1 if self._expected_acceptance is None else _MAX_USUAL_DEPTH + 1):
+        for depth in range(_MAX_USUAL_DEPTH + 1 if self._has_model else 1):
             passes.append(costs.of_rows(self._base_rows + batch * depth) + costs.of_attention(1 + depth, context))
             price = (passes[-1] + depth * self._draft_step) / (batch * tokens)
             option = (price / _HYSTERESIS if depth == self.usual_depth else price, price, depth)

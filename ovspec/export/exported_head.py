@@ -36,8 +36,8 @@ def read_exported_head(folder: Path) -> Checkpoint:
                     tensors[f"{module}.bias"] = graph.read_weight(reader.input_value(1)).ravel()
     for norm in graph.norms(model):
         node = norm.result.get_node()
-        (weight,) = filter(graph.is_weight, node.input_values())
-        tensors[f"{_module(node)}.weight"] = graph.read_weight(weight).ravel()
+        weights = [graph.read_weight(value).ravel() for value in node.input_values() if graph.is_weight(value)]
+        tensors[f"{_module(node)}.weight"] = weights[0] if weights else np.ones(graph.width(norm.result), np.float32)
     if config.hidden_size != config.target_hidden_size:  # then the target's cannot stand in for it
         tensors["embed_tokens.weight"] = graph.read_weight(graph.embedding(model).input_value(0))
     return build_checkpoint(config, {name: torch.from_numpy(value.copy()) for name, value in tensors.items()})

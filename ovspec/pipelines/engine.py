@@ -41,6 +41,7 @@ class TimeSplit:
 class EngineCore:
     def __init__(self, bundle: Bundle, loaded: Loaded) -> None:
         self.tokenizer = bundle.tokenizer
+        self.model_path = bundle.target.parent if bundle.manifest else bundle.target
         self.vocab_size = bundle.config.vocab_size
         self.max_context = loaded.max_context
         self.max_draft_tokens_per_step = loaded.max_drafts
@@ -187,7 +188,7 @@ class EngineCore:
 
 def _feed(work: Work) -> Feed:
     track, start = work.job.track, work.slot.length
-    tokens, prompt_rows = track.tokens, min(max(track.prompt_length - start, 0), work.count)
+    tokens = track.tokens
     fed = tokens[start : start + work.count] + work.drafts + tokens[-1:] * work.padding
     wants_logits = track.sampler.needs_logits and start + work.count == len(tokens)
-    return Feed(work.slot, fed, work.rows - work.count + 1, wants_logits, prompt_rows=prompt_rows)
+    return Feed(work.slot, fed, work.rows - work.count + 1, wants_logits, is_prompt=start < track.prompt_length)

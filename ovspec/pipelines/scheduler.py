@@ -61,14 +61,13 @@ class Scheduler:
         plan = []
         for job in self.running:
             assert job.track.slot is not None
-            count = job.uncached
-            if count > 1:
-                count = min(count, 1 + max(spare - kept_for_drafts, 0))
-                # A prompt's rows never go singly: see the paged runner.
-                count -= job.track.prompt_length - job.track.slot.length - count == 1
+            count = min(job.uncached, 1 + max(spare - kept_for_drafts, 0))
+            if (unread := job.track.prompt_length - job.track.slot.length) > 1:
+                # A prompt's rows go neither singly nor along with an answer's: see the paged runner.
+                count = min(count, unread) - (count == unread - 1)
                 if count < 2:
                     continue
-                spare -= count - 1
+            spare -= count - 1
             plan.append(Work(job, job.track.slot, count))
         return plan, spare
 

@@ -30,7 +30,7 @@ class Feed:
     scored: int
     wants_logits: bool = False
     hidden: np.ndarray | None = None  # a head's input, one row a token
-    prompt_rows: int = 0  # how many of the first tokens are prompt, not answer
+    is_prompt: bool = False  # many rows that are read together, not an answer's
 
 
 @dataclass(slots=True)

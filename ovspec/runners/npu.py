@@ -47,10 +47,11 @@ class StaticSizes:
             chosen["NPUW_EAGLE"] = "YES"
         if emulated or (is_draft and has_hidden_output):  # one layer has no repeats to partition by
             chosen["NPUW_ONLINE_PIPELINE"] = "NONE"
-        if is_draft and has_hidden_output:  # with FP16 between its subgraphs, a chunked prefill mismatches a type
+        if emulated or (is_draft and has_hidden_output):  # with FP16 between subgraphs, a prefill mismatches a type
             chosen["NPUW_F16IC"] = "NO"
         if emulated:
-            chosen["NPUW_DEVICES"] = "CPU"
+            # The plugin's rewrite of int4 matmuls is for the NPU's compiler, and can crash the CPU's.
+            chosen |= {"NPUW_DEVICES": "CPU", "NPUW_DQ": "NO"}
         return chosen
 
 

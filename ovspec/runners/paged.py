@@ -71,9 +71,9 @@ class PagedRunner(Runner):
             tokens += feed.tokens
             positions += range(start, start + count)
             longest = max(longest, start + count)
-            together = feed.prompt_rows if self._splits_rows else count
-            for past in [start, *range(start + max(together, 1), start + count)]:
-                stride = max(together, 1) if past == start else 1
+            # Never both for one slot in one call: the prompt kernel clears the rest of its last block.
+            stride = 1 if self._splits_rows and not feed.is_prompt else count
+            for past in range(start, start + count, stride):
                 pasts.append(past)
                 row_ends.append(row_ends[-1] + stride)
                 blocks += feed.slot.blocks[: -(-(past + stride) // size)]

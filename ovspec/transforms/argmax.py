@@ -23,11 +23,11 @@ def add_argmax(model: ov.Model, *, probability: bool = False, target_ids: np.nda
     # The CPU's TopK takes over a millisecond a row. This gives the lowest id on a tie, as the host's argmax does.
     candidates = ops.select(ops.less(logits, peak), np.int32(size - 1), np.arange(size, dtype=np.int32))
     best = ops.reduce_min(candidates, last_axis, True).output(0)
-    # Either score is NaN if any logit is not finite, which a maximum alone may hide.
+    score = peak
     if probability:
         score = ops.power(ops.reduce_sum(ops.exp(ops.subtract(logits, peak)), last_axis, True), np.float32(-1))
-    else:
-        score = ops.add(peak, ops.reduce_sum(ops.subtract(logits, logits), last_axis, True))
+    # This is NaN if any logit is not finite, which the CPU's maximum and exponential would hide.
+    score = ops.add(score, ops.reduce_sum(ops.subtract(logits, logits), last_axis, True))
     if target_ids is not None:
         best = ops.gather(target_ids.astype(np.int32), best, 0).output(0)
     rows = graph.new_input(LOGIT_ROWS, ov.Type.i32, [-1])

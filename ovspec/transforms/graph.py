@@ -113,17 +113,20 @@ def embedding(model: ov.Model) -> ov.Node:
 
 
 def norms(model: ov.Model) -> list[Norm]:
-    """Every RMSNorm: weight * (x / sqrt(mean(x^2) + epsilon))."""
+    """Every RMSNorm: weight * (x / sqrt(mean(x^2) + epsilon)). Export drops a weight that is all ones."""
     found = []
     for mean in nodes_of(model, "ReduceMean"):
         chain = [mean]
-        while len(chain) < 8 and len(following := readers(chain[-1].output(0))) == 1:
+        while len(chain) < 9 and len(following := readers(chain[-1].output(0))) == 1:
             chain += following
-            if [node.get_type_name() for node in chain].count("Multiply") == 2:
-                break
         steps = [node.get_type_name() for node in chain]
-        if kind(mean.input_value(0)) == "Power" and steps[1:3] == ["Add", "Sqrt"] and steps[-1] == "Multiply":
-            found.append(Norm(before_converts(sources(mean.input_value(0))[0]), chain[1].input(1), chain[-1].output(0)))
+        if kind(mean.input_value(0)) != "Power" or steps[1:3] != ["Add", "Sqrt"] or "Multiply" not in steps:
+            continue
+        last = chain[steps.index("Multiply")]
+        weighted = next((node for node in chain[steps.index("Multiply") + 1 :] if node.get_type_name() != "Convert"), None)
+        if weighted is not None and weighted.get_type_name() == "Multiply" and any(map(is_weight, weighted.input_values())):
+            last = weighted
+        found.append(Norm(before_converts(sources(mean.input_value(0))[0]), chain[1].input(1), last.output(0)))
     return found
 
 

@@ -1,0 +1,45 @@
+"""Printing an answer as it is written, and the line that sums it up."""
+
+from collections.abc import Sequence
+
+from ovspec.pipelines.engine import EngineCore
+from ovspec.pipelines.request import Request
+from ovspec.pipelines.results import Result
+
+from . import terminal
+
+
+def follow(engine: EngineCore, request: Request, *, prints: bool = True, colours_drafts: bool = False) -> Result:
+    """Step until the request ends. Ctrl-C cancels it, and keeps what it has written."""
+    try:
+        with terminal.deferring_interrupts() as interrupted:
+            while not request.is_finished:
+                engine.step()
+                if interrupted.is_set():
+                    request.cancel()
+                for chunk in request.take_chunks() if prints else ():
+                    terminal.write(chunk.text, "green" if colours_drafts and chunk.from_draft else None)
+    finally:
+        request.cancel()
+        if prints:
+            terminal.write("\n")
+    return request.result()
+
+
+def summary(results: Sequence[Result], engine: EngineCore, seconds: float | None = None) -> str:
+    """For one answer, or for several that took `seconds` together."""
+    stats, tokens = [result.stats for result in results], sum(len(result.token_ids) for result in results)
+    if seconds is None:
+        cut = " (cut at the limit)" if results[0].finish_reason == "length" else ""
+        parts = [
+            f"{tokens} tokens{cut}",
+            f"{stats[0].decode_tokens_per_s:.1f} tokens/s",
+            f"first in {stats[0].ttft_ms:.0f} ms",
+        ]
+    else:
+        parts = [f"{len(results)} answers", f"{tokens} tokens", f"{tokens / seconds:.1f} tokens/s in all"]
+    passes, drafted = sum(s.target_passes for s in stats), sum(s.drafted for s in stats)
+    if drafted:
+        parts.append(f"{sum(s.tokens_per_pass * s.target_passes for s in stats) / passes:.2f} tokens per pass")
+        parts.append(f"{sum(s.accepted for s in stats)} of {drafted} drafts accepted")
+    return f"[{', '.join(parts)}; {engine.description}]"

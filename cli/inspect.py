@@ -1,0 +1,76 @@
+"""`ovspec inspect`."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from rich.table import Table
+from typer import Argument, Option
+
+from ovspec import __version__, cache, catalog
+from ovspec.files import folder_size, format_size
+
+from . import terminal
+
+
+def inspect(
+    model: Annotated[str | None, Argument(help="A bundle, export or converted model to describe.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show the devices and the catalog, or what a bundle holds."""
+    facts = _machine() if model is None else _model(model)
+    if as_json:
+        print(json.dumps(facts, indent=2))
+        return
+    pairs = facts.pop("catalog", None)
+    for name, value in _flattened(facts):
+        terminal.write(f"{name + ':':<30} {format_size(value) if name.endswith('bytes') else value}\n")
+    if pairs:
+        table = Table("Name", "Target", "Eagle3 head", "Run with ovspec", title="Catalog", title_justify="left")
+        for column in table.columns:
+            column.overflow = "fold"
+        for pair in pairs:
+            table.add_row(pair["name"], pair["target"], pair["head"], "yes" if pair["tested"] else "not yet")
+        terminal.output.print(table)
+
+
+def _machine() -> dict[str, Any]:
+    import openvino as ov
+
+    from ovspec.devices import available_devices
+
+    return {
+        "ovspec": __version__,
+        "openvino": ov.get_version(),
+        "cache": str(cache.root()),
+        "devices": available_devices(),
+        "catalog": [asdict(pair) for pair in catalog.pairs()],
+    }
+
+
+def _model(model: str) -> dict[str, Any]:
+    from ovspec.bundle import Bundle
+    from ovspec.conversion.resolve import locate, weight_format
+    from ovspec.pipelines.options import RunOptions
+
+    found = locate(model, RunOptions())
+    if not isinstance(found, Path):
+        return {"source": found.target.name, "head": found.draft and found.draft.name, "converted": False}
+    bundle = Bundle.open(found)
+    config = bundle.config
+    sizes = {"layers": config.layers, "hidden_size": config.hidden_size, "vocab_size": config.vocab_size}
+    return {"path": str(found), **bundle.manifest, "weight_format": weight_format(bundle)} | {
+        "target": {"type": config.raw["model_type"], **sizes, "max_context": config.max_context},
+        "target_bytes": folder_size(bundle.target),
+        "draft_bytes": folder_size(bundle.draft) if bundle.draft else 0,
+    }
+
+
+def _flattened(facts: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in facts.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{name}.")
+        elif value is not None:
+            yield prefix + name, value

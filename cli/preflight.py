@@ -1,0 +1,36 @@
+"""Checks options and prompts against a model's small files, before the long work of converting and compiling."""
+
+from ovspec.bundle import ModelConfig
+from ovspec.conversion.resolve import small_files
+from ovspec.files import read_optional_json
+from ovspec.pipelines.loading import checked_devices, context_limit
+from ovspec.pipelines.options import RunOptions
+from ovspec.pipelines.prompts import Prompt, check_fits, encode_prompt
+from ovspec.sampling.options import DecodingOptions
+from ovspec.tokenizer import shared_tokenizer
+
+from .options import Keywords
+
+
+class Preflight:
+    def __init__(self, model: str | None, run: Keywords, decoding: Keywords) -> None:
+        self.run = RunOptions.parse(run)
+        checked_devices(self.run)
+        if decoding.get("sampling") != "model":
+            DecodingOptions.parse(decoding)
+        folder = small_files(model, self.run)
+        self._config, self.tokenizer = ModelConfig(folder), shared_tokenizer(folder)
+        self.max_context = context_limit(self._config.max_context, self.run)
+        self._decoding = DecodingOptions.parse(decoding, read_optional_json(folder / "generation_config.json"))
+        if self._decoding.is_guided:
+            from ovspec.sampling.grammar import Grammars
+
+            Grammars(self.tokenizer, self._config.vocab_size).start(self._decoding, [])
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        return encode_prompt(prompt, self._decoding, self.tokenizer, self._config.vocab_size)
+
+    def check(self, prompt: Prompt) -> list[int]:
+        tokens = self.encode(prompt)
+        check_fits(len(tokens), self.max_context)
+        return tokens

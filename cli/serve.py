@@ -1,0 +1,43 @@
+"""`ovspec serve`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from ovspec.errors import InputError
+
+from . import options
+from .options import RUN, Keywords, run_keywords, with_options
+
+
+@with_options(run=RUN)
+def serve(
+    run: Keywords,
+    host: Annotated[str, Option(metavar="ADDRESS", help="0.0.0.0 opens it to the network.")] = "127.0.0.1",
+    port: Annotated[int, Option(metavar="N", min=0, max=65535, help="0 picks a free one.")] = 8000,
+    api_key: Annotated[str | None, Option(metavar="KEY", envvar="OVSPEC_API_KEY", help="Require this key.")] = None,
+    watermark_key: Annotated[
+        str | None, Option(metavar="N", help="Mark every answer. Or OVSPEC_WATERMARK_KEY.")
+    ] = None,
+    sampling: Annotated[str, Option(metavar="greedy|model", help="Where a request's defaults come from.")] = "model",
+    cors_origin: Annotated[
+        list[str] | None, Option(metavar="ORIGIN", help="Allow this web origin. Repeatable.")
+    ] = None,
+    max_queue: Annotated[int, Option(metavar="N", min=1, help="Answers running or waiting, before 429.")] = 256,
+) -> None:
+    """Serve the OpenAI API."""
+    from ovspec.api import Engine
+    from ovspec.serve import server
+    from ovspec.serve.app import Settings
+
+    from .preflight import Preflight
+
+    if api_key is not None and not api_key.strip():
+        raise InputError("--api-key is empty, which would leave the server open. Give a key, or leave it out.")
+    (model, run), key = run_keywords(run), options.watermark_key(watermark_key)
+    Preflight(model, run, {"sampling": sampling})
+    with server.bind(host, port) as listener:
+        engine = Engine(model, **run)
+        name = engine._bundle.manifest.get("source") or Path(model or "").resolve().name
+        server.serve(engine, Settings(name, api_key, key, sampling, cors_origin or (), max_queue), listener)

@@ -1,0 +1,95 @@
+"""The response to one completion request. However it ends, its jobs are cancelled and its place is given back."""
+
+import asyncio
+import json
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from ovspec.errors import InputError, OvspecError
+from ovspec.pipelines.request import Job
+from ovspec.serve.answers import Choice, usage
+from ovspec.serve.protocol import ApiError, Ask
+from ovspec.serve.worker import Worker
+from ovspec.tokenizer import Tokenizer
+
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+
+class Completion(Response):
+    def __init__(
+        self,
+        ask: Ask,
+        jobs: Sequence[Job],
+        worker: Worker,
+        tokenizer: Tokenizer,
+        model: str,
+        on_end: Callable[[], None],
+    ) -> None:
+        super().__init__()
+        self._ask, self._jobs, self._worker, self._on_end = ask, jobs, worker, on_end
+        logprobs = ask.options["logprobs"] is not None
+        self._choices = [Choice(i, ask.is_chat, tokenizer, job.track.tokens, logprobs) for i, job in enumerate(jobs)]
+        kind = "text_completion" if not ask.is_chat else "chat.completion.chunk" if ask.stream else "chat.completion"
+        identifier = f"{'chatcmpl' if ask.is_chat else 'cmpl'}-{secrets.token_hex(12)}"
+        self._envelope = {"id": identifier, "object": kind, "created": int(time.time()), "model": model}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._events = self._worker.submit(self._jobs, self._ask.stream)
+        answering = asyncio.ensure_future(self._stream(send) if self._ask.stream else self._whole(scope, receive, send))
+        leaving = asyncio.ensure_future(_disconnect(receive))
+        try:
+            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if answering.done():
+                answering.result()
+        finally:
+            answering.cancel()
+            leaving.cancel()
+            self._worker.cancel(self._jobs)
+            self._on_end()
+
+    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        choices: dict[int, dict[str, Any]] = {}
+        while len(choices) < len(self._jobs):
+            index, news = await self._events.get()
+            if isinstance(news, OvspecError):
+                error = _api_error(news)
+                return await JSONResponse(error.body, error.status)(scope, receive, send)
+            choices[index] = self._choices[index].render(news, as_delta=False)
+        body = self._envelope | {"choices": [choices[index] for index in sorted(choices)], "usage": self._usage()}
+        return await JSONResponse(body)(scope, receive, send)
+
+    async def _stream(self, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        unfinished, last = len(self._jobs), b""
+        while unfinished:
+            index, news = await self._events.get()
+            if isinstance(news, OvspecError):
+                last = _event(_api_error(news).body)
+                break
+            unfinished -= bool(news[-1].finish_reason)
+            delta = _event(self._envelope | {"choices": [self._choices[index].render(news, as_delta=True)]})
+            await send({"type": "http.response.body", "body": delta, "more_body": True})
+        if self._ask.include_usage and not unfinished:
+            last = _event(self._envelope | {"choices": [], "usage": self._usage()})
+        await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
+
+    def _usage(self) -> dict[str, Any]:
+        return usage([job.result for job in self._jobs if job.result], self._ask.choices)
+
+
+def _api_error(error: OvspecError) -> ApiError:
+    return ApiError(400 if isinstance(error, InputError) else 500, str(error))
+
+
+def _event(body: object) -> bytes:
+    return f"data: {json.dumps(body)}\n\n".encode("ascii")
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        continue

@@ -1,0 +1,55 @@
+"""Runs the app on uvicorn."""
+
+import ipaddress
+import logging
+import os
+import signal
+import socket
+
+import uvicorn
+
+from ovspec.errors import InputError
+from ovspec.pipelines.engine import EngineCore
+from ovspec.serve.app import Settings, create_app
+
+log = logging.getLogger("ovspec")
+
+_DRAIN_SECONDS = 120
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a port in use is reported at once. Nothing can connect until `serve`."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        if os.name != "nt":  # there this option would let two servers share the port
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", error)
+        raise InputError(f"Cannot listen on {host}:{port}: {reason}. Choose another --port or --host.") from None
+    return listener
+
+
+def exposure_warning(address: str, api_key: str | None) -> str | None:
+    if api_key or ipaddress.ip_address(address).is_loopback:
+        return None
+    return f"Listening on {address} without --api-key: anyone who can reach this port can use the model."
+
+
+def serve(engine: EngineCore, settings: Settings, listener: socket.socket) -> None:
+    address, port = listener.getsockname()[:2]
+    if warning := exposure_warning(address, settings.api_key):
+        log.warning("%s", warning)
+    config = uvicorn.Config(
+        create_app(engine, settings),
+        log_level="warning",
+        timeout_graceful_shutdown=_DRAIN_SECONDS,
+        timeout_keep_alive=75,  # longer than clients and load balancers keep an idle connection
+    )
+    # After draining, uvicorn raises the signal again. A drained server has succeeded.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    listener.listen(config.backlog)
+    host = f"[{address}]" if ":" in address else address
+    log.info("Serving %s at http://%s:%d/v1 (%s)", settings.model_name, host, port, engine.description)
+    uvicorn.Server(config).run([listener])

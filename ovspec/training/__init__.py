@@ -1,0 +1,1 @@
+"""Training an Eagle3 head on conversations that the target writes itself."""
