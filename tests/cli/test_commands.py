@@ -1,0 +1,157 @@
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import ovspec
+import support
+from ovspec import InputError
+from ovspec.prompt_file import read_prompts
+from ovspec_cli.terminal import harmless
+from support import run_command
+
+
+def test_the_starter_pair_runs_offline_without_the_heavy_libraries(starter):
+    """Whatever tries to import one of them fails, as in the slim install."""
+    heavy = ["torch", "transformers", "optimum", "nncf", "huggingface_hub", "safetensors"]
+    program = f"import sys; sys.modules.update(dict.fromkeys({heavy})); from ovspec_cli.main import main; main()"
+    done = subprocess.run(
+        [sys.executable, "-c", program, "generate", "Why is the sky blue?", "-n", "24"],
+        capture_output=True,
+        encoding="utf-8",
+    )
+    assert done.returncode == 0, done.stderr
+    assert "sky" in done.stdout and "tokens/s" not in done.stdout and "eagle3" in done.stderr
+
+
+def test_nothing_can_send_telemetry():
+    program = (
+        "import ovspec, openvino, nncf, sys; assert not [m for m in sys.modules if m.startswith('openvino_telemetry.')]"
+    )
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_a_prompt_file_answers_in_order_and_a_failure_keeps_its_place(tiny, tmp_path):
+    lines = [
+        {"prompt": "One"},
+        {"turns": ["Two", "unused"]},
+        {"prompt": "x " * 999},
+        {"messages": [{"role": "user", "content": "Three"}]},
+    ]
+    (tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, lines)), encoding="utf-8")
+    done = run_command("generate", "-m", tiny, "--prompt-file", tmp_path / "p.jsonl", "--json", "-n", 6, "--exact")
+    one, two, failure, three = map(json.loads, done.stdout.splitlines())
+    pipe = ovspec.Pipeline(tiny, exact=True)
+    assert [r["token_ids"] for r in (one, two, three)] == [
+        pipe.generate(p, max_new_tokens=6).token_ids for p in ("One", "Two", "Three")
+    ]
+    assert done.returncode == 2 and "line 3" in failure["error"]
+    assert one.keys() == {"text", "token_ids", "prompt_tokens", "finish_reason", "stats"}
+    assert one["stats"].keys() >= {
+        "target_passes",
+        "drafted",
+        "accepted",
+        "tokens_per_pass",
+        "ttft_ms",
+        "decode_tokens_per_s",
+    }
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_files_read_alike_however_they_were_saved(tmp_path, encoding, newline):
+    lines = '{"prompt": "Grüße\u2028日本"}\n\n {"prompt": "b"} \n'
+    (tmp_path / "p.txt").write_bytes(lines.replace("\n", newline).encode(encoding))
+    assert [entry.prompt for entry in read_prompts(tmp_path / "p.txt")] == ["Grüße\u2028日本", "b"]
+
+
+@pytest.mark.parametrize("line", ["{oops", "[1]", '{"text": "x"}', '{"prompt": 5}', '{"messages": [{"role": "user"}]}'])
+def test_a_bad_line_is_named_by_number(tmp_path, line):
+    (tmp_path / "p.jsonl").write_text(f'{{"prompt": "a"}}\n\n{line}\n', encoding="utf-8")
+    with pytest.raises(InputError, match="line 3"):
+        read_prompts(tmp_path / "p.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([""], "empty"),
+        (["word " * 999], "no room"),
+        (["Hi", "--regex", "(a"], "regex cannot be used"),
+        (["Hi", "--json-schema", "absent.json"], "Cannot read"),
+        (["Hi", "--draft-schedule", "4"], "SIZE:DRAFTS"),
+        (["Hi", "--drafter", "none", "--draft-tokens", "3"], "would do nothing"),
+        (["Hi", "--ov-config", "{bad"], "not valid JSON"),
+        (["Hi", "--watermark-key", "31337"], "greedy"),
+        (["Hi", "--watermark-key", "31337x"], "whole number"),
+        (["Hi", "-d", "GPU.7"], "driver"),
+    ],
+)
+def test_bad_input_is_refused_before_any_long_work(zoo, arguments, message):
+    done = run_command("generate", "-m", zoo.source("llama"), *arguments)
+    assert done.returncode == 2 and message in done.stderr
+    assert not any(word in done.stderr for word in ("Traceback", "Exporting", "Compiling", "31337"))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a child process cannot be sent Ctrl-C alone")
+def test_ctrl_c_keeps_what_was_printed(starter):
+    arguments = support.command("generate", "-m", starter, "Tell a story.", "--ignore-eos", "-n", 5000)
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.stdout.read(20)
+        process.send_signal(signal.SIGINT)
+        errors = process.communicate()[1]
+    assert process.returncode == 130 and b"tokens/s" in errors and b"Traceback" not in errors
+
+
+def test_watermarked_json_lines_are_detected(tiny, tmp_path):
+    key = {"OVSPEC_WATERMARK_KEY": "31337"}
+    done = run_command(
+        "generate", "-m", tiny, "--temperature", 1, "--json", "--ignore-eos", "-n", 60, stdin="Hello\n", env=key
+    )
+    assert "31337" not in done.stderr
+    assert json.loads(run_command("detect", "--json", stdin=done.stdout, env=key).stdout)["p_value"] < 1e-6
+    assert "No watermark" in run_command("detect", "--watermark-key", 5, stdin=done.stdout).stdout
+
+
+def test_chat_keeps_turns_obeys_commands_and_drops_the_oldest(tiny):
+    pipe = ovspec.Pipeline(tiny, exact=True)
+    script = [
+        "One",
+        "Two",
+        "/reset",
+        "/system Be brief.",
+        "One",
+        "/nonsense",
+        "x " * 999,
+        *["More " * 20] * 4,
+        "/exit",
+        "Never",
+    ]
+    done = run_command("chat", "-m", tiny, "--exact", "-n", 5, "--regex", "[a-z]+", stdin="\n".join(script))
+    options = {"max_new_tokens": 5, "regex": "[a-z]+"}
+    first = pipe.generate("One", **options).text
+    turns = [{"role": role, "content": text} for role, text in (("user", "One"), ("assistant", first), ("user", "Two"))]
+    answers = done.stdout.splitlines()
+    assert answers[:3] == [
+        first,
+        pipe.generate(turns, **options).text,
+        pipe.generate("One", system="Be brief.", **options).text,
+    ]
+    assert done.returncode == 0 and len(answers) == 7
+    assert all(words in done.stderr for words in ("no command /nonsense", "no room", "oldest turns were dropped"))
+
+
+def test_inspect_and_cache(tiny, starter):
+    assert json.loads(run_command("inspect", tiny, "--json").stdout)["hidden_layers"] == [2, 3, 3]
+    machine = json.loads(run_command("inspect", "--json").stdout)
+    assert "CPU" in machine["devices"] and [pair["name"] for pair in machine["catalog"] if pair["tested"]] == [
+        "smollm2-135m"
+    ]
+    assert starter.name in run_command("cache", "list").stdout
+    assert run_command("cache", "remove", "..").returncode == 2
+
+
+def test_text_cannot_drive_the_terminal():
+    assert harmless("a\x1b[2J\x07\tb\n") == "a\\x1b[2J\\x07\tb\n"

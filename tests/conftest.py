@@ -1,0 +1,79 @@
+import functools
+import logging
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import ovspec
+import support
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+# A run in the background inherits an ignored Ctrl-C, and would pass that on to the commands under test.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["OVSPEC_CACHE"] = os.environ.get("OVSPEC_TEST_CACHE") or str(tmp_path_factory.mktemp("cache"))
+    os.environ.pop("OVSPEC_WATERMARK_KEY", None)
+    os.environ.pop("OVSPEC_API_KEY", None)
+
+
+class Zoo:
+    """Tiny models, each made once when first asked for."""
+
+    def __init__(self, root):
+        self.root = root
+        for name in ("source", "reference", "target", "bundle", "engine"):
+            setattr(self, name, functools.cache(getattr(self, f"_{name}")))
+
+    def _source(self, kind):
+        return support.write_model(self.root / kind, kind)
+
+    def _reference(self, kind):
+        return support.reference_model(self.source(kind))
+
+    def _target(self, kind, weights):
+        return ovspec.convert(self.source(kind), self.root / f"{kind}-{weights}", weight_format=weights)
+
+    def _bundle(self, kind):
+        head = support.write_head(self.root / "head")
+        return ovspec.convert(self.target(kind, "fp32"), self.root / f"{kind}-eagle3", eagle3=head)
+
+    def _engine(self, kind, runner, **options):
+        return ovspec.Engine(self.bundle(kind), exact=True, **support.RUNNERS[runner], **options)
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    return Zoo(tmp_path_factory.mktemp("zoo"))
+
+
+@pytest.fixture(scope="session")
+def tiny(zoo):
+    return zoo.bundle("llama")
+
+
+@pytest.fixture(scope="session")
+def starter() -> Path:
+    """SmolLM2-135M-Instruct in int8, with the shipped head. The first run downloads it."""
+    return ovspec.convert(support.STARTER, eagle3=True)
+
+
+@pytest.fixture(params=list(support.RUNNERS))
+def runner(request):
+    return request.param
+
+
+@pytest.fixture
+def logged(caplog, monkeypatch):
+    logger = logging.getLogger("ovspec")
+    monkeypatch.setattr(logger, "propagate", True)
+    caplog.set_level(logging.INFO, "ovspec")
+    return caplog

@@ -1,0 +1,105 @@
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ovspec.drafters.chain import Track
+from ovspec.drafters.costs import Calibration, Costs
+from ovspec.drafters.lookup import SuffixAutomaton
+from ovspec.drafters.policy import Adaptive, FixedLength
+from ovspec.drafters.speculator import Speculator
+from ovspec.sampling.options import DecodingOptions
+from ovspec.sampling.sampler import Sampler
+
+
+def longest_match(text, query):
+    for length in range(len(query), 0, -1):
+        followers = {text[i + length] for i in range(len(text) - length) if text[i : i + length] == query[-length:]}
+        if followers:
+            return length, followers
+    return 0, set(text)
+
+
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=60), st.lists(st.integers(0, 4), max_size=5))
+def test_the_automaton_finds_the_longest_match(text, drafts):
+    automaton = SuffixAutomaton()
+    for token in text:
+        automaton.append(token)
+    match = automaton.match()
+    for count in range(len(drafts) + 1):
+        assert (match.length, set(automaton.continuations(match))) == longest_match(text, text + drafts[:count])
+        match = automaton.after(match, drafts[count]) if count < len(drafts) else match
+
+
+def test_the_schedule_takes_the_smallest_key_at_or_above():
+    policy = FixedLength({8: 2, 4: 4, 32: 1})
+    assert [policy.max_length(size) for size in (1, 4, 5, 8, 9, 32, 33)] == [4, 4, 2, 2, 1, 1, 0]
+
+
+class Oracle:
+    """A draft model that is right as often as it is told to be."""
+
+    def __init__(self, text):
+        self.text, self.accuracy, self.steps, self.random = text, 0.0, 0, random.Random(0)
+
+    def extend(self, chains, deepen):
+        while chains:
+            self.steps += 1
+            for chain in chains:
+                is_right = self.random.random() < self.accuracy
+                chain.add_guess(self.text[chain.start + len(chain.tokens)] if is_right else -1, 0.6)
+            chains = deepen([chain for chain in chains if not chain.is_full])
+
+
+class Simulation:
+    """The policy on a device whose costs are known, with no clock."""
+
+    STEP = 0.05
+
+    def __init__(self, row_cost, text=None, change=0.3):
+        self.text = text or list(range(20_000))
+        self.oracle, self.row_cost, self.change = Oracle(self.text), row_cost, change
+        costs = Costs(Calibration([1, 2, 16], [1, 1 + row_cost, 1 + 15 * row_cost], [1], [0], change))
+        self.policy = Adaptive(costs, None if text else 0.5, 15)
+        choose = self.policy.choose
+        self.policy.choose = lambda chains, _: choose(chains, self.oracle.steps * self.STEP)
+        self.speculator = Speculator(None if text else self.oracle, True, self.policy)
+        self.track = Track(self.text[:50], 50, Sampler(DecodingOptions(), 50))
+
+    def speed(self, accuracy, steps=400):
+        """Against plain decoding."""
+        self.oracle.accuracy, tokens, seconds, last = accuracy, self.track.tokens, 0.0, 1
+        start = len(tokens)
+        for _ in range(steps):
+            self.oracle.steps = 0
+            ((drafts, padding),) = self.speculator.propose([(self.track, 15)], 1, 0)
+            for draft in [*drafts, None]:
+                tokens.append(self.text[len(tokens)])
+                if draft != tokens[-1]:
+                    break
+            rows = 1 + len(drafts) + padding
+            cost, last = 1 + (rows - 1) * self.row_cost + self.change * (rows != last), rows
+            self.speculator.observe(rows, cost)
+            seconds += cost + self.oracle.steps * self.STEP
+        return (len(tokens) - start) / seconds
+
+
+@pytest.mark.parametrize("row_cost", [0.0, 0.05, 0.3, 1.0])
+@pytest.mark.parametrize("accuracy", [0.0, 0.2, 0.5, 0.8])
+def test_auto_is_near_the_best_fixed_length_and_never_much_below_plain(row_cost, accuracy):
+    best = max(sum(accuracy**i for i in range(k + 1)) / (1 + k * (row_cost + Simulation.STEP)) for k in range(8))
+    assert Simulation(row_cost).speed(accuracy, 1500) >= max(0.97, 0.93 * best)
+
+
+def test_auto_gives_up_on_a_bad_model_and_comes_back():
+    simulation = Simulation(0.1)
+    simulation.speed(0.0)
+    assert simulation.policy.usual_depth == 0
+    assert simulation.speed(0.8) > 1.6
+
+
+def test_lookup_goes_wide_on_a_copy_and_stays_out_of_noise():
+    assert Simulation(0.1, list(range(40)) * 400).speed(0) > 5
+    noise = random.Random(0)
+    assert Simulation(0.3, [noise.randrange(30) for _ in range(2000)]).speed(0) > 0.98

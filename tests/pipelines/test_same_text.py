@@ -1,0 +1,106 @@
+"""The promise, for every combination of decoding options."""
+
+import functools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import ovspec
+import support
+from ovspec import InputError
+
+
+def favour_by_length(tokens, logits):
+    logits[len(tokens) % 7 :: 7] += 1
+    return logits
+
+
+EXTRAS = {
+    "top_k": st.sampled_from([2, 40]),
+    "top_p": st.just(0.8),
+    "min_p": st.just(0.05),
+    "repetition_penalty": st.just(1.3),
+    "presence_penalty": st.just(0.5),
+    "frequency_penalty": st.just(-0.4),
+    "logit_bias": st.just({50: 4.0, 51: -3.0}),
+    "logit_processors": st.just([favour_by_length]),
+    "logprobs": st.just(2),
+    "stop": st.just(["e "]),
+}
+GUIDES = [{}, {}, {"regex": "[a-z ]{9,40}\\."}, {"json_schema": {"type": "array", "items": {"enum": ["ab", "ac"]}}}]
+MODES = [
+    {"temperature": 0},
+    {"temperature": 0.9},
+    {"temperature": 0.9, "watermark_key": 42},
+    {"temperature": 0.6, "watermark_key": 7, "watermark_context_width": 1, "watermark_deduplicate": "all"},
+]
+
+
+@pytest.fixture(scope="module")
+def pipes(tiny):
+    return functools.cache(lambda runner: ovspec.Pipeline(tiny, exact=True, draft_tokens=3, **support.RUNNERS[runner]))
+
+
+def stepped(session):
+    steps = [session.decode_one()]
+    while not steps[-1].finished:
+        steps.append(session.decode_one())
+    return [step.token_id for step in steps if not step.is_eos], "".join(step.text for step in steps)
+
+
+@settings(max_examples=60)
+@given(
+    prompt=st.lists(st.integers(3, 390), min_size=1, max_size=70),
+    extras=st.fixed_dictionaries({}, optional=EXTRAS),
+    guide=st.sampled_from(GUIDES),
+    mode=st.sampled_from(MODES),
+    seed=st.integers(0, 2**63),
+    runner=st.sampled_from(list(support.RUNNERS)),
+    chunk=st.sampled_from([1, 7, 100]),
+)
+def test_speculation_never_changes_the_text(zoo, pipes, prompt, extras, guide, mode, seed, runner, chunk):
+    options = extras | guide | mode | {"seed": seed, "max_new_tokens": 24}
+    # The NPU path rounds its cache to FP16, so it is compared with its own plain decoding.
+    plain = zoo.engine("llama", "npu" if runner == "npu" else "stateful", drafter="none", draft_tokens=7)
+    wanted = plain.add_request(prompt, **options).result()
+
+    engine = zoo.engine("llama", runner, drafter="eagle3", draft_tokens=4)
+    for wrong_from in (None, 0, 2):
+        request = engine.add_request(prompt, **options)
+        assert (
+            support.drive(engine, request, support.scripted(wanted.token_ids, 5, wrong_from)).token_ids
+            == wanted.token_ids
+        )
+    batch = [
+        engine.add_request([9, 8], max_new_tokens=9),
+        engine.add_request(prompt, **options),
+        engine.add_request("Hi", regex="a+b"),
+    ]
+    assert [request.result() for request in batch][1].token_ids == wanted.token_ids
+    assert pipes(runner).generate(prompt, **options).text == wanted.text
+
+    session = pipes(runner).session(**options)
+    for start in range(0, len(prompt), chunk):
+        session.prefill(prompt[start : start + chunk])
+    assert stepped(session) == (wanted.token_ids, wanted.text)
+
+
+def test_a_session_goes_on_from_what_it_handed_out(pipes, runner):
+    pipe, options = pipes(runner), {"max_new_tokens": 9, "temperature": 0.8, "seed": 3, "ignore_eos": True}
+    session = pipe.session(**options)
+    with pytest.raises(InputError, match="prefill"):
+        session.decode_one()
+    session.prefill([10, 11, 12])
+    first = [session.decode_one().token_id for _ in range(2)]
+    pipe.generate([77], max_new_tokens=3)  # takes the cache in between
+    first.append(session.decode_one().token_id)
+    session.stop()
+    assert session.decode_one().finish_reason == "cancelled" and session.position == 6
+    with pytest.raises(InputError, match="no room"):
+        session.prefill([5] * support.CONTEXT)
+    session.prefill([13])
+    assert stepped(session)[0] == pipe.generate([10, 11, 12, *first, 13], **options).token_ids
+    session.reset()
+    session.prefill([10, 11, 12])
+    assert stepped(session)[0][:3] == first

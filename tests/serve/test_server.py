@@ -1,0 +1,248 @@
+"""A real server process on loopback, driven by the official client."""
+
+import contextlib
+import http.client
+import json
+import re
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+import ovspec
+import support
+from ovspec.serve.server import exposure_warning
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+class Server:
+    def __init__(self, process, port):
+        self.process, self.port = process, port
+        local = openai.DefaultHttpxClient(trust_env=False)
+        self.client = openai.OpenAI(
+            base_url=f"http://127.0.0.1:{port}/v1", api_key="secret", max_retries=0, http_client=local
+        )
+
+    def chat(self, messages=HELLO, **options):
+        return self.client.chat.completions.create(model="any", messages=messages, **options)
+
+    def send(self, path, body=None, **headers):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)) as connection:
+            data = json.dumps(body).encode() if isinstance(body, dict) else body
+            connection.request(
+                "GET" if body is None else "POST", path, data, {"Authorization": "Bearer secret"} | headers
+            )
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def metric(self, name):
+        return float(re.search(rf"^ovspec_{re.escape(name)} (\S+)", self.send("/metrics")[1], re.MULTILINE)[1])
+
+    def wait_until_idle(self):
+        deadline = time.monotonic() + 30
+        while self.metric("requests_pending") and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+
+@contextlib.contextmanager
+def serving(bundle, *options):
+    arguments = support.command("serve", "-m", bundle, "--port", 0, "--exact", "--api-key", "secret", *options)
+    process, log = subprocess.Popen(arguments, stderr=subprocess.PIPE, encoding="utf-8"), ""
+    try:
+        while not (address := re.search(r"http://127\.0\.0\.1:(\d+)", log)):
+            line = process.stderr.readline()
+            assert line, log
+            log += line
+        yield Server(process, int(address[1]))
+    finally:
+        process.terminate()
+        assert "Traceback" not in process.communicate()[1]
+
+
+@pytest.fixture(scope="module")
+def server(zoo):
+    with serving(zoo.bundle("qwen3")) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def pipe(zoo):
+    return ovspec.Pipeline(zoo.bundle("qwen3"), exact=True, drafter="none")
+
+
+def test_chat_gives_the_librarys_text(server, pipe):
+    options = {"temperature": 0.8, "top_p": 0.9, "seed": 5, "frequency_penalty": 0.3, "stop": ["zz"]}
+    wanted = pipe.generate(HELLO, max_new_tokens=30, logit_bias={60: 3}, **options)
+    parts = [{"role": "user", "content": [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]}]
+    whole = server.chat(parts, max_completion_tokens=30, logit_bias={"60": 3}, **options)
+    assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (wanted.text, wanted.finish_reason)
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (wanted.prompt_tokens, len(wanted.token_ids))
+    *deltas, last = server.chat(
+        max_tokens=30, logit_bias={"60": 3}, stream=True, stream_options={"include_usage": True}, **options
+    )
+    assert "".join(delta.choices[0].delta.content for delta in deltas) == wanted.text
+    assert (
+        deltas[0].choices[0].delta.role == "assistant" and deltas[-1].choices[0].finish_reason == wanted.finish_reason
+    )
+    assert last.choices == [] and last.usage.total_tokens == whole.usage.total_tokens
+
+
+def test_completions_choices_and_logprobs(server, pipe):
+    answer = server.client.completions.create(
+        model="any", prompt=["One", "Two"], n=2, seed=1, temperature=1, logprobs=2
+    )
+    wanted = [
+        pipe.generate(p, raw=True, max_new_tokens=16, temperature=1, seed=s, logprobs=0)
+        for p in ("One", "Two")
+        for s in (1, 2)
+    ]
+    assert [choice.text for choice in answer.choices] == [result.text for result in wanted]
+    assert answer.choices[0].logprobs.token_logprobs == pytest.approx(
+        [entry.logprob for entry in wanted[0].logprobs], abs=1e-3
+    )
+    entries = server.chat(max_tokens=3, logprobs=True, top_logprobs=2).choices[0].logprobs.content
+    assert len(entries) == 3 and all(entry.logprob == entry.top_logprobs[0].logprob for entry in entries)
+    assert [model.id for model in server.client.models.list()] == ["qwen3"]
+
+
+def test_response_format_and_reasoning(server, pipe):
+    schema = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"enum": [{"a": 1}]}}}
+    no_thinking = {"chat_template_kwargs": {"enable_thinking": False}}
+    assert json.loads(server.chat(response_format=schema, extra_body=no_thinking).choices[0].message.content) == {
+        "a": 1
+    }
+    as_object = server.chat(response_format={"type": "json_object"}, max_tokens=4, extra_body=no_thinking)
+    assert as_object.choices[0].message.content.startswith("{")
+    start, end, letter = map(pipe.tokenizer.token_id, ("<think>", "</think>", "q"))
+    bias = {str(start): 100, str(letter): 70, str(end): 40}
+    message = server.chat(response_format=schema, logit_bias=bias, presence_penalty=90).choices[0].message
+    assert (message.reasoning_content, json.loads(message.content)) == ("q", {"a": 1})
+
+
+MALFORMED = [
+    b"{",
+    b"\xff\xfe\x00",
+    b"[" * 100000,
+    {"messages": []},
+    {"messages": "hi"},
+    {"messages": [{"role": "robot", "content": "x"}]},
+    {"messages": [{"role": "user", "content": "\ud800"}]},
+    {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+    {"messages": [{"role": "user", "content": "long " * 999}]},
+    *(
+        {"messages": HELLO} | extra
+        for extra in (
+            {"tools": [{"type": "function"}]},
+            {"watermark_key": 1},
+            {"\ud800": 1},
+            {"temperature": "hot"},
+            {"temperature": 10**400},
+            {"max_tokens": 0},
+            {"n": 99},
+            {"seed": [1]},
+            {"stop": [1]},
+            {"logit_bias": {"99999": 1}},
+            {"logit_bias": {"5": "x"}},
+            {"top_logprobs": 2},
+            {"chat_template_kwargs": {"messages": []}},
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "banana"}}}},
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"enum": list(range(20000))}}}},
+            {
+                "response_format": {
+                    "type": "json_schema",
+                    "json_schema": {"schema": json.loads('{"items":' * 40 + "{}" + "}" * 40)},
+                }
+            },
+        )
+    ),
+]
+
+
+@pytest.mark.parametrize("index", range(len(MALFORMED)))
+def test_bad_requests_get_400_in_openais_shape(server, index):
+    status, body = server.send("/v1/chat/completions", MALFORMED[index])
+    assert status == 400 and json.loads(body)["error"].keys() == {"message", "type", "param", "code"}
+
+
+def test_guards(server):
+    assert (
+        server.send("/v1/models", Authorization="Bearer wrong")[0]
+        == server.send("/metrics", Authorization="")[0]
+        == 401
+    )
+    assert server.send("/health", Authorization="")[0] == 200
+    assert server.send("/v1/completions", {"prompt": "x"}, Origin="http://page.invalid")[0] == 403
+    assert server.send("/v1/completions", b"", **{"Content-Length": "5000000"})[0] == 413
+    assert (
+        exposure_warning("192.0.2.1", None)
+        and not exposure_warning("192.0.2.1", "key")
+        and not exposure_warning("::1", None)
+    )
+
+
+def test_500_requests_from_32_clients(server, pipe):
+    conversations = [[{"role": "user", "content": f"Question {i}"}] for i in range(7)]
+    options = {"max_tokens": 12, "extra_body": {"chat_template_kwargs": {"enable_thinking": False}}}
+    wanted = [pipe.generate(messages, max_new_tokens=12, think=False).text for messages in conversations]
+
+    def client(index):
+        messages = conversations[index % 7]
+        if index % 10 == 0:
+            assert server.send("/v1/chat/completions", MALFORMED[index // 10 % len(MALFORMED)])[0] == 400
+        elif index % 5 == 1:
+            with server.chat(messages, stream=True, extra_body={"ignore_eos": True}) as stream:
+                next(stream)
+        elif index % 2:
+            assert server.chat(messages, **options).choices[0].message.content == wanted[index % 7]
+        else:
+            assert (
+                "".join(d.choices[0].delta.content for d in server.chat(messages, stream=True, **options))
+                == wanted[index % 7]
+            )
+
+    done, health = threading.Event(), []
+
+    def watch():
+        while not done.wait(0.05):
+            health.append(server.send("/health")[0])
+
+    with ThreadPoolExecutor(33) as pool:
+        watcher = pool.submit(watch)
+        try:
+            list(pool.map(client, range(500)))
+        finally:
+            done.set()
+        watcher.result()
+    server.wait_until_idle()
+    assert set(health) == {200} and server.metric("kv_blocks_in_use") == 0
+    assert server.metric('requests_total{finish_reason="cancelled"}') > 50
+
+
+def test_a_watermarking_server_with_a_short_queue_drains(starter):
+    with serving(starter, "--watermark-key", 1234, "--max-queue", 1) as server:
+        with pytest.raises(openai.BadRequestError, match="n=1"):
+            server.chat(n=2)
+        story = [{"role": "user", "content": "Tell me a story."}]
+        stream = server.chat(story, max_tokens=150, stream=True, extra_body={"ignore_eos": True})
+        deltas = [next(stream)]
+        with pytest.raises(openai.RateLimitError):
+            server.chat()
+        if sys.platform != "win32":  # there terminate() is a kill
+            server.process.terminate()
+        deltas += stream
+        assert deltas[-1].choices[0].finish_reason == "length"
+        assert sys.platform == "win32" or server.process.wait(30) == 0
+    text = "".join(delta.choices[0].delta.content for delta in deltas)
+    done = support.run_command("detect", "-m", starter, "--json", stdin=text, env={"OVSPEC_WATERMARK_KEY": "1234"})
+    assert json.loads(done.stdout)["is_watermarked"]
+
+
+def test_the_npu_queues(tiny):
+    with serving(tiny, "--emulate-npu") as server, ThreadPoolExecutor(4) as pool:
+        texts = set(pool.map(lambda _: server.chat(max_tokens=8).choices[0].message.content, range(4)))
+    assert texts == {ovspec.Pipeline(tiny, exact=True, emulate_npu=True).generate(HELLO, max_new_tokens=8).text}

@@ -1,0 +1,95 @@
+import json
+import shutil
+from collections import namedtuple
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import ovspec
+import support
+from ovspec import InputError, catalog
+from ovspec.bundle import Bundle
+from ovspec.training.conversations import Conversations
+
+
+def read(file):
+    return json.loads(file.read_text(encoding="utf-8"))
+
+
+def engine_acceptance(bundle, head):
+    """Tokens per pass and first-draft acceptance in the engine, on the conversations that training held out."""
+    engine = ovspec.Engine(bundle, drafter="eagle3", draft_tokens=3)
+    held_out = read(head / "training" / "held-out.json")["conversations"]
+    stats = [engine.add_request(c["prompt"], max_new_tokens=len(c["answer"])).result().stats for c in held_out]
+    return sum(sum(s.accepted_by_depth[:1]) for s in stats) / sum(sum(s.tried_by_depth[:1]) for s in stats)
+
+
+def test_a_short_run_is_stopped_resumed_and_converted(zoo, tmp_path):
+    target, head, shares = zoo.target("llama", "fp32"), tmp_path / "head", []
+
+    def stop_at(limit):
+        def watch(share, _text):
+            shares.append(share)
+            if share > limit:
+                raise KeyboardInterrupt
+
+        return watch
+
+    with pytest.raises(KeyboardInterrupt):
+        ovspec.train(target, head, minutes=0.5, on_progress=stop_at(0.7))
+    with pytest.raises(InputError, match="--resume"):
+        ovspec.train(target, head)
+    shares.clear()
+    ovspec.train(target, head, resume=True, on_progress=stop_at(2))
+    assert shares[0] > 0.7
+    assert {"config.json", "model.safetensors", "README.md", "learning-curve.png"} < {
+        path.name for path in head.iterdir()
+    }
+    assert read(head / "config.json")["eagle_config"]["eagle_aux_hidden_state_layer_ids"] == [1, 2, 2]
+    learned = read(head / "training" / "run.json")["curve"][-1]["by_depth"][0]
+    bundle = ovspec.convert(target, tmp_path / "bundle", eagle3=head)
+    assert learned > 5 / support.VOCAB
+    assert engine_acceptance(bundle, head) == pytest.approx(learned, abs=0.03)
+
+
+def test_continuing_at_learning_rate_0_changes_nothing(starter, tmp_path):
+    prompts = tmp_path / "prompts.jsonl"
+    prompts.write_text("".join(f'{{"prompt": "Name {n} rivers."}}\n' for n in range(2, 9)), encoding="utf-8")
+    head = ovspec.train(starter, tmp_path / "head", from_head="starter", learning_rate=0, minutes=0.02, prompts=prompts)
+    before, after = (load_file(folder / "model.safetensors") for folder in (catalog.data("starter-head"), head))
+    torch.testing.assert_close(after, before, atol=1e-7, rtol=1e-3)
+    bundle = Bundle.open(ovspec.convert(starter, tmp_path / "bundle", eagle3=head))
+    assert bundle.draft_info["tokens_per_pass"] == pytest.approx(
+        Bundle.open(starter).draft_info["tokens_per_pass"], abs=0.03
+    )
+
+
+def test_too_little_disk_is_refused_before_anything_is_written(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(10**6))
+    with pytest.raises(InputError, match=r"needs about .* of disk"):
+        ovspec.train(tiny, tmp_path / "head")
+    assert not any(tmp_path.iterdir())
+
+
+def test_an_occupied_or_missing_run_is_refused(tiny, tmp_path):
+    with pytest.raises(InputError, match="no training run"):
+        ovspec.train(tiny, tmp_path, resume=True)
+    (tmp_path / "mine.txt").touch()
+    with pytest.raises(InputError, match="not empty"):
+        ovspec.train(tiny, tmp_path)
+
+
+def test_the_openings_reach_long_contexts_and_many_kinds(tiny):
+    tokenizer = Bundle.open(tiny).tokenizer
+    scripts, filler, prompts = Conversations(tokenizer, 0, 1536), tokenizer.encode(" The river is long." * 40), []
+    for _ in range(300):
+        script = scripts.script()
+        writing = next(script)
+        while not writing.is_answer:
+            writing = script.send(filler[: writing.limit])
+        prompts.append(writing.prompt)
+    text = tokenizer.decode([token for prompt in prompts for token in prompt]).lower()
+    assert max(map(len, prompts)) > 1000 and all(
+        word in text for word in ("translat", "summar", "python", "passage", "solve")
+    )
