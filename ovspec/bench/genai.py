@@ -78,7 +78,7 @@ class Peer:
                 pass
 
         config = genai.GenerationConfig(max_new_tokens=new_tokens, ignore_eos=ignore_eos, **self._settings)
-        config.stop_token_ids = set(self._eos_ids)
+        config.stop_token_ids, config.eos_token_id = set(self._eos_ids), min(self._eos_ids, default=-1)
         width = max(map(len, prompts))
         ids = np.array([[0] * (width - len(prompt)) + prompt for prompt in prompts], np.int64)
         mask = np.array([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], np.int64)

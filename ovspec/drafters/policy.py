@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from ovspec.drafters.chain import Chain
 from ovspec.drafters.costs import Costs
 from ovspec.drafters.hit_rates import HitRates
@@ -9,6 +11,7 @@ from ovspec.drafters.hit_rates import HitRates
 _MAX_USUAL_DEPTH = 7
 _PROBE_SHARE = 0.006  # of the time, spent on checking whether an idle draft model has become useful
 _HYSTERESIS = 1.02
+_WIDTH_MEMORY = 24  # steps
 
 
 class FixedLength:
@@ -40,15 +43,17 @@ class FixedLength:
 class Adaptive(FixedLength):
     """Prices a token at the time that one now takes, and buys each draft step and row that pays for itself.
 
-    Changing the row count costs time too, so there is a usual depth, from recent acceptance. A step
+    Changing the row count costs time too, so there is a usual width, from recent acceptance. A step
     leaves it only when its own drafts are good or bad enough to pay for the way out and back.
     """
 
     least_chance = 0.05
 
-    def __init__(self, costs: Costs, acceptance: float | None) -> None:
+    def __init__(self, costs: Costs, acceptance: float | None, max_drafts: int) -> None:
         """`acceptance` is what to expect of the draft model at first, or None if there is none."""
-        self.usual_depth = 0
+        self.usual_depth = 0  # of the draft model alone
+        self._usual_width = 0  # in drafts, which lookup may make more
+        self._usual_profits = np.zeros(max_drafts + 1)  # lately, of each width over none, for a lone request
         self._costs, self._has_model = costs, acceptance is not None
         self._rates = HitRates(memory=48, prior_weight=0.5)
         self._rates.record("first", acceptance or 0.0, 8)
@@ -67,6 +72,7 @@ class Adaptive(FixedLength):
         self._batch, self._base_rows = len(chains), len(chains) + other_rows
         self._draft_steps = 0
         self._find_usual_depth(sum(chain.start for chain in chains))
+        self._find_usual_width()
         if not self._has_model or (self.usual_depth == 0 and self._probe_credit < 0):
             return []
         wanted = [chain for chain in chains if self._model_adds_to_lookup(chain, self._first)]
@@ -78,7 +84,7 @@ class Adaptive(FixedLength):
         self._first = self._rates.rate("first", 0.0)
         self._later = self._rates.rate("later", self._first)
         tokens, chance, best, passes = 1.0, self._first, None, []
-        for depth in range(_MAX_USUAL_DEPTH + 1 if self._has_model else 1):
+        for depth in range(min(_MAX_USUAL_DEPTH + 1, len(self._usual_profits)) if self._has_model else 1):
             passes.append(costs.of_rows(self._base_rows + batch * depth) + costs.of_attention(1 + depth, context))
             price = (passes[-1] + depth * self._draft_step) / (batch * tokens)
             option = (price / _HYSTERESIS if depth == self.usual_depth else price, price, depth)
@@ -87,6 +93,14 @@ class Adaptive(FixedLength):
         assert best is not None
         _, self._token_price, self.usual_depth = best
         self._row_price = (passes[-1] - passes[0]) / (batch * _MAX_USUAL_DEPTH)
+
+    def _find_usual_width(self) -> None:
+        width = max(self._usual_width, self.usual_depth) if self._batch == 1 else self.usual_depth
+        if self._batch == 1:
+            profits = self._usual_profits
+            best = self.usual_depth + int(profits[self.usual_depth :].argmax())
+            width = best if profits[best] - profits[width] > self._costs.change / _WIDTH_MEMORY else width
+        self._usual_width = width
 
     def _model_adds_to_lookup(self, chain: Chain, acceptance: float) -> bool:
         """Where lookup is nearly sure, the model can win only the rest."""
@@ -99,7 +113,7 @@ class Adaptive(FixedLength):
         if self.usual_depth == 0:
             return []
         # A lone chain's usual rows are paid for already; further ones also cost the change.
-        is_usual = self._draft_steps < self.usual_depth
+        is_usual = self._draft_steps < self._usual_width
         row_price = 0.0 if is_usual and self._batch == 1 else self._row_price
         overhead = self._draft_step + (0.0 if is_usual else self._costs.change)
         gains = {chain: chain.chance * self._later * self._token_price - row_price for chain in chains}
@@ -110,38 +124,52 @@ class Adaptive(FixedLength):
         return wanted
 
     def choose(self, chains: Sequence[Chain], draft_seconds: float) -> list[int]:
-        costs = self._costs
-        if self._draft_steps:
-            self._probe_credit = min(self._probe_credit, 0.0) - (0.0 if self.usual_depth else draft_seconds)
-            step = draft_seconds / costs.drift / self._draft_steps
-            # A catch-up over a long prompt happens once, and must not pass for the price of a step.
-            self._draft_step += 0.1 * (min(step, 2 * self._draft_step) - self._draft_step)
-        usual_rows = self._base_rows + self._batch * self.usual_depth
-        wanted_rows = max(usual_rows, self._last_rows if self._batch == 1 else 0) - self._base_rows
-        offers = sorted(
-            (-(chain.chances[depth] if depth < len(chain.chances) else 0.0), depth, index)
-            for index, chain in enumerate(chains)
-            for depth in range(min(chain.limit, max(len(chain.tokens), -(-wanted_rows // self._batch))))
-        )
-        attention = sum(costs.of_attention(1, chain.start) for chain in chains)
-        value, best = 0.0, (-float("inf"), 0, 0.0)
-        for taken in range(len(offers) + 1):
-            if taken:
-                chance, depth, index = offers[taken - 1]
-                context = chains[index].start
-                attention += costs.of_attention(depth + 2, context) - costs.of_attention(depth + 1, context)
-                value -= chance * self._token_price
+        self._time_drafting(draft_seconds)
+        change, usual_rows = self._costs.change, self._base_rows + self._batch * self._usual_width
+        offers = self._offers(chains)
+        costs, profits = self._appraise(chains, offers)
+        if self._batch == 1 and len(profits) == len(self._usual_profits):
+            self._usual_profits += (np.subtract(profits, profits[0]) - self._usual_profits) / _WIDTH_MEMORY
+
+        def after_changes(taken: int) -> float:
             rows = self._base_rows + taken
-            cost = costs.of_rows(rows) + attention + (costs.change if rows != self._last_rows else 0.0)
-            way_back = 0.0 if rows == usual_rows else costs.change
-            if (gain := value - cost - 1.01 * way_back) > best[0]:
-                best = gain, taken, cost
-        _, taken, self._expected = best
+            return profits[taken] - change * (rows != self._last_rows) - 1.01 * change * (rows != usual_rows)
+
+        taken = max(range(len(profits)), key=after_changes)
         self._chosen_rows = self._base_rows + taken
+        self._expected = costs[taken] + change * (self._chosen_rows != self._last_rows)
         lengths = [0] * len(chains)
         for _, _, index in offers[:taken]:
             lengths[index] += 1
         return lengths
+
+    def _time_drafting(self, seconds: float) -> None:
+        if self._draft_steps:
+            self._probe_credit = min(self._probe_credit, 0.0) - (0.0 if self.usual_depth else seconds)
+            step = seconds / self._costs.drift / self._draft_steps
+            # A catch-up over a long prompt happens once, and must not pass for the price of a step.
+            self._draft_step += 0.1 * (min(step, 2 * self._draft_step) - self._draft_step)
+
+    def _offers(self, chains: Sequence[Chain]) -> list[tuple[float, int, int]]:
+        """Every row that could be added, likeliest first, as minus its chance, its depth and its chain."""
+        padded = len(self._usual_profits) - 1 if self._batch == 1 else self._usual_width
+        return sorted(
+            (-chain.chances[depth] if depth < len(chain.chances) else 0.0, depth, index)
+            for index, chain in enumerate(chains)
+            for depth in range(min(chain.limit, max(len(chain.tokens), padded)))
+        )
+
+    def _appraise(
+        self, chains: Sequence[Chain], offers: Sequence[tuple[float, int, int]]
+    ) -> tuple[list[float], list[float]]:
+        """For each number of offers taken: what the pass costs, and what its drafts are worth less that."""
+        attention, worth = [sum(self._costs.of_attention(1, chain.start) for chain in chains)], [0.0]
+        for minus_chance, depth, index in offers:
+            before, after = (self._costs.of_attention(depth + rows, chains[index].start) for rows in (1, 2))
+            attention.append(attention[-1] + after - before)
+            worth.append(worth[-1] - minus_chance * self._token_price)
+        costs = [self._costs.of_rows(self._base_rows + taken) + extra for taken, extra in enumerate(attention)]
+        return costs, [value - cost for value, cost in zip(worth, costs, strict=True)]
 
     def observe(self, chains: Sequence[Chain], rows: int, seconds: float) -> None:
         if chains and rows == self._chosen_rows and self._base_rows == self._batch:

@@ -80,7 +80,7 @@ def load(
     policy = FixedLength({} if options.drafter == "none" else options.fixed_lengths or {})
     if options.drafter != "none" and options.fixed_lengths is None:
         costs = Costs(_calibration(runner, max_context, identity(bundle, plan, sizes)))
-        policy = Adaptive(costs, bundle.draft_info.get("acceptance", 0.5) if model else None)
+        policy = Adaptive(costs, bundle.draft_info.get("acceptance", 0.5) if model else None, max_drafts)
     speculator = Speculator(model, options.drafter in ("auto", "lookup"), policy)
     return Loaded(runner, speculator, max_context, max_drafts, _describe(bundle, options, plan))
 

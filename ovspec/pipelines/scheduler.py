@@ -62,8 +62,8 @@ class Scheduler:
         for job in self.running:
             assert job.track.slot is not None
             count = min(job.uncached, 1 + max(spare - kept_for_drafts, 0))
-            if (unread := job.track.prompt_length - job.track.slot.length) > 1:
-                # A prompt's rows go neither singly nor along with an answer's: see the paged runner.
+            unread = job.track.prompt_length - job.track.slot.length
+            if unread > 1 and self._runner.reads_prompts_apart:
                 count = min(count, unread) - (count == unread - 1)
                 if count < 2:
                     continue

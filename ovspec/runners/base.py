@@ -48,6 +48,7 @@ class Runner(ABC):
     max_scored_rows: int  # for one sequence in one call
     prefill_chunk: int  # the most rows that one call should take
     capacity: int  # in tokens, for all sequences together
+    reads_prompts_apart = False  # whether a prompt's rows must come two or more at a time, and without an answer's
     infer_seconds = 0.0  # all the time spent inside OpenVINO
 
     @property

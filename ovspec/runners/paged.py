@@ -36,8 +36,10 @@ class PagedRunner(Runner):
         self.pool = BlockPool(size, limit, _RETAINED_TOKENS // size, self._cache.grow)
         self.capacity = limit * size
         self._features: dict[int, np.ndarray] = {}  # by block
-        self._splits_rows = device.kind == "CPU" and not self._cache.is_quantised
-        self._least_sequences = int(call.compiled.get_property("INFERENCE_NUM_THREADS")) if self._splits_rows else 0
+        self.reads_prompts_apart = device.kind == "CPU" and not self._cache.is_quantised
+        self._least_sequences = (
+            int(call.compiled.get_property("INFERENCE_NUM_THREADS")) if self.reads_prompts_apart else 0
+        )
 
     @property
     def used_blocks(self) -> int:
@@ -72,7 +74,7 @@ class PagedRunner(Runner):
             positions += range(start, start + count)
             longest = max(longest, start + count)
             # Never both for one slot in one call: the prompt kernel clears the rest of its last block.
-            stride = 1 if self._splits_rows and not feed.is_prompt else count
+            stride = 1 if self.reads_prompts_apart and not feed.is_prompt else count
             for past in range(start, start + count, stride):
                 pasts.append(past)
                 row_ends.append(row_ends[-1] + stride)

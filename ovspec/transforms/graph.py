@@ -123,8 +123,14 @@ def norms(model: ov.Model) -> list[Norm]:
         if kind(mean.input_value(0)) != "Power" or steps[1:3] != ["Add", "Sqrt"] or "Multiply" not in steps:
             continue
         last = chain[steps.index("Multiply")]
-        weighted = next((node for node in chain[steps.index("Multiply") + 1 :] if node.get_type_name() != "Convert"), None)
-        if weighted is not None and weighted.get_type_name() == "Multiply" and any(map(is_weight, weighted.input_values())):
+        weighted = next(
+            (node for node in chain[steps.index("Multiply") + 1 :] if node.get_type_name() != "Convert"), None
+        )
+        if (
+            weighted is not None
+            and weighted.get_type_name() == "Multiply"
+            and any(map(is_weight, weighted.input_values()))
+        ):
             last = weighted
         found.append(Norm(before_converts(sources(mean.input_value(0))[0]), chain[1].input(1), last.output(0)))
     return found
