@@ -1,5 +1,6 @@
 """`ovspec bench`."""
 
+import contextlib
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -117,9 +118,15 @@ def bench(
         RunOptions.parse(run | {"draft_tokens": length})
     if against:
         genai.require_genai()
-        if run.get("emulate_npu") or run.get("exact") or run.get("ov_config"):
+        device = run.get("device", "CPU")
+        if (
+            run.get("emulate_npu")
+            or run.get("exact")
+            or run.get("ov_config")
+            or run.get("draft_device", device) != device
+        ):
             raise InputError(
-                "The peer runs on real devices with its own properties. Drop --emulate-npu, --exact and -lc."
+                "The peer runs on one real device, its own way. Drop --emulate-npu, --exact, -lc and --draft-device."
             )
     preflight = Preflight(model, run, {})
     raw = None if chat_template else Preflight(model, run, {"raw": True})
@@ -132,6 +139,13 @@ def bench(
     bundle = open_pair(model, draft_model, preflight.run)
     contestants, setup = line_up(bundle, preflight.run, lengths, workload, bool(against))
     runs: list[race.Run] = []
+
+    def save() -> None:
+        if json_file:
+            llm_bench.write_json_report(json_file, runs, setup)
+        if csv_file:
+            llm_bench.write_csv_report(csv_file, runs, setup)
+
     try:
         with terminal.progress_bar() as update:
             update(0, "Warming up")
@@ -140,13 +154,12 @@ def bench(
                 update(done / len(groups) / (iterations + 1), f"Iteration {finished[0].iteration} of {iterations}")
                 if text_folder:
                     llm_bench.write_texts(text_folder, next(r for r in finished if r.label == setup.setting), setup)
-                if csv_file:  # after every case, so that even a kill keeps the finished rows
-                    llm_bench.write_csv_report(csv_file, runs, setup)
-                if json_file:
-                    llm_bench.write_json_report(json_file, runs, setup)
+                with contextlib.suppress(PermissionError):  # on Windows, while the user has a report open
+                    save()  # after every case, so that even a kill keeps the finished rows
     finally:
         if runs:
             show(runs, setup, plot)
+            save()
 
 
 def _concurrencies(text: str | None, batch_size: int) -> list[int]:

@@ -42,7 +42,8 @@ def _print(title: str, columns: Sequence[str], rows: Sequence[Sequence[str]]) ->
 def _show_tables(summaries: Sequence[Summary], size: int) -> None:
     def speed(s: Summary) -> list[str]:
         low, high = s.speed_up_interval
-        gain = ["", "", ""] if s.setting == PLAIN else [f"{s.speed_up:.2f}x", f"{low:.2f}-{high:.2f}", s.verdict]
+        spread = f"{low:.2f}-{high:.2f}" if s.runs > 1 else "one run"
+        gain = ["", "", ""] if s.setting == PLAIN else [f"{s.speed_up:.2f}x", spread, s.verdict]
         per_pass = "" if s.is_peer else f"{s.tokens_per_pass:.2f}"
         return [s.setting, f"{s.tokens_per_s:.1f}", *gain, per_pass, f"{s.identical_runs}/{s.runs}"]
 

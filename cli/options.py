@@ -124,6 +124,8 @@ def run_keywords(given: Keywords) -> tuple[str | None, Keywords]:
         keywords[name] = parse_json_object(text, flag) if text.lstrip().startswith("{") else read_json(text)
     if "draft_tokens" in keywords:
         keywords["draft_tokens"] = draft_length(keywords["draft_tokens"], keywords.get("drafter"))
+    if keywords.get("drafter") == "none":
+        keywords["draft_tokens"] = 0  # no caller proposes drafts here, so the NPU needs only one row
     if "draft_schedule" in keywords:
         pairs = [integers(pair, "--draft-schedule", "1:4,4:2", ":") for pair in keywords["draft_schedule"].split(",")]
         if any(len(pair) != 2 for pair in pairs) or len({pair[0] for pair in pairs}) < len(pairs):

@@ -56,7 +56,7 @@ class Pipeline:
     def _chunks(self, job: Job) -> Iterator[Chunk]:
         request = self._engine._submit(job)
         try:
-            while job.chunks or not job.finish_reason:
+            while not job.finish_reason or job.chunks:
                 if job.chunks:
                     job.is_paused = True  # if the caller walks away, later requests do not wait for this one
                     yield job.chunks.popleft()

@@ -48,6 +48,7 @@ def write_peer_head(bundle: Bundle, output: Path, *, right_taps: bool) -> Path:
     output.mkdir(parents=True, exist_ok=True)
     ov.save_model(head, output / GRAPH, compress_to_fp16=False)
     write_json(output / "config.json", read_json(bundle.draft / "config.json"))
+    write_json(output / "generation_config.json", {"eos_token_id": min(bundle.tokenizer.eos_ids, default=0)})
     return output
 
 

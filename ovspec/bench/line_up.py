@@ -53,7 +53,7 @@ def line_up(
     longest = max(workload.groups, key=lambda group: sum(len(prompt.tokens) for prompt in group))
     with watching_memory(0.02) as run_memory:
         ours[0].run([prompt.tokens for prompt in longest], workload.new_tokens, workload.ignore_eos)
-    plain = replace(options, drafter="none", draft_tokens="auto", draft_schedule=None, draft_ov_config={})
+    plain = replace(options, drafter="none", draft_tokens=0, draft_schedule=None, draft_ov_config={})
     plain = replace(plain, draft_device=None, emulate_npu=options.emulate_npu and options.device.startswith("NPU"))
     contestants: list[Contestant] = [Ours(PLAIN, EngineCore(bundle, load(bundle, plain, one_user=one_user))), *ours]
     if against_genai:

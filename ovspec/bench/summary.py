@@ -38,6 +38,8 @@ class Summary:
     @property
     def verdict(self) -> str:
         low, high = self.speed_up_interval
+        if self.runs < 3 and abs(self.speed_up - 1) < 0.15:  # so few pairs show no spread
+            return "unsure"
         return "gain" if low > 1 and self.speed_up > 1.02 else "loss" if high < 1 and self.speed_up < 0.98 else "even"
 
 

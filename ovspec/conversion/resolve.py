@@ -4,8 +4,9 @@ import os
 from pathlib import Path
 
 from ovspec import cache, catalog
-from ovspec.bundle import Bundle
+from ovspec.bundle import MANIFEST, Bundle
 from ovspec.conversion.settings import Conversion, ConvertOptions
+from ovspec.conversion.sources import Source
 from ovspec.errors import InputError
 from ovspec.files import PathLike
 from ovspec.pipelines.options import RunOptions
@@ -25,7 +26,8 @@ def locate(model: PathLike | None, run: RunOptions, *, with_head: bool = True) -
     if model is not None:
         folder = cache.model_named(model) or Path(model).expanduser()
         if str(model).strip() and Bundle.is_runnable(folder):
-            return folder
+            is_bare_export = not (folder / MANIFEST).is_file()
+            return (is_bare_export and cache.preferred(Source.find(folder).identity)) or folder
     name = catalog.starter().name if model is None else model
     pair, device = None if Path(name).is_dir() else catalog.find(str(name)), convert_device(run)
     options = ConvertOptions(bool(pair and with_head), weight_format=run.weight_format, device=device)

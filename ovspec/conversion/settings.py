@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ovspec import cache, catalog
+from ovspec.bundle import MANIFEST
 from ovspec.conversion.sources import Source
 from ovspec.errors import InputError, ModelError
 from ovspec.export.compression import Compression
-from ovspec.files import PathLike, digest
+from ovspec.files import PathLike, digest, read_optional_json
 from ovspec.pipelines.options import WEIGHT_FORMATS
 from ovspec.validation import check_choice, check_integer, check_number, check_type
 
@@ -78,6 +79,11 @@ class Conversion:
         if head_only and not head:
             raise InputError(f"{head_only[0]} describes an Eagle3 head. Add --eagle3, or leave it out.")
         draft = head or options.draft_model
+        if not draft and target.local and read_optional_json(target.local.parent / MANIFEST).get("draft"):
+            raise InputError(
+                f"{model} is a bundle already, and converting it would lose its draft. Copy the folder, or name a new "
+                "draft with --eagle3 or --draft-model."
+            )
         return cls(target, find_source(draft) if draft else None, options)
 
     @property

@@ -14,7 +14,7 @@ from ovspec.errors import ModelError, last_line
 from ovspec.export.quiet import quietly
 from ovspec.files import PathLike, fingerprint, read_optional_json
 
-SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
+SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", GRAPH)
 _WEIGHTS = (("model*.safetensors",), ("openvino_*.xml", "openvino_*.bin"), ("pytorch_model*.bin",))
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -63,7 +63,7 @@ class Source:
         progress.log.info("Fetching %s", self.name)  # the hub's client draws its own progress bars
         for weights in _WEIGHTS:
             folder = _download(self.name, [*SMALL_FILES, *weights, *(["*.py"] if with_code else [])])
-            if any(folder.glob(weights[0])):
+            if any(folder.glob(weights[-1])):
                 return folder
         raise ModelError(f"{self.name} has no weights in safetensors, PyTorch or OpenVINO format.")
 

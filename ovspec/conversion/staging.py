@@ -1,6 +1,7 @@
 """Writes a bundle beside its place and then renames it, so that a kill or a full disk leaves no half bundle."""
 
 import errno
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,6 +40,10 @@ def locked(output: Path) -> Iterator[None]:
 
 
 def check_output(output: Path, force: bool) -> None:
+    if output.resolve() in (Path.cwd(), *Path.cwd().parents) or os.path.ismount(output):
+        raise InputError(
+            f"{output} cannot be replaced by a bundle, since it is in use. Give -o a new folder inside it."
+        )
     if not output.exists() or (output.is_dir() and not any(output.iterdir())):
         return
     if not (output / MANIFEST).is_file():
@@ -79,4 +84,6 @@ def staged(output: Path) -> Iterator[Path]:
             raise
         raise InferenceError(f"Could not write {output}: {last_line(error)}") from error
     finally:
+        if old.exists() and not output.exists():
+            old.rename(output)
         shutil.rmtree(partial, ignore_errors=True)

@@ -8,7 +8,7 @@ class HitRates:
         self._decay, self._prior_weight = 1 - 1 / memory, prior_weight
         self._counts: dict[Hashable, tuple[float, float]] = {}
 
-    def record(self, kind: Hashable, hit: float, weight: int = 1) -> None:
+    def record(self, kind: Hashable, hit: float, weight: float = 1) -> None:
         hits, tries = self._counts.get(kind, (0.0, 0.0))
         decay = self._decay**weight
         self._counts[kind] = hits * decay + hit * weight, tries * decay + weight

@@ -11,6 +11,8 @@ from ovspec.runners.base import Feed, Rows, Runner
 
 log = logging.getLogger("ovspec")
 
+_MOST_BATCHED_ROWS = 64
+
 Deepen = Callable[[Sequence[Chain]], Sequence[Chain]]
 
 
@@ -63,6 +65,8 @@ class ModelDrafter:
             return None
         while True:
             start, stop = slot.length, min(end, slot.length + runner.prefill_chunk)
+            if stop == end and stop - start > _MOST_BATCHED_ROWS:
+                stop -= 2  # a long catch-up runs alone, so that many together cannot make one huge pass
             tokens, hidden = track.tokens[start + shift : stop + shift], self._features(track, start, stop)
             feed = Feed(slot, tokens, 1, track.sampler.shapes_drafts, hidden, start + shift < track.prompt_length)
             if stop == end:

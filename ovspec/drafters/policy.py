@@ -10,7 +10,7 @@ from ovspec.drafters.hit_rates import HitRates
 
 _MAX_USUAL_DEPTH = 7
 _PROBE_SHARE = 0.006  # of the time, spent on checking whether an idle draft model has become useful
-_HYSTERESIS = 1.02
+_HYSTERESIS = 1.03
 _WIDTH_MEMORY = 24  # steps
 
 
@@ -55,7 +55,7 @@ class Adaptive(FixedLength):
         self._usual_width = 0  # in drafts, which lookup may make more
         self._usual_profits = np.zeros(max_drafts + 1)  # lately, of each width over none, for a lone request
         self._costs, self._has_model = costs, acceptance is not None
-        self._rates = HitRates(memory=48, prior_weight=0.5)
+        self._rates = HitRates(memory=64, prior_weight=0.5)
         self._rates.record("first", acceptance or 0.0, 8)
         self._rates.record("later", acceptance or 0.0, 8)
         self._draft_step = costs.of_rows(1) / 12  # until it has been timed
@@ -176,6 +176,8 @@ class Adaptive(FixedLength):
             self._costs.observe(rows, self._expected, seconds)
         self._last_rows = rows
         self._probe_credit += _PROBE_SHARE * seconds if chains else 0.0
+        if self.usual_depth < 2:  # with no news of later drafts, expect more and more that they are like the first
+            self._rates.record("later", self._first, 0.25)
         for chain in chains:
             # Deeper guesses were made only where all looked well, and would flatter the average.
             guesses = chain.guesses[: max(self.usual_depth, 1)]

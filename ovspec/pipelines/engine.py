@@ -12,7 +12,7 @@ import numpy as np
 
 from ovspec.bundle import Bundle
 from ovspec.drafters.chain import Track
-from ovspec.errors import InputError
+from ovspec.errors import InferenceError, InputError
 from ovspec.pipelines.loading import Loaded
 from ovspec.pipelines.prompts import Prompt, check_fits, encode_prompt
 from ovspec.pipelines.request import Job, Request
@@ -90,8 +90,8 @@ class EngineCore:
         self._draft(plan)
         self._scheduler.fit_drafts(plan, spare)
         drafted = time.perf_counter()
-        outputs = self._runner.run([_feed(work) for work in plan])
         try:
+            outputs = self._runner.run([_feed(work) for work in plan])
             for work, rows in zip(plan, outputs, strict=True):
                 self._commit(work, rows)
         finally:  # even after Ctrl-C, no slot may keep a row that its text lacks
@@ -130,16 +130,21 @@ class EngineCore:
                 job.finish("length")
         except Exception as error:  # one bad request, or its caller's processor, fails alone
             job.fail(error)
+        except BaseException:
+            job.fail(InferenceError("This request was interrupted in the middle of a token. Start it again."))
+            raise
 
     def _settle(self, work: Work) -> None:
         job = work.job
-        self._runner.keep(work.slot, min(work.slot.length, len(job.track.tokens) - bool(job.limit)))
+        self._runner.keep(
+            work.slot, min(work.slot.length, len(job.track.tokens) - (job.limit > 0 or not job.finish_reason))
+        )
         if job.finish_reason:
-            if job.error:
-                self._runner.keep(work.slot, 0)
-            elif self._on_features:
+            if self._on_features and not job.error:
                 self._on_features(job, self._runner.features(work.slot, 0, work.slot.length))
             self._scheduler.remove(job)
+            if isinstance(job.error, InferenceError):
+                self._runner.forget()  # its cached rows may hold NaN
 
     def _infer_seconds(self) -> tuple[float, float]:
         model = self._speculator.model
@@ -176,7 +181,8 @@ class EngineCore:
     def _submit(self, job: Job) -> Request:
         with self._between_steps():
             job.is_paused = False
-            self._scheduler.add(job)
+            if not job.finish_reason:  # another thread's step may just have ended it
+                self._scheduler.add(job)
         return Request(self, job)
 
     @cached_property
@@ -191,4 +197,4 @@ def _feed(work: Work) -> Feed:
     tokens = track.tokens
     fed = tokens[start : start + work.count] + work.drafts + tokens[-1:] * work.padding
     wants_logits = track.sampler.needs_logits and start + work.count == len(tokens)
-    return Feed(work.slot, fed, work.rows - work.count + 1, wants_logits, is_prompt=start < track.prompt_length)
+    return Feed(work.slot, fed, work.rows - work.count + 1, wants_logits, is_prompt=start + 1 < track.prompt_length)

@@ -57,7 +57,10 @@ def load(
     bundle: Bundle, options: RunOptions, *, one_user: bool, raw_taps: tuple[int, ...] = (), least_drafts: int = 0
 ) -> Loaded:
     plan = replace(_plan(bundle, options, one_user), raw_taps=raw_taps)
-    max_context, max_drafts = context_limit(bundle.config.max_context, options), max(_max_drafts(options), least_drafts)
+    max_context, max_drafts = (
+        context_limit(bundle.config.max_context, options),
+        max(_max_drafts(options, one_user), least_drafts),
+    )
     sizes = StaticSizes.plan(max_context, max_drafts)
     compiled = compile_bundle(bundle, plan, sizes)
 
@@ -102,10 +105,10 @@ def _plan(bundle: Bundle, options: RunOptions, one_user: bool) -> Plan:
     return Plan(Placement(target, is_paged), Placement(draft, is_paged) if uses_draft else None)
 
 
-def _max_drafts(options: RunOptions) -> int:
+def _max_drafts(options: RunOptions, one_user: bool) -> int:
     """The NPU pays for every compiled row, so it gets no more than it needs."""
     longest = max((options.fixed_lengths or {0: 0}).values())
-    if options.drafter == "none" and (options.fixed_lengths or options.device.startswith("NPU")):
+    if options.drafter == "none" and (options.fixed_lengths or (one_user and options.device.startswith("NPU"))):
         return longest
     return max(longest, 7 if options.uses_npu else 15)
 

@@ -50,16 +50,15 @@ class Scheduler:
         """This step's work without drafts, and the rows that are left for them."""
         if not self.has_work:
             return [], 0
-        for job in [job for job in self.running if job.is_paused]:
-            self.remove(job)  # its session adds it again when it goes on
         if self._reserve_or_preempt():
             self._admit()
-        if not self.running:
+        active = [job for job in self.running if not job.is_paused]
+        if not active:
             raise InferenceError("There is no memory left for the KV cache. Close other programs, or shorten the text.")
-        spare = self._budget - len(self.running)
-        kept_for_drafts = min(4 * (len(self.running) - 1), spare // 2)
+        spare = self._budget - len(active)
+        kept_for_drafts = min(4 * (len(active) - 1), spare // 2)
         plan = []
-        for job in self.running:
+        for job in active:
             assert job.track.slot is not None
             count = min(job.uncached, 1 + max(spare - kept_for_drafts, 0))
             unread = job.track.prompt_length - job.track.slot.length
@@ -80,32 +79,40 @@ class Scheduler:
             del work.drafts[extra:]
             work.padding, spare = extra - len(work.drafts), spare - extra
 
+    def _evict_paused(self) -> bool:
+        """Their sessions and streams add them again when they go on."""
+        paused = [job for job in self.running if job.is_paused]
+        for job in paused:
+            self.remove(job)
+        return bool(paused)
+
     def _reserve_or_preempt(self) -> bool:
         """Give every running job room for its text, at the expense of the newest. Returns whether all had it."""
-        count, index = len(self.running), 0
+        all_had_room, index = True, 0
         while index < len(self.running):
             track = self.running[index].track
             assert track.slot is not None
             if self._runner.reserve(track.slot, len(track.tokens)):
                 index += 1
                 continue
-            newest = self.running[-1]
+            if self._evict_paused():
+                index = 0
+                continue
+            all_had_room, newest = False, self.running[-1]
             self.remove(newest)
             self.waiting[newest] = None
             self.waiting.move_to_end(newest, last=False)
-        return len(self.running) == count or not self.running
+        return all_had_room or not self.running
 
     def _admit(self) -> None:
         # Prompts that would not start in this step wait, and so can reuse the prefix of those that do.
-        due = sum(job.uncached for job in self.running)
-        while self.waiting and due < self._budget and len(self.running) < self._runner.max_sequences:
+        due = sum(job.uncached for job in self.running if not job.is_paused)
+        while self.waiting and due < self._budget:
             job = next(iter(self.waiting))
-            tokens = job.track.tokens
-            slot = self._runner.open(tokens[:-1], job.track.salt)
+            slot = self._open(job.track) if len(self.running) < self._runner.max_sequences else None
             if slot is None:
-                return
-            if not self._runner.reserve(slot, len(tokens)):
-                self._runner.release(slot)
+                if self._evict_paused():
+                    continue
                 return
             del self.waiting[job]
             job.track.slot = slot
@@ -113,3 +120,14 @@ class Scheduler:
                 job.cached_prompt_tokens = slot.length
             self.running.append(job)
             due += job.uncached
+
+    def _open(self, track: Track) -> Slot | None:
+        runner = self._runner
+        slot = runner.open(track.tokens[:-1], track.salt)
+        if slot and runner.reads_prompts_apart and slot.length == track.prompt_length - 1 > 0:
+            runner.release(slot)  # the prompt's last row would have to go singly
+            slot = runner.open(track.tokens[: slot.length], track.salt)
+        if slot and not runner.reserve(slot, len(track.tokens)):
+            runner.release(slot)
+            return None
+        return slot

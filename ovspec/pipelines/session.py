@@ -48,7 +48,6 @@ class Session:
         if not added:
             raise InputError("There is nothing to prefill. Give at least one token id.")
         job = engine._prepare(self._tokens + added, self._options, engine.max_context)
-        self._drop_job()
         # The last token waits for `decode_one`, whose pass needs its logits. The cache keeps the others.
         if before_last := job.track.tokens[:-1]:
             reading = engine._prepare(before_last, DecodingOptions(), 1)
@@ -58,6 +57,7 @@ class Session:
                 request.result()
             finally:
                 request.cancel()
+        self._drop_job()
         self._tokens, self._job, self._finish_reason = list(job.track.tokens), job, None
         self._stop.clear()
 

@@ -50,7 +50,7 @@ class DecodingOptions:
         chosen = known_options(cls, given)
         if chosen.get("sampling") == "model":
             chosen = _model_defaults(generation_config or {}) | chosen
-        if any(name in chosen for name in _FILTERS):
+        if any(chosen.get(name, getattr(cls, name)) != getattr(cls, name) for name in _FILTERS):
             chosen.setdefault("temperature", 1.0)  # a filter would do nothing to a greedy pick
         if isinstance(chosen.get("stop"), str):
             chosen["stop"] = [chosen["stop"]]
@@ -71,7 +71,7 @@ class DecodingOptions:
         if self.watermark_key is not None and (self.temperature == 0 or self.top_k == 1):
             raise InputError(
                 "A watermark lives in the sampler's random choices, and greedy decoding makes none. "
-                "Set a temperature above 0, such as 0.8, and no top_k of 1."
+                "Set a temperature above 0, such as 0.8, and no top_k of 1; or drop the key (OVSPEC_WATERMARK_KEY too)."
             )
 
     def _check_values(self) -> None:

@@ -38,7 +38,7 @@ class Conversations:
         self._answer_limit = min(answer, max_tokens // 2)
         self._prompts = prompts
         self._unused: list[list[int]] = []
-        self._rounds = 0
+        self._rounds = seed // len(prompts) if prompts else 0  # a resumed run's seed is how many it has written
         self._passages: deque[str] = deque(maxlen=4096)
 
     def script(self) -> Script:

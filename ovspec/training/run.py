@@ -12,7 +12,7 @@ from ovspec.conversion import room, staging
 from ovspec.conversion.convert import require_export_libraries
 from ovspec.conversion.resolve import open_model, small_files
 from ovspec.conversion.settings import find_source
-from ovspec.errors import InferenceError, InputError
+from ovspec.errors import InferenceError, InputError, OvspecError, last_line
 from ovspec.files import PathLike, folder_size, write_json
 from ovspec.pipelines.engine import EngineCore
 from ovspec.pipelines.loading import load
@@ -55,6 +55,10 @@ def train(
             _run(model, folder, chosen, on_progress or (lambda share, text: None))
         except OSError as error:
             raise InferenceError(f"Cannot write to {output}: {error.strerror}. Mend that, then add --resume.") from None
+        except RuntimeError as error:  # how PyTorch reports a full disk or GPU
+            if isinstance(error, OvspecError):
+                raise
+            raise InferenceError(f"Training failed: {last_line(error)}. Mend that, then add --resume.") from error
         folder.save(stage="finished", options=None)
         gc.collect()  # Windows cannot delete a file that is still mapped
         shutil.rmtree(folder.features, ignore_errors=True)

@@ -68,7 +68,7 @@ class RunFolder:
         if (stored := self.record["options"]) is None:  # it has finished
             return TrainOptions()
         for name, value in given.items():
-            if name not in ("minutes", "disk_gb", "prompts", "from_head") and stored[name] != value:
+            if name not in ("minutes", "disk_gb", "learning_rate", "prompts", "from_head") and stored[name] != value:
                 raise InputError(f"This run was started with {name}={stored[name]}. Leave it out when resuming.")
             if name in ("prompts", "from_head") and Path(stored[name] or "").name != Path(value).name:
                 raise InputError(f"This run was started with another {name}. Leave it out when resuming.")

@@ -52,6 +52,8 @@ class Shards:
         # Short openings can lead to the same greedy conversation, which would leak into the held-out set.
         if (key := hash(tuple(tokens))) in self._seen or len(tokens) < 6:
             return
+        if any(tokens[:answer_start] == c.tokens[: c.answer_start] for c in self.held_out):
+            return
         self._seen.add(key)
         is_held_out = is_greedy and len(self.held_out) < min(_MOST_HELD_OUT, len(self.conversations) / _HELD_OUT_EVERY)
         rows = features.clip(-FP16_MAX, FP16_MAX).astype(np.float16)

@@ -96,6 +96,7 @@ class Trainer:
         self, batches: Iterator[Batch], held_out: Callable[[], Iterable[Batch]], on_update: Callable[[], None]
     ) -> None:
         """Train until the budget is spent. Ctrl-C saves first; a kill loses `_SECONDS_BETWEEN_SAVES` at most."""
+        loss = 0.0
         started, saved = time.monotonic() - self.seconds, self.seconds
         try:
             while self.progress < 1:
@@ -110,6 +111,9 @@ class Trainer:
         except KeyboardInterrupt:
             self.save()
             raise
+        if not self.curve or self.curve[-1]["tokens"] != self.tokens:  # resumed with its time already spent
+            self._report(loss, held_out())
+            on_update()
         self.save()
 
     def _update(self, batches: Iterator[Batch]) -> float:
@@ -123,7 +127,7 @@ class Trainer:
             (loss / recipe.tokens_per_update).backward()
             tokens, total = tokens + sum(batch.lengths), total + loss.item()
         if not torch.nn.utils.clip_grad_norm_(self.objective.head.parameters(), 1.0).isfinite():
-            raise InferenceError("Training diverged. Start again with a lower --learning-rate.")
+            raise InferenceError("Training diverged. Add --resume and a lower --learning-rate.")
         rate = recipe.learning_rate * min((self.updates + 1) / 10, 1.0, 0.02 + (1 - progress) / 0.6)
         for optimiser, share in zip(self._optimisers, (1.0, 0.3), strict=True):
             for group in optimiser.param_groups:

@@ -215,3 +215,12 @@ def test_a_small_model_drafts(zoo, target, tmp_path, runner):
 def test_a_small_model_needs_the_targets_tokenizer(zoo, target, tmp_path):
     with pytest.raises(ModelError, match="different tokenizers"):
         ovspec.convert(target, tmp_path / "b", draft_model=zoo.source("qwen3"))
+
+
+def test_naming_an_export_finds_the_head_that_was_converted_with_it(target, tmp_path, monkeypatch):
+    monkeypatch.setenv("OVSPEC_CACHE", str(tmp_path / "cache"))
+    export = shutil.copytree(target / "target", tmp_path / "export")
+    bundle = ovspec.convert(export, eagle3=write_head(tmp_path / "head"))
+    assert "eagle3" in ovspec.Pipeline(export).description
+    with pytest.raises(InputError, match="would lose its draft"):
+        ovspec.convert(bundle, bundle, force=True)

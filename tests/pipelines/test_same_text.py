@@ -104,3 +104,17 @@ def test_a_session_goes_on_from_what_it_handed_out(pipes, runner):
     session.reset()
     session.prefill([10, 11, 12])
     assert stepped(session)[0][:3] == first
+
+
+def test_two_sessions_in_turns_both_keep_their_cache(pipes):
+    pipe = pipes("paged")
+    sessions = [pipe.session(max_new_tokens=20, ignore_eos=True) for _ in range(2)]
+    for index, session in enumerate(sessions):
+        session.prefill([10 + index, 20])
+    for _ in range(12):
+        for session in sessions:
+            session.decode_one()
+    assert all(session.stats.drafted == 3 * session.stats.target_passes for session in sessions)
+    assert sessions[1].token_ids[2:] == pipe.generate([11, 20], max_new_tokens=12, ignore_eos=True).token_ids
+    for session in sessions:
+        session.reset()

@@ -154,7 +154,7 @@ def test_shuffled_fc_rows_get_a_warning(starter, tmp_path, logged):
 
 
 def test_a_wrong_rope_base_can_be_overridden_and_the_check_says_which_is_better(starter, tmp_path, logged):
-    head = altered_head(tmp_path, rope_theta=1e9)
+    head = altered_head(tmp_path, rope_theta=2)
     ovspec.convert(starter, tmp_path / "a", eagle3=head)
     assert "convert again with --rope-theta 10000" in logged.text
     logged.clear()

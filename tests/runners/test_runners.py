@@ -47,7 +47,8 @@ def test_prompts_around_the_npus_static_sizes(zoo, length):
 
 
 def test_plain_decoding_on_the_npu_is_compiled_for_one_row(zoo):
-    engine = zoo.engine("llama", "npu", drafter="none")
+    assert zoo.engine("llama", "npu", drafter="none").max_draft_tokens_per_step == 7  # for the caller's drafts
+    engine = ovspec.Pipeline(zoo.bundle("llama"), emulate_npu=True, exact=True, drafter="none")._engine
     assert engine.max_draft_tokens_per_step == 0 and engine._runner.max_scored_rows == 1
     assert "emulated" in engine.description
     wanted = support.reference_greedy(zoo.reference("llama"), PROMPT, 8)

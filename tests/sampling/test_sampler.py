@@ -95,5 +95,5 @@ def test_logprobs_are_the_models_own(zoo, runner):
     ).result()
     wanted = zoo.reference("llama")(torch.tensor([[10, 11, *result.token_ids]])).logits[0, 1:-1].log_softmax(-1)
     for entry, token, row in zip(result.logprobs, result.token_ids, wanted, strict=True):
-        assert entry.token_id == token and entry.logprob == pytest.approx(row[token], abs=0.03)
+        assert entry.token_id == token and entry.logprob == pytest.approx(row[token].item(), abs=0.03)
         assert [top for top, _ in entry.top] == row.topk(2).indices.tolist()
