@@ -42,6 +42,7 @@ def write_peer_head(bundle: Bundle, output: Path, *, right_taps: bool) -> Path:
         share_embedding(read_graph(bundle.target), head)
     graph.parameter(head, graph.HIDDEN_IN).set_partial_shape(ov.PartialShape([-1, -1, -1]))  # the peer narrows it
     head.validate_nodes_and_infer_types()
+    graph.result(head, "d2t").input_value(0).get_node().set_friendly_name("d2t")  # or the peer silently goes without
     head.set_rt_info("True", "eagle3_mode")
     if right_taps:
         head.set_rt_info(" ".join(str(tap - 1) for tap in bundle.manifest["hidden_layers"]), "hidden_layers_list")

@@ -53,7 +53,7 @@ class Adaptive(FixedLength):
         """`acceptance` is what to expect of the draft model at first, or None if there is none."""
         self.usual_depth = 0  # of the draft model alone
         self._usual_width = 0  # in drafts, which lookup may make more
-        self._usual_profits = np.zeros(max_drafts + 1)  # lately, of each width over none, for a lone request
+        self._usual_profits = np.zeros(max_drafts + 1)  # lately, of each width against the best, for a lone request
         self._costs, self._has_model = costs, acceptance is not None
         self._rates = HitRates(memory=64, prior_weight=0.5)
         self._rates.record("first", acceptance or 0.0, 8)
@@ -129,7 +129,9 @@ class Adaptive(FixedLength):
         offers = self._offers(chains)
         costs, profits = self._appraise(chains, offers)
         if self._batch == 1 and len(profits) == len(self._usual_profits):
-            self._usual_profits += (np.subtract(profits, profits[0]) - self._usual_profits) / _WIDTH_MEMORY
+            # No usual width can miss the best one by more than the way there and back.
+            regrets = np.maximum(np.subtract(profits, max(profits)), -2 * change)
+            self._usual_profits += (regrets - self._usual_profits) / _WIDTH_MEMORY
 
         def after_changes(taken: int) -> float:
             rows = self._base_rows + taken
@@ -156,7 +158,7 @@ class Adaptive(FixedLength):
         return sorted(
             (-chain.chances[depth] if depth < len(chain.chances) else 0.0, depth, index)
             for index, chain in enumerate(chains)
-            for depth in range(min(chain.limit, max(len(chain.tokens), padded)))
+            for depth in range(min(chain.room, max(len(chain.tokens), padded)))
         )
 
     def _appraise(

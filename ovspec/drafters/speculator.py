@@ -19,9 +19,9 @@ class Speculator:
         self._chains: list[Chain] = []
 
     def propose(
-        self, wanted: Sequence[tuple[Track, int]], batch_size: int, other_rows: int
+        self, wanted: Sequence[tuple[Track, int, int]], batch_size: int, other_rows: int
     ) -> list[tuple[list[int], int]]:
-        """For each track and its limit: the drafts, and how many rows of padding should follow them.
+        """For each track, with its limits on drafts and on rows: the drafts, and the rows of padding after them.
 
         `other_rows` are what the pass holds for other requests.
         """
@@ -30,10 +30,10 @@ class Speculator:
         if length == 0 or not wanted:
             return [([], 0) for _ in wanted]
         chains = []
-        for track, limit in wanted:
+        for track, limit, room in wanted:
             if self._uses_lookup and track.lookup is None:
                 track.lookup = Lookup(self._lookup_rates)
-            chains.append(Chain(track, min(limit, length or limit), self._chain_rates))
+            chains.append(Chain(track, min(limit, length or limit), room, self._chain_rates))
         guessing = [
             chain for chain in self.policy.begin(chains, other_rows) if not (chain.add_forced() or chain.is_full)
         ]

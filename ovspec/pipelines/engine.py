@@ -105,19 +105,21 @@ class EngineCore:
             self._time.total += time.perf_counter() - started
 
     def _draft(self, plan: list[Work]) -> None:
-        wanted: list[tuple[Work, int]] = []
+        drafting: list[Work] = []
+        wanted: list[tuple[Track, int, int]] = []
         for work in plan:
             job = work.job
-            limit = min(self.max_draft_tokens_per_step, job.limit - job.written - 1)
+            room = min(self.max_draft_tokens_per_step, self.max_context - len(job.track.tokens))
+            limit = min(room, job.limit - job.written - 1)
             if job.written and work.count == job.uncached:
                 if job.proposal is not None:
                     work.drafts = job.proposal[:limit]
                 elif work.count == 1:
-                    wanted.append((work, limit))
+                    drafting.append(work)
+                    wanted.append((job.track, limit, room))
         other_rows = sum(work.rows for work in plan) - len(wanted)
-        proposed = self._speculator.propose([(work.job.track, limit) for work, limit in wanted], len(plan), other_rows)
-        for (work, _), (drafts, padding) in zip(wanted, proposed, strict=True):
-            work.drafts, work.padding = drafts, padding
+        for work, proposal in zip(drafting, self._speculator.propose(wanted, len(plan), other_rows), strict=True):
+            work.drafts, work.padding = proposal
 
     def _commit(self, work: Work, rows: Rows) -> None:
         job = work.job

@@ -11,8 +11,10 @@ import pytest
 import ovspec
 import support
 from ovspec.bench.contestants import Ours, Timing
+from ovspec.bench.genai import open_pipeline, write_peer_head
 from ovspec.bench.race import BenchPrompt, Run, Workload, race
 from ovspec.bench.summary import recommend, summarise
+from ovspec.bundle import Bundle
 
 
 def test_an_llm_bench_command_line(zoo, tmp_path):
@@ -101,6 +103,16 @@ def test_the_peer_runs_the_same_head(starter):
         f"genai {mode}" in done.stdout
         for mode in ("plain (defaults)", "lookup", "eagle3 (defaults)", "eagle3 (right taps")
     )
+
+
+@pytest.mark.parametrize("right_taps", [False, True])
+def test_the_peer_accepts_drafts_from_the_head_that_it_is_given(starter, tmp_path, right_taps):
+    """A head that the peer misreads gives the right text slowly, which would flatter ovspec."""
+    pytest.importorskip("openvino_genai")
+    bundle = Bundle.open(starter)
+    pipeline = open_pipeline(bundle.target, "CPU", write_peer_head(bundle, tmp_path, right_taps=right_taps))
+    result = pipeline.generate(["Write a Python function that adds two numbers."], max_new_tokens=40)
+    assert result.extended_perf_metrics.get_num_accepted_tokens() > 20
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="a child process cannot be sent Ctrl-C alone")

@@ -73,7 +73,7 @@ class Simulation:
         start = len(tokens)
         for _ in range(steps):
             self.oracle.steps = 0
-            ((drafts, padding),) = self.speculator.propose([(self.track, 15)], 1, 0)
+            ((drafts, padding),) = self.speculator.propose([(self.track, 15, 15)], 1, 0)
             for draft in [*drafts, None]:
                 tokens.append(self.text[len(tokens)])
                 if draft != tokens[-1]:
