@@ -3,7 +3,7 @@
     python workflows/train_starter_head.py OUTPUT
 
 This is `ovspec train` with the same conversations, loss and trainer, but with the target on a CUDA GPU,
-which writes some twenty times the data in a few minutes. Without one, use
+which writes millions of tokens in a few minutes. Without one, use
 `ovspec train HuggingFaceTB/SmolLM2-135M-Instruct -o OUTPUT --minutes 240`.
 """
 
