@@ -11,6 +11,7 @@ REACH = 19.5
 _WORD, _LONG = 0xFFFFFFFF, 0xFFFFFFFFFFFFFFFF
 _GOLDEN = 0x9E3779B97F4A7C15
 _CONTEXT_DOMAIN, _TOKEN_DOMAIN = 0x574D4358, 0x574D544B
+_MULTIPLIERS, _KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
 _SCALAR_LIMIT = 6  # for this few counters, Python's integers beat NumPy's call overhead
 
 
@@ -34,14 +35,30 @@ def _mix(value: Any) -> Any:
     return value ^ (value >> 31)
 
 
-def philox(counter: Sequence[Any], key: tuple[int, int]) -> tuple[Any, Any, Any, Any]:
-    """Philox4x32-10. A counter word may be an integer, or a uint64 array of them."""
+def philox(counter: Sequence[int], key: tuple[int, int]) -> tuple[int, int, int, int]:
+    """Philox4x32-10."""
     (c0, c1, c2, c3), (k0, k1) = counter, key
     for _ in range(10):
-        first, second = 0xD2511F53 * c0, 0xCD9E8D57 * c2
+        first, second = _MULTIPLIERS[0] * c0, _MULTIPLIERS[1] * c2
         c0, c1, c2, c3 = (second >> 32) ^ c1 ^ k0, second & _WORD, (first >> 32) ^ c3 ^ k1, first & _WORD
-        k0, k1 = (k0 + 0x9E3779B9) & _WORD, (k1 + 0xBB67AE85) & _WORD
+        k0, k1 = (k0 + _KEY_STEPS[0]) & _WORD, (k1 + _KEY_STEPS[1]) & _WORD
     return c0, c1, c2, c3
+
+
+def _philox_many(first_words: np.ndarray, other_words: Sequence[int], key: tuple[int, int]) -> np.ndarray:
+    """`philox` for many counters that differ in their first word, in place and with both halves in each call."""
+    words = np.empty((4, len(first_words)), np.uint64)
+    words[0], words[1:] = first_words, np.array(other_words, np.uint64)[:, None]
+    even, odd, products = words[0::2], words[1::2], np.empty((2, len(first_words)), np.uint64)
+    multipliers = np.array(_MULTIPLIERS, np.uint64)[::-1, None]
+    keys = ((np.array(key, np.int64) + np.arange(10)[:, None] * np.array(_KEY_STEPS)) & _WORD).astype(np.uint64)[:, :, None]
+    for round_key in keys:
+        np.multiply(even[::-1], multipliers, out=products)
+        np.right_shift(products, 32, out=even)
+        even ^= odd
+        even ^= round_key
+        np.bitwise_and(products, _WORD, out=odd)
+    return words
 
 
 def watermark_words(key: int, context: Sequence[int], token_ids: np.ndarray) -> np.ndarray:
@@ -59,4 +76,4 @@ def watermark_words(key: int, context: Sequence[int], token_ids: np.ndarray) -> 
     counters, rows = token_ids >> 2, np.arange(len(token_ids))
     if len(token_ids) > (count := int(counters.max()) + 1):
         counters, rows = np.arange(count), counters
-    return np.array(philox((counters.astype(np.uint64), *state[:3]), token_key))[token_ids & 3, rows]
+    return _philox_many(counters, state[:3], token_key)[token_ids & 3, rows]

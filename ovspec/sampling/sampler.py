@@ -106,7 +106,7 @@ class Sampler:
         self, scores: np.ndarray, tokens: Sequence[int], committed: int, reach: float
     ) -> tuple[np.ndarray, np.ndarray]:
         """Gumbel-max: the tokens that can win, in order of id, and their scores with noise."""
-        scores = scores / np.float32(max(self._options.temperature, _MIN_TEMPERATURE))
+        scores /= np.float32(max(self._options.temperature, _MIN_TEMPERATURE))
         peak = scores.max()
         token_ids = np.flatnonzero(scores >= max(peak - reach, self._floor(scores, peak)))
         words = self._watermark.words(tokens, committed, token_ids) if self._watermark else None
