@@ -51,7 +51,9 @@ def _philox_many(first_words: np.ndarray, other_words: Sequence[int], key: tuple
     words[0], words[1:] = first_words, np.array(other_words, np.uint64)[:, None]
     even, odd, products = words[0::2], words[1::2], np.empty((2, len(first_words)), np.uint64)
     multipliers = np.array(_MULTIPLIERS, np.uint64)[::-1, None]
-    keys = ((np.array(key, np.int64) + np.arange(10)[:, None] * np.array(_KEY_STEPS)) & _WORD).astype(np.uint64)[:, :, None]
+    keys = ((np.array(key, np.int64) + np.arange(10)[:, None] * np.array(_KEY_STEPS)) & _WORD).astype(np.uint64)[
+        :, :, None
+    ]
     for round_key in keys:
         np.multiply(even[::-1], multipliers, out=products)
         np.right_shift(products, 32, out=even)

@@ -141,7 +141,7 @@ def test_a_slower_setting_is_a_loss_and_is_not_recommended():
 
     warm_up = [run("plain", 0, 50), run("3 drafts", 0, 1)]
     summaries = summarise(
-        warm_up + [run(label, i, i * s) for i in (1, 2) for label, s in (("plain", 1), ("3 drafts", 2))]
+        warm_up + [run(label, i, i * s) for i in (1, 2, 3) for label, s in (("plain", 1), ("3 drafts", 2))]
     )
     assert [(s.speed_up, s.verdict) for s in summaries] == [(1, "even"), (0.5, "loss")]
     assert summaries[1].speed_up_by_category == {"qa": 0.5} and recommend(summaries)[1].setting == "plain"
