@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ovspec.pipelines.engine import EngineCore
 from ovspec.pipelines.request import Request
-from ovspec.pipelines.results import Result
+from ovspec.pipelines.results import Result, pooled_tokens_per_pass
 
 from . import terminal
 
@@ -38,8 +38,7 @@ def summary(results: Sequence[Result], engine: EngineCore, seconds: float | None
         ]
     else:
         parts = [f"{len(results)} answers", f"{tokens} tokens", f"{tokens / seconds:.1f} tokens/s in all"]
-    passes, drafted = sum(s.target_passes for s in stats), sum(s.drafted for s in stats)
-    if drafted:
-        parts.append(f"{sum(s.tokens_per_pass * s.target_passes for s in stats) / passes:.2f} tokens per pass")
+    if drafted := sum(s.drafted for s in stats):
+        parts.append(f"{pooled_tokens_per_pass(stats):.2f} tokens per pass")
         parts.append(f"{sum(s.accepted for s in stats)} of {drafted} drafts accepted")
     return f"[{', '.join(parts)}; {engine.description}]"

@@ -13,6 +13,7 @@ from typing import Any
 import ovspec
 from ovspec import Pipeline, Result
 from ovspec.files import PathLike
+from ovspec.pipelines.results import pooled_tokens_per_pass
 from ovspec.prompt_file import built_in_prompts
 
 NEAR_TIE = 0.25
@@ -45,7 +46,8 @@ def check(
     fast, slow = (sum(pair[side].stats.decode_tokens_per_s for pair in timed) / len(timed) for side in (0, 1))
     del speculating, plain
     on_cpu = answers(Pipeline(reference or bundle, draft_tokens=3, exact=True), logprobs=5)
-    here, there = _tokens_per_pass(answers(Pipeline(bundle, draft_tokens=3, **options))), _tokens_per_pass(on_cpu)
+    on_device = answers(Pipeline(bundle, draft_tokens=3, **options))
+    here, there = (pooled_tokens_per_pass([result.stats for result in side]) for side in (on_device, on_cpu))
     return [
         _compare("text", texts, scored, NEAR_TIE),
         _compare("agreement with the CPU", texts, on_cpu, 2 * NEAR_TIE),
@@ -65,11 +67,6 @@ def _compare(name: str, results: list[Result], references: list[Result], toleran
     detail = f"{len(results) - len(gaps)} of {len(results)} answers identical"
     detail += f"; the others part at logit gaps up to {max(gaps):.3f} (limit {tolerance})" if gaps else ""
     return Finding(name, all(gap <= tolerance for gap in gaps), detail)
-
-
-def _tokens_per_pass(results: list[Result]) -> float:
-    passes = sum(result.stats.target_passes for result in results)
-    return sum(result.stats.tokens_per_pass * result.stats.target_passes for result in results) / max(passes, 1)
 
 
 def main() -> int:

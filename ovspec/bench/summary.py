@@ -9,6 +9,7 @@ import numpy as np
 
 from ovspec.bench.contestants import PLAIN
 from ovspec.bench.race import Difference, Run
+from ovspec.pipelines.results import Stats, pooled_acceptance, pooled_tokens_per_pass
 
 Pairs = Sequence[tuple[Run, Run]]
 
@@ -84,10 +85,8 @@ def _totals(pairs: Pairs) -> np.ndarray:
     return np.array([[*work(run), *work(plain)] for run, plain in pairs], float)
 
 
-def _tokens_per_pass(runs: Sequence[Run]) -> float:
-    stats = [stats for run in runs for stats in run.timing.stats]
-    passes = sum(s.target_passes for s in stats)
-    return sum(s.tokens_per_pass * s.target_passes for s in stats) / passes if passes else 1.0
+def _stats(pairs: Pairs) -> list[Stats]:
+    return [stats for run, _ in pairs for stats in run.timing.stats]
 
 
 def _summary(label: str, size: int, pairs: Pairs) -> Summary:
@@ -110,22 +109,15 @@ def _summary(label: str, size: int, pairs: Pairs) -> Summary:
         speed_up_by_category={
             name: float(_ratio(_totals(p).sum(0, keepdims=True))[0]) for name, p in by_category.items()
         },
-        tokens_per_pass=_tokens_per_pass(runs) if is_ours else None,
-        tokens_per_pass_by_category={n: _tokens_per_pass([r for r, _ in p]) for n, p in by_category.items() if is_ours},
-        acceptance_by_depth=_acceptance_by_depth(runs),
+        tokens_per_pass=pooled_tokens_per_pass(_stats(pairs)) if is_ours else None,
+        tokens_per_pass_by_category={n: pooled_tokens_per_pass(_stats(p)) for n, p in by_category.items() if is_ours},
+        acceptance_by_depth=pooled_acceptance(_stats(pairs)),
         time_split=_time_split(runs),
         first_token_ms=_percentiles([times[0] for times in arrivals]),
         inter_token_ms=_percentiles([gap for times in arrivals for gap in np.diff(times)]),
         identical_runs=sum(run.timing.tokens == plain.timing.tokens for run, plain in pairs),
         first_difference=next((run.difference for run in runs if run.difference), None),
     )
-
-
-def _acceptance_by_depth(runs: Sequence[Run]) -> list[float]:
-    stats = [stats for run in runs for stats in run.timing.stats]
-    tried = map(sum, itertools.zip_longest(*(s.tried_by_depth for s in stats), fillvalue=0))
-    accepted = map(sum, itertools.zip_longest(*(s.accepted_by_depth for s in stats), fillvalue=0))
-    return [hits / count for hits, count in zip(accepted, tried, strict=True) if count]
 
 
 def _time_split(runs: Sequence[Run]) -> dict[str, float]:

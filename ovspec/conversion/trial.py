@@ -10,6 +10,7 @@ from ovspec.pipelines.loading import load
 from ovspec.pipelines.options import RunOptions
 from ovspec.pipelines.prompts import encode_prompt
 from ovspec.pipelines.request import Job, Request
+from ovspec.pipelines.results import pooled_acceptance, pooled_tokens_per_pass
 from ovspec.prompt_file import built_in_prompts
 from ovspec.sampling.options import DecodingOptions
 
@@ -51,6 +52,4 @@ def acceptance(bundle: Bundle) -> tuple[float, float]:
     """With three drafts: tokens per pass, and the share of first drafts that were accepted."""
     engine = _engine(bundle, RunOptions(drafter=str(bundle.draft_kind), draft_tokens=3))
     stats = [request.result().stats for request in _start(engine)]
-    passes = max(sum(s.target_passes for s in stats), 1)
-    first = sum(sum(s.accepted_by_depth[:1]) for s in stats) / max(sum(sum(s.tried_by_depth[:1]) for s in stats), 1)
-    return max(sum(s.tokens_per_pass * s.target_passes for s in stats) / passes, 1.0), first
+    return pooled_tokens_per_pass(stats), next(iter(pooled_acceptance(stats)), 0.0)

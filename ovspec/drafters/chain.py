@@ -58,17 +58,17 @@ class Chain:
 
     def add_guess(self, token: int, confidence: float) -> None:
         self.guesses.append(token)
-        source, chance = "model", self._rates.rate(("alone", int(confidence * 8)), confidence)
-        if hint := self.hint():
-            hinted, rival = hint
-            if hinted == token:
-                source, chance = "both", 1 - (1 - chance) * (1 - rival)
-            else:
-                source, token = ("lookup first", hinted) if rival > chance else ("model first", token)
-                chance = max(chance, rival) * (1 - min(chance, rival)) / (1.0001 - chance * rival)
-            self._add(token, (source, int(chance * 8)), chance)
+        alone = ("alone", int(confidence * 8))
+        if not (hint := self.hint()):
+            self._add(token, alone, confidence)
+            return
+        (hinted, rival), chance = hint, self._rates.rate(alone, confidence)
+        if hinted == token:
+            source, chance = "both", 1 - (1 - chance) * (1 - rival)
         else:
-            self._add(token, ("alone", int(confidence * 8)), confidence)
+            source, token = ("lookup first", hinted) if rival > chance else ("model first", token)
+            chance = max(chance, rival) * (1 - min(chance, rival)) / (1.0001 - chance * rival)
+        self._add(token, (source, int(chance * 8)), chance)
 
     def add_free_drafts(self, least_chance: float) -> None:
         while not self.is_full:

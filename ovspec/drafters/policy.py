@@ -95,12 +95,12 @@ class Adaptive(FixedLength):
         self._row_price = (passes[-1] - passes[0]) / (batch * _MAX_USUAL_DEPTH)
 
     def _find_usual_width(self) -> None:
-        width = max(self._usual_width, self.usual_depth) if self._batch == 1 else self.usual_depth
-        if self._batch == 1:
-            profits = self._usual_profits
-            best = self.usual_depth + int(profits[self.usual_depth :].argmax())
-            width = best if profits[best] - profits[width] > self._costs.change / _WIDTH_MEMORY else width
-        self._usual_width = width
+        if self._batch > 1:
+            self._usual_width = self.usual_depth
+            return
+        profits, width = self._usual_profits, max(self._usual_width, self.usual_depth)
+        best = self.usual_depth + int(profits[self.usual_depth :].argmax())
+        self._usual_width = best if profits[best] - profits[width] > self._costs.change / _WIDTH_MEMORY else width
 
     def _model_adds_to_lookup(self, chain: Chain, acceptance: float) -> bool:
         """Where lookup is nearly sure, the model can win only the rest."""
