@@ -18,7 +18,7 @@ from ovspec.export.compression import Compression
 from ovspec.export.decoder import compress_decoder, export_decoder
 from ovspec.files import PathLike, folder_size
 from ovspec.runners.graphs import read_graph
-from ovspec.tokenizer import Tokenizer
+from ovspec.tokenizer import Tokenizer, shared_tokenizer
 from ovspec.transforms.weight_format import stored_weights
 from ovspec.validation import known_options
 
@@ -68,7 +68,7 @@ def _write(conversion: Conversion, output: Path) -> None:
     options, draft = conversion.options, conversion.draft
     # Everything that can refuse comes before the target's download and export.
     described = conversion.target.small_files()
-    config, tokenizer = ModelConfig(described), Tokenizer(described)
+    config, tokenizer = ModelConfig(described), shared_tokenizer(described)
     if not is_exported(described):
         options.compression.fitted_to(config.raw)
     checkpoint = _read_head(draft, config, options) if draft and conversion.draft_kind == "eagle3" else None

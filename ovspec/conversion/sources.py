@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -50,7 +51,9 @@ class Source:
     def identity(self) -> str:
         """For naming cache entries."""
         if self.name == catalog.STARTER_HEAD and self.local:
-            return hashlib.sha256((self.local / "model.safetensors").read_bytes()[-65536:]).hexdigest()
+            with (self.local / "model.safetensors").open("rb") as weights:
+                weights.seek(-65536, os.SEEK_END)
+                return hashlib.sha256(weights.read()).hexdigest()
         return fingerprint(self.local) if self.local else self.name.lower()
 
     def small_files(self) -> Path:

@@ -111,12 +111,10 @@ def _run(model: PathLike, folder: RunFolder, options: TrainOptions, report: Prog
 
 
 def _read_prompts(file: str | None, described: Path, config: ModelConfig) -> Sequence[list[int]]:
-    prompts = []
+    prompts, tokenizer = [], shared_tokenizer(described)
     for entry in read_prompts(file) if file else ():
         try:
-            prompts.append(
-                encode_prompt(entry.prompt, DecodingOptions(), shared_tokenizer(described), config.vocab_size)
-            )
+            prompts.append(encode_prompt(entry.prompt, DecodingOptions(), tokenizer, config.vocab_size))
         except InputError as error:
             raise InputError(f"{entry.origin}: {error}") from None
     return prompts
