@@ -41,6 +41,8 @@ RUN = _group(
     ("draft_device", str, "DEVICE", "Where the draft runs. Default: with the target."),
     ("emulate_npu", bool, None, "Run the NPU plugin's path on the CPU."),
     ("pipeline", str, "KIND", "auto (default), stateful or batching."),
+    ("kernels", str, "KIND", "Who computes on the CPU: auto (default: ovspec where it can), ovspec or openvino."),
+    ("threads", int, "N", "CPU threads. Default: one for each core."),
     ("max_context", int, "N", "Prompt plus answer. Default: the model's limit; 4096 on the NPU."),
     ("drafter", str, "KIND", "auto (default: all that the model has), eagle3, lookup, model or none."),
     ("draft_tokens", str, "auto|N", "Drafts for each pass. auto (default) chooses at every step."),

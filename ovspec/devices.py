@@ -32,6 +32,7 @@ class Device:
     emulated: bool = False
     exact: bool = False
     overrides: Mapping[str, Any] = field(default_factory=dict)
+    threads: int | None = None  # of the CPU
 
     @property
     def kind(self) -> str:
@@ -77,4 +78,6 @@ class Device:
             chosen |= {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}
         if self.exact or self.emulated:  # the CPU's dynamic quantisation is no part of what is emulated
             chosen["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = 0
+        if self.threads and self.kind == "CPU":
+            chosen["INFERENCE_NUM_THREADS"] = self.threads
         return chosen | dict(self.overrides)

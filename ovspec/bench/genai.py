@@ -15,9 +15,9 @@ from ovspec.bench.contestants import Timing
 from ovspec.bundle import GRAPH, Bundle
 from ovspec.errors import InferenceError, InputError, last_line
 from ovspec.files import read_json, write_json
-from ovspec.runners.graphs import read_graph
 from ovspec.transforms import graph
-from ovspec.transforms.share_embedding import EMBEDS, share_embedding
+from ovspec.transforms.graph import read_graph
+from ovspec.transforms.share_embedding import needs_embedding, share_embedding
 
 log = logging.getLogger("ovspec")
 
@@ -38,7 +38,7 @@ def write_peer_head(bundle: Bundle, output: Path, *, right_taps: bool) -> Path:
     """The bundle's head as the peer reads it. Left to itself, the peer taps each layer one too late."""
     assert bundle.draft is not None
     head = read_graph(bundle.draft)
-    if any(EMBEDS in port.get_names() for port in head.inputs):
+    if needs_embedding(head):
         share_embedding(read_graph(bundle.target), head)
     graph.parameter(head, graph.HIDDEN_IN).set_partial_shape(ov.PartialShape([-1, -1, -1]))  # the peer narrows it
     head.validate_nodes_and_infer_types()

@@ -18,8 +18,8 @@ from ovspec.export.acceptance import POOR_TOKENS_PER_PASS
 from ovspec.export.compression import Compression
 from ovspec.export.decoder import compress_decoder, export_decoder
 from ovspec.files import PathLike, folder_size
-from ovspec.runners.graphs import read_graph
 from ovspec.tokenizer import Tokenizer, shared_tokenizer
+from ovspec.transforms.graph import read_graph
 from ovspec.transforms.weight_format import stored_weights
 from ovspec.validation import known_options
 

@@ -14,8 +14,8 @@ from ovspec.export import fit
 from ovspec.export.checkpoint import Checkpoint, read_checkpoint
 from ovspec.export.exported_head import read_exported_head
 from ovspec.export.head_ir import export_head
-from ovspec.runners.graphs import read_graph
 from ovspec.transforms import graph
+from ovspec.transforms.graph import read_graph
 from ovspec.transforms.tap_layers import check_taps, default_taps
 
 log = logging.getLogger("ovspec")

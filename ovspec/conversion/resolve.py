@@ -10,7 +10,7 @@ from ovspec.conversion.sources import Source
 from ovspec.errors import InputError
 from ovspec.files import PathLike
 from ovspec.pipelines.options import RunOptions
-from ovspec.runners.graphs import read_graph
+from ovspec.transforms.graph import read_graph
 from ovspec.transforms.weight_format import stored_weights
 from ovspec.validation import check_type
 

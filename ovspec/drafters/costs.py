@@ -46,7 +46,10 @@ def calibrate(runner: Runner, max_context: int) -> Calibration:
         runner.forget()
     extra = [max(long - passes[rows.index(count)], 0) for count, long in zip(long_rows, long_passes, strict=True)]
     attention = np.maximum.accumulate(extra) / max(far - near, 1)
-    return Calibration(rows, passes, long_rows, attention.tolist(), max(statistics.median(changes[:8]), 0))
+    change = max(statistics.median(changes[:8]), 0)
+    if runner.takes_any_width:  # then a wider pass that seemed quicker was noise, and would invite padding
+        passes, change = np.minimum.accumulate(passes[::-1])[::-1].tolist(), 0.0
+    return Calibration(rows, passes, long_rows, attention.tolist(), change)
 
 
 def _time_rows(runner: Runner, slot: Slot, context: int, rows: Sequence[int]) -> tuple[list[float], list[float]]:

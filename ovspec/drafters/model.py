@@ -14,6 +14,7 @@ log = logging.getLogger("ovspec")
 _MOST_BATCHED_ROWS = 64
 
 Deepen = Callable[[Sequence[Chain]], Sequence[Chain]]
+Project = Callable[[np.ndarray], np.ndarray]
 
 
 class ModelDrafter:
@@ -110,9 +111,18 @@ class Eagle3Drafter(ModelDrafter):
     _shift = 1
     _usual_rows = 0  # one layer is quick to reshape
 
-    def __init__(self, runner: Runner, vocab_size: int, target_ids: np.ndarray | None, target: Runner) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        vocab_size: int,
+        target_ids: np.ndarray | None,
+        target: Runner,
+        project: Project | None = None,
+    ) -> None:
+        """`project` turns the target's features into the head's input, unless its graph has done all of that."""
         super().__init__(runner, vocab_size, target_ids)
         self._target = target
+        self._project = project
 
     def _sound_rows(self, track: Track, slot: Slot) -> int:
         """Even an accepted draft's row was made from a guess at the features."""
@@ -120,4 +130,5 @@ class Eagle3Drafter(ModelDrafter):
 
     def _features(self, track: Track, start: int, stop: int) -> np.ndarray | None:
         assert track.slot is not None
-        return self._target.features(track.slot, start, stop)
+        features = self._target.features(track.slot, start, stop)
+        return self._project(features) if self._project else features

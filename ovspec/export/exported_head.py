@@ -10,9 +10,9 @@ import torch
 from ovspec.export.checkpoint import Checkpoint, build_checkpoint
 from ovspec.export.head_config import parse_head_config
 from ovspec.files import read_json
-from ovspec.runners.graphs import read_graph
 from ovspec.transforms import graph
 from ovspec.transforms.draft_vocabulary import take_target_ids
+from ovspec.transforms.graph import read_graph
 
 
 def read_exported_head(folder: Path) -> Checkpoint:

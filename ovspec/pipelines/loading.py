@@ -8,16 +8,20 @@ from ovspec.bundle import Bundle
 from ovspec.devices import Device
 from ovspec.drafters.adaptive import Adaptive
 from ovspec.drafters.costs import Calibration, Costs, calibrate
-from ovspec.drafters.model import Eagle3Drafter, ModelDrafter
+from ovspec.drafters.model import Eagle3Drafter, ModelDrafter, Project
 from ovspec.drafters.policy import FixedLength, Policy
 from ovspec.drafters.speculator import Speculator
 from ovspec.errors import InputError, ModelError
 from ovspec.files import digest, read_json, write_json
+from ovspec.kernels.model import KernelModel
 from ovspec.pipelines.options import RunOptions
+from ovspec.pipelines.route import choose_route
 from ovspec.runners.base import Runner
+from ovspec.runners.block_runner import CacheLimits
 from ovspec.runners.call import Call
 from ovspec.runners.compiling import compile_bundle, identity
 from ovspec.runners.graphs import Placement, Plan
+from ovspec.runners.kernels import KernelRunner
 from ovspec.runners.npu import NpuRunner, StaticSizes
 from ovspec.runners.paged import PagedRunner
 from ovspec.runners.stateful import StatefulRunner
@@ -39,7 +43,12 @@ def checked_devices(options: RunOptions) -> tuple[Device, Device]:
     """The target's and the draft's. This is quick, so that it can come before a download."""
 
     def device(name: str) -> Device:
-        return Device(name, options.emulate_npu and name.startswith("NPU"), options.exact)
+        return Device(
+            name,
+            options.emulate_npu and name.startswith("NPU"),
+            options.exact,
+            threads=options.threads and int(options.threads),
+        )
 
     target = replace(device(options.device), overrides=options.ov_config)
     draft = replace(device(options.draft_device or options.device), overrides=options.draft_ov_config)
@@ -58,35 +67,50 @@ def load(
     bundle: Bundle, options: RunOptions, *, one_user: bool, raw_taps: tuple[int, ...] = (), least_drafts: int = 0
 ) -> Loaded:
     plan = replace(_plan(bundle, options, one_user), raw_taps=raw_taps)
-    max_context, max_drafts = (
-        context_limit(bundle.config.max_context, options),
-        max(_max_drafts(options, one_user), least_drafts),
-    )
+    max_context = context_limit(bundle.config.max_context, options)
+    max_drafts = max(_max_drafts(options, one_user), least_drafts)
+    route = choose_route(bundle, options, uses_draft=plan.draft is not None)
+    plan = route.applied_to(plan)
     sizes = StaticSizes.plan(max_context, max_drafts)
     compiled = compile_bundle(bundle, plan, sizes)
+    native = route.start(bundle, options, raw_taps)
+    limits = CacheLimits(options.max_batch_size or _BATCH_SIZE, max_context, options.cache_tokens)
 
-    def make_runner(call: Call, placement: Placement) -> Runner:
+    def make_runner(placement: Placement, *, is_draft: bool) -> Runner:
+        if model := native.draft if is_draft else native.target:
+            return KernelRunner(model, limits, is_draft=is_draft, normed_state=bundle.draft_info.get("normed_state"))
+        call = Call(compiled.draft, True, compiled.target_ids) if is_draft else Call(compiled.target, False)
         if placement.device.kind == "NPU":
             return NpuRunner(call, max_context, sizes)
-        if not placement.is_paged:
-            return StatefulRunner(call, max_context)
-        batch_size = options.max_batch_size or _BATCH_SIZE
-        return PagedRunner(call, placement.device, batch_size, max_context, options.cache_tokens)
+        return PagedRunner(call, placement.device, limits) if placement.is_paged else StatefulRunner(call, max_context)
 
-    runner, model = make_runner(Call(compiled.target, is_draft=False), plan.target), None
-    if compiled.draft and plan.draft:
-        draft_runner = make_runner(Call(compiled.draft, True, compiled.target_ids), plan.draft)
-        if compiled.target_ids is None:
-            model = ModelDrafter(draft_runner, bundle.config.vocab_size)
+    runner, model = make_runner(plan.target, is_draft=False), None
+    if plan.draft:
+        draft_runner, vocab_size = make_runner(plan.draft, is_draft=True), bundle.config.vocab_size
+        if bundle.draft_kind == "eagle3":
+            target_ids = native.head.target_ids if native.head else compiled.target_ids
+            model = Eagle3Drafter(draft_runner, vocab_size, target_ids, runner, _projection(bundle, plan, native.head))
         else:
-            model = Eagle3Drafter(draft_runner, bundle.config.vocab_size, compiled.target_ids, runner)
+            model = ModelDrafter(draft_runner, vocab_size)
 
     policy: Policy = FixedLength({} if options.drafter == "none" else options.fixed_lengths or {})
     if options.drafter != "none" and options.fixed_lengths is None:
-        costs = Costs(_calibration(runner, max_context, identity(bundle, plan, sizes)), pads_freely=runner.pads_freely)
+        key = digest(identity(bundle, plan, sizes), route.description, native.threads)
+        costs = Costs(_calibration(runner, max_context, key), pads_freely=runner.pads_freely)
         policy = Adaptive(costs, bundle.draft_info.get("acceptance", 0.5) if model else None, max_drafts)
     speculator = Speculator(model, options.drafter in ("auto", "lookup"), policy)
-    return Loaded(runner, speculator, max_context, max_drafts, _describe(bundle, options, plan))
+    description = "; ".join(filter(None, [_describe(bundle, options, plan), route.description]))
+    return Loaded(runner, speculator, max_context, max_drafts, description)
+
+
+def _projection(bundle: Bundle, plan: Plan, head: KernelModel | None) -> Project | None:
+    """On OpenVINO, a target applies the head's `fc` itself, and it and the head may work at a smaller scale."""
+    if head is None or plan.draft is None:
+        return None
+    scale = bundle.draft_info["fp16_scales"]["stream"] if plan.scales_head else 1.0
+    if not plan.target.uses_kernels:
+        return lambda features: features / scale
+    return head.project if plan.draft.uses_kernels else lambda features: head.project(features) * scale
 
 
 def _plan(bundle: Bundle, options: RunOptions, one_user: bool) -> Plan:

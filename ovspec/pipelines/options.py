@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ovspec.errors import InputError
+from ovspec.kernels.abi import MAX_THREADS
 from ovspec.validation import check_choice, check_integer, check_type, known_options
 
 WEIGHT_FORMATS = ("fp32", "fp16", "int8", "int4")
@@ -27,6 +28,8 @@ class RunOptions:
     exact: bool = False
     max_batch_size: int | None = None
     cache_tokens: int | None = None
+    kernels: str = "auto"
+    threads: int | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "RunOptions":
@@ -42,6 +45,8 @@ class RunOptions:
         check_choice("pipeline", self.pipeline, ("auto", "stateful", "batching"))
         check_choice("drafter", self.drafter, ("auto", "eagle3", "lookup", "model", "none"))
         check_choice("weight_format", self.weight_format, WEIGHT_FORMATS)
+        check_choice("kernels", self.kernels, ("auto", "ovspec", "openvino"))
+        check_integer("threads", self.threads, 1, MAX_THREADS)
         check_integer("max_context", self.max_context, 2)
         check_integer("max_batch_size", self.max_batch_size, 1, 256)
         check_integer("cache_tokens", self.cache_tokens, 1)
@@ -52,6 +57,7 @@ class RunOptions:
         if self.draft_tokens != "auto":
             check_integer("draft_tokens, unless it is auto,", self.draft_tokens, 0, MAX_DRAFT_TOKENS)
         self._check_schedule()
+        self._check_cpu_options()
         if self.emulate_npu and not self.uses_npu:
             raise InputError("emulate_npu has no effect unless a model runs on the NPU. Add --device NPU.")
         if self.pipeline == "batching" and self.uses_npu:
@@ -60,6 +66,26 @@ class RunOptions:
             )
         if (self.max_batch_size or self.cache_tokens) and (self.pipeline == "stateful" or self.uses_npu):
             raise InputError("max_batch_size and cache_tokens belong to the batching pipeline, on a CPU or GPU.")
+
+    def _check_cpu_options(self) -> None:
+        if (self.threads or self.kernels == "ovspec") and "CPU" not in (self.device, self.draft_device):
+            name = "threads" if self.threads else "kernels"
+            raise InputError(f"{name} is for a model on the CPU, and none runs there. Drop it, or use --device CPU.")
+        if self.threads and any("INFERENCE_NUM_THREADS" in given for given in (self.ov_config, self.draft_ov_config)):
+            raise InputError("threads and INFERENCE_NUM_THREADS set the same thing. Drop one of them.")
+        flag = self.openvino_flag(is_draft=self.device != "CPU")
+        if self.kernels == "ovspec" and flag:
+            raise InputError(f"{flag} belongs to OpenVINO's CPU plugin. Drop it, or --kernels ovspec.")
+
+    def openvino_flag(self, *, is_draft: bool) -> str | None:
+        """The option that asks for OpenVINO's CPU plugin for the target or the draft, if any does."""
+        flags = {
+            "--kernels openvino": self.kernels == "openvino",
+            "--pipeline stateful": self.pipeline == "stateful",
+            "--exact": self.exact,
+            "--draft-ov-config" if is_draft else "--ov-config": self.draft_ov_config if is_draft else self.ov_config,
+        }
+        return next((flag for flag, is_given in flags.items() if is_given), None)
 
     def _check_schedule(self) -> None:
         if self.draft_schedule is None:

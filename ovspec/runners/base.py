@@ -50,7 +50,8 @@ class Runner(ABC):
     capacity: int  # in tokens, for all sequences together
     reads_prompts_apart = False  # whether a prompt's rows must come two or more at a time, and without an answer's
     pads_freely = False  # whether a row of padding costs no attention, and leaves nothing in the cache
-    infer_seconds = 0.0  # all the time spent inside OpenVINO
+    takes_any_width = False  # whether a change of row count costs nothing, so that no pass is ever padded
+    infer_seconds = 0.0  # all the time spent inside OpenVINO or the kernels
 
     @property
     def used_blocks(self) -> int:

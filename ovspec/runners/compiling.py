@@ -17,7 +17,7 @@ from ovspec.runners.npu import StaticSizes
 
 @dataclass(frozen=True)
 class Compiled:
-    target: ov.CompiledModel
+    target: ov.CompiledModel | None
     draft: ov.CompiledModel | None
     target_ids: np.ndarray | None
 
@@ -48,8 +48,10 @@ def compile_properties(
 def compile_bundle(bundle: Bundle, plan: Plan, sizes: StaticSizes) -> Compiled:
     graphs = prepare(bundle, plan)
     is_eagle = graphs.target_ids is not None
-    properties = compile_properties(plan.target.device, sizes, has_hidden_output=is_eagle, is_draft=False)
-    target, draft = _compile(graphs.target, plan.target.device, properties, "model"), None
+    target = draft = None
+    if graphs.target:
+        properties = compile_properties(plan.target.device, sizes, has_hidden_output=is_eagle, is_draft=False)
+        target = _compile(graphs.target, plan.target.device, properties, "model")
     if graphs.draft and plan.draft:
         properties = compile_properties(plan.draft.device, sizes, has_hidden_output=is_eagle, is_draft=True)
         draft = _compile(graphs.draft, plan.draft.device, properties, "draft")

@@ -8,7 +8,7 @@ import openvino as ov
 from openvino._offline_transformations import paged_attention_transformation
 
 from ovspec.bundle import GRAPH, Bundle, ModelConfig
-from ovspec.devices import Device, core
+from ovspec.devices import Device
 from ovspec.errors import DeviceError, ModelError, last_line
 from ovspec.transforms import graph
 from ovspec.transforms.argmax import add_argmax
@@ -16,9 +16,10 @@ from ovspec.transforms.draft_vocabulary import take_target_ids
 from ovspec.transforms.expose_state import expose_state
 from ovspec.transforms.fp16_scaling import Fp16Scales, scale_for_fp16
 from ovspec.transforms.fuse_projections import fuse_projections
+from ovspec.transforms.graph import read_graph
 from ovspec.transforms.move_fc import move_fc
 from ovspec.transforms.select_rows import select_rows
-from ovspec.transforms.share_embedding import EMBEDS, share_embedding
+from ovspec.transforms.share_embedding import needs_embedding, share_embedding
 from ovspec.transforms.sliding_window import slide_by_position
 from ovspec.transforms.tap_layers import tap_layers
 from ovspec.transforms.weight_format import stored_weights
@@ -31,6 +32,7 @@ _MAX_FUSED_BYTES = 600_000_000
 class Placement:
     device: Device
     is_paged: bool
+    uses_kernels: bool = False  # ovspec's own, so that OpenVINO compiles nothing for it
 
 
 @dataclass(frozen=True)
@@ -39,21 +41,20 @@ class Plan:
     draft: Placement | None  # None leaves the bundle's draft unloaded
     raw_taps: tuple[int, ...] = ()  # output these, and what the LM head reads, for training
 
+    @property
+    def scales_head(self) -> bool:
+        """Whether a head, and the `fc` that moves into its target, are scaled for FP16 wherever OpenVINO runs them."""
+        placements = (self.target, self.draft)
+        return any(p and not p.uses_kernels and p.device.computes_in_fp16 for p in placements)
+
 
 @dataclass(frozen=True)
 class Graphs:
-    target: ov.Model
+    """None for a model that OpenVINO does not run."""
+
+    target: ov.Model | None
     draft: ov.Model | None
     target_ids: np.ndarray | None
-
-
-def read_graph(folder: Path) -> ov.Model:
-    try:
-        return core().read_model(folder / GRAPH)
-    except RuntimeError as error:
-        raise ModelError(
-            f"The model in {folder} is cut short or damaged ({last_line(error)}). Copy or convert it again."
-        ) from None
 
 
 def is_small(folder: Path) -> bool:
@@ -61,6 +62,9 @@ def is_small(folder: Path) -> bool:
 
 
 def prepare(bundle: Bundle, plan: Plan) -> Graphs:
+    compiles_draft = plan.draft is not None and not plan.draft.uses_kernels
+    if plan.target.uses_kernels and not compiles_draft:
+        return Graphs(None, None, None)
     target, draft, target_ids = read_graph(bundle.target), None, None
     _check(target, plan.target.device, bundle.target)
     if plan.raw_taps:
@@ -69,22 +73,24 @@ def prepare(bundle: Bundle, plan: Plan) -> Graphs:
         draft = read_graph(bundle.draft)
         _check(draft, plan.draft.device, bundle.draft)
         if bundle.draft_kind == "eagle3":
-            in_fp16 = plan.target.device.computes_in_fp16 or plan.draft.device.computes_in_fp16
-            target_ids = attach_head(target, draft, bundle, in_fp16=in_fp16)
-        windows = ModelConfig(bundle.draft).windows if target_ids is None else []
-        _fit_runner(draft, plan.draft, bundle.draft, windows, is_head=target_ids is not None)
-        if plan.draft.device.picks_tokens:
-            add_argmax(draft, probability=True, target_ids=target_ids)
+            target_ids = attach_head(target, draft, bundle, in_fp16=plan.scales_head)
+        if compiles_draft:
+            windows = ModelConfig(bundle.draft).windows if target_ids is None else []
+            _fit_runner(draft, plan.draft, bundle.draft, windows, is_head=target_ids is not None)
+            if plan.draft.device.picks_tokens:
+                add_argmax(draft, probability=True, target_ids=target_ids)
+    if plan.target.uses_kernels:
+        return Graphs(None, draft, target_ids)
     _fit_runner(target, plan.target, bundle.target, bundle.config.windows, is_head=False)
     if plan.target.device.picks_tokens:
         add_argmax(target)
-    return Graphs(target, draft, target_ids)
+    return Graphs(target, draft if compiles_draft else None, target_ids)
 
 
 def attach_head(target: ov.Model, head: ov.Model, bundle: Bundle, *, in_fp16: bool) -> np.ndarray:
     """Wire a head to its target, and return the target's id for each draft id."""
     target_ids = take_target_ids(head)
-    if any(EMBEDS in port.get_names() for port in head.inputs):
+    if needs_embedding(head):
         share_embedding(target, head)
     expose_state(head, normed=bundle.draft_info["normed_state"])
     if in_fp16:

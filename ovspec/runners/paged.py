@@ -11,46 +11,27 @@ from collections.abc import Sequence
 import numpy as np
 
 from ovspec.devices import Device
-from ovspec.runners.base import Feed, Rows, Runner, Slot
-from ovspec.runners.blocks import BlockPool
+from ovspec.runners.base import Feed, Rows, Slot
+from ovspec.runners.block_runner import BlockRunner, CacheLimits
 from ovspec.runners.call import Call
 from ovspec.runners.paged_cache import PagedCache
 from ovspec.transforms.graph import HIDDEN_IN, HIDDEN_OUT
 
-_RETAINED_TOKENS = 2048
 
-
-class PagedRunner(Runner):
-    max_scored_rows = 33
+class PagedRunner(BlockRunner):
     prefill_chunk = 512
     pads_freely = True
 
-    def __init__(
-        self, call: Call, device: Device, max_sequences: int, max_context: int, cache_tokens: int | None
-    ) -> None:
-        self.max_sequences = max_sequences
+    def __init__(self, call: Call, device: Device, limits: CacheLimits) -> None:
         self._call, self._cache = call, PagedCache(call, device)
-        size = self._cache.block_size
-        limit = min(self._cache.affordable_blocks(), max_sequences * -(-max_context // size))
-        if cache_tokens is not None:
-            limit = -(-cache_tokens // size)
-        self.pool = BlockPool(size, limit, _RETAINED_TOKENS // size, self._grow)
-        self.capacity = limit * size
-        self._features: dict[int, np.ndarray] = {}  # by block
+        super().__init__(limits, self._cache.block_size, self._cache.block_bytes, self._cache.free_bytes())
         self.reads_prompts_apart = device.kind == "CPU" and not self._cache.is_quantised
         self._least_sequences = (
             int(call.compiled.get_property("INFERENCE_NUM_THREADS")) if self.reads_prompts_apart else 0
         )
 
-    @property
-    def used_blocks(self) -> int:
-        return self.pool.used
-
     def open(self, tokens: Sequence[int], salt: int | None = None) -> Slot | None:
-        return self.pool.open(tokens[:-1], salt)  # so that at least two prompt rows are left to run
-
-    def reserve(self, slot: Slot, length: int) -> bool:
-        return self.pool.reserve(slot, length)
+        return super().open(tokens[:-1], salt)  # so that at least two prompt rows are left to run
 
     def _grow(self, blocks: int) -> None:
         self._cache.grow(blocks + 1)  # padding is written to the block after the pool's
@@ -107,37 +88,3 @@ class PagedRunner(Runner):
         if self._call.is_head:
             hidden = np.concatenate([feed.hidden for feed in feeds if feed.hidden is not None])[:, None]
             put(HIDDEN_IN, hidden, hidden.shape)
-
-    def _spans(self, slot: Slot, start: int, stop: int) -> list[tuple[int, slice]]:
-        """Rows `start` to `stop` of a slot, as (block, rows within it)."""
-        size = self.pool.block_size
-        return [
-            (slot.blocks[index], slice(max(start - index * size, 0), min(stop - index * size, size)))
-            for index in range(start // size, -(-stop // size))
-        ]
-
-    def _store_features(self, feeds: Sequence[Feed], features: np.ndarray) -> None:
-        row = 0
-        for feed in feeds:
-            for block, rows in self._spans(feed.slot, feed.slot.length, feed.slot.length + len(feed.tokens)):
-                if block not in self._features:
-                    self._features[block] = np.zeros((self.pool.block_size, features.shape[1]), np.float32)
-                self._features[block][rows] = features[row : row + rows.stop - rows.start]
-                row += rows.stop - rows.start
-
-    def features(self, slot: Slot, start: int, stop: int) -> np.ndarray:
-        return np.concatenate([self._features[block][rows] for block, rows in self._spans(slot, start, stop)])
-
-    def keep(self, slot: Slot, length: int) -> None:
-        if length < slot.length:  # otherwise spare blocks are a prompt's, reserved ahead of its prefill
-            self.pool.trim(slot, length)
-        self.pool.keep(slot, length)
-
-    def release(self, slot: Slot) -> None:
-        self.pool.trim(slot, 0)
-
-    def forget(self) -> None:
-        self.pool.forget()
-
-    def fill(self, slot: Slot, length: int) -> None:
-        slot.tokens += [0] * (length - slot.length)

@@ -25,12 +25,11 @@ class PagedCache:
         self.block_bytes = sum(element.bitwidth * math.prod(shape) // 8 for element, shape in self._layouts.values())
         self.is_quantised = any(not element.is_real() for element, _ in self._layouts.values())
 
-    def affordable_blocks(self) -> int:
-        """As many as fit in a third of the memory that the device can use."""
+    def free_bytes(self) -> int:
         memory = psutil.virtual_memory().available
         if self._device.kind == "GPU":
             memory = min(memory, int(core().get_property(self._device.name, "GPU_DEVICE_TOTAL_MEM_SIZE")))
-        return memory // 3 // self.block_bytes
+        return memory
 
     def grow(self, blocks: int) -> None:
         """One layer at a time, so that the old and the new cache never both exist in full."""

@@ -8,13 +8,13 @@ import torch
 from ovspec.bundle import Bundle
 from ovspec.export.acceptance import POOR_TOKENS_PER_PASS
 from ovspec.export.checkpoint import Checkpoint, write_checkpoint
-from ovspec.runners.graphs import read_graph
 from ovspec.training import report
 from ovspec.training.objective import Objective
 from ovspec.training.settings import RunFolder, TrainOptions
 from ovspec.training.shards import Shards, endless, epoch
 from ovspec.training.trainer import Recipe, Trainer, feature_rms, new_head, training_device
 from ovspec.transforms import graph
+from ovspec.transforms.graph import read_graph
 
 log = logging.getLogger("ovspec")
 

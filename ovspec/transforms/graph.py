@@ -1,13 +1,16 @@
-"""What the passes share: finding parts of a decoder by structure, and rewiring them."""
+"""What the passes share: reading a graph, finding parts of a decoder by structure, and rewiring them."""
 
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import openvino as ov
 from openvino import opset13 as ops
 
-from ovspec.errors import ModelError
+from ovspec.bundle import GRAPH
+from ovspec.devices import core
+from ovspec.errors import ModelError, last_line
 
 # The NPU plugin knows these two by name.
 HIDDEN_IN, HIDDEN_OUT = "hidden_states", "last_hidden_state"
@@ -28,6 +31,15 @@ class Norm(NamedTuple):
     source: ov.Output
     epsilon: ov.Input
     result: ov.Output
+
+
+def read_graph(folder: Path) -> ov.Model:
+    try:
+        return core().read_model(folder / GRAPH)
+    except RuntimeError as error:
+        raise ModelError(
+            f"The model in {folder} is cut short or damaged ({last_line(error)}). Copy or convert it again."
+        ) from None
 
 
 def kind(value: ov.Output) -> str:

@@ -20,15 +20,19 @@ def find_fc(draft: ov.Model) -> ov.Node:
     raise graph.PatternError("the head's fc")
 
 
+def check_feature_width(wanted: int, tapped: int) -> None:
+    if tapped != wanted:
+        raise ModelError(
+            f"The head reads {wanted} features, and the tapped layers give {tapped}. "
+            "Use the head that was trained for this target."
+        )
+
+
 def move_fc(target: ov.Model, draft: ov.Model) -> None:
     """The target's tapped output becomes `fc`'s, norms and scaling included; the draft's input narrows to match."""
     output, features = graph.result(target, graph.HIDDEN_OUT), graph.parameter(draft, graph.HIDDEN_IN)
-    taps, wanted = output.input_value(0), graph.width(features.output(0))
-    if graph.width(taps) != wanted:
-        raise ModelError(
-            f"The head reads {wanted} features, and the tapped layers give {graph.width(taps)}. "
-            "Use the head that was trained for this target."
-        )
+    taps = output.input_value(0)
+    check_feature_width(graph.width(features.output(0)), graph.width(taps))
     projected = find_fc(draft).output(0)
     following = graph.readers(projected)
     if len(following) == 1 and following[0].get_type_name() == "Multiply":

@@ -9,6 +9,11 @@ from ovspec.transforms import graph
 EMBEDS = "inputs_embeds"
 
 
+def needs_embedding(draft: ov.Model) -> bool:
+    """False for a head that was exported with a table of its own."""
+    return any(EMBEDS in port.get_names() for port in draft.inputs)
+
+
 def share_embedding(target: ov.Model, draft: ov.Model) -> None:
     """Replace the draft's `inputs_embeds` input by `input_ids` and a look-up in the target's table."""
     table = graph.embedding(target).input_value(0)

@@ -14,7 +14,7 @@ import support
 from ovspec import DeviceError, InferenceError, InputError, ModelError, cache
 from ovspec.bundle import Bundle
 from ovspec.conversion import room
-from ovspec.runners.graphs import read_graph
+from ovspec.transforms.graph import read_graph
 from ovspec.transforms.weight_format import stored_weights
 from support import VOCAB, WIDTH, head_config, head_tensors, write_head
 

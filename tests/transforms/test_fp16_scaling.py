@@ -12,11 +12,12 @@ from ovspec import catalog
 from ovspec.bundle import Bundle
 from ovspec.conversion.trial import answers_with_features
 from ovspec.devices import Device
-from ovspec.runners.graphs import Placement, Plan, prepare, read_graph
+from ovspec.runners.graphs import Placement, Plan, prepare
 from ovspec.transforms import graph
 from ovspec.transforms.draft_vocabulary import take_target_ids
 from ovspec.transforms.expose_state import expose_state
 from ovspec.transforms.fp16_scaling import Fp16Scales, scale_for_fp16
+from ovspec.transforms.graph import read_graph
 from ovspec.transforms.share_embedding import share_embedding
 
 

@@ -6,13 +6,13 @@ from openvino import opset13 as ops
 import support
 from ovspec import ModelError
 from ovspec.devices import Device, core
-from ovspec.runners.graphs import read_graph
 from ovspec.transforms import graph
 from ovspec.transforms.argmax import add_argmax
 from ovspec.transforms.draft_vocabulary import take_target_ids
 from ovspec.transforms.expose_state import expose_state
 from ovspec.transforms.fp16_scaling import Fp16Scales, scale_for_fp16
 from ovspec.transforms.fuse_projections import fuse_projections
+from ovspec.transforms.graph import read_graph
 from ovspec.transforms.move_fc import move_fc
 from ovspec.transforms.select_rows import select_rows
 from ovspec.transforms.share_embedding import share_embedding

@@ -1,0 +1,196 @@
+// Attention over the paged cache, for chains and trees.
+//
+// Every sum runs in the order of positions, and its lanes go by position too. A row of a tree therefore gets the
+// bits that it would get as the last of a chain, and it never touches a slot that it cannot see.
+#include "attention.h"
+
+#include "halves.h"
+#include "pool.h"
+
+typedef struct {
+    const Stage *stage;
+    int64_t tiles;  // for each KV head
+} Attention;
+
+// Up to QUERY_TILE queries of one sequence and one KV head.
+typedef struct {
+    const Stage *stage;
+    int64_t kv_head;
+    int64_t count;
+    const Row *rows[QUERY_TILE];
+    int64_t starts[QUERY_TILE];  // the first position in each one's window
+    int64_t base;                // the slot, and later the position, of column 0 of `scores`
+    Buffer vectors;              // the queries, and then their outputs
+    Buffer scores;
+} Queries;
+
+static int64_t slot_at(const Stage *stage, const Row *row, int64_t position) {
+    return position < row->trunk ? position : stage->batch->indices[row->branch + position - row->trunk];
+}
+
+static void score_keys(const Queries *queries, int64_t end) {
+    const Stage *stage = queries->stage;
+    const Row *row = queries->rows[0];
+    int64_t size = stage->model->head_size;
+    for (int64_t block = queries->base; block < end; block += BLOCK_SIZE) {
+        const Half *keys = keys_of(stage, row, queries->kv_head, block);
+        const Half *next = block + BLOCK_SIZE < end ? keys_of(stage, row, queries->kv_head, block + BLOCK_SIZE)
+                                                    : values_of(stage, row, queries->kv_head, queries->base);
+        for (int64_t place = 0; place < min(BLOCK_SIZE, end - block); place += TILE) {
+            Panel panel = {keys + (place * size), size, next + (place * size)};
+            Buffer scores = {queries->scores.data + (block + place - queries->base), queries->scores.stride};
+            multiply_panel(scores, queries->vectors, queries->count, &panel, false);
+        }
+    }
+}
+
+// Turns the scores from `start` to `end` into weights, and returns their sum.
+static float softmax(float *scores, int64_t start, int64_t end) {
+    int64_t first = start / LANES * LANES;
+    for (int64_t i = first; i < start; i++) {
+        scores[i] = -__builtin_inff();
+    }
+    store(scores + end, splat(-__builtin_inff()));
+    Floats peaks = splat(-__builtin_inff());
+    for (int64_t i = first; i < end; i += LANES) {
+        Floats values = load(scores + i);
+        peaks = blend(values > peaks, values, peaks);
+    }
+    float peak = peaks[0];
+    UNROLL for (int lane = 1; lane < LANES; lane++) { peak = peaks[lane] > peak ? peaks[lane] : peak; }
+    Floats sums = {0};
+    for (int64_t i = first; i < end; i += LANES) {
+        Floats weights = exponential(load(scores + i) - peak);
+        store(scores + i, weights);
+        sums += weights;
+    }
+    return sum_lanes(sums);
+}
+
+static float weigh_positions(const Queries *queries, int64_t query) {
+    const Row *row = queries->rows[query];
+    float *scores = row_of(queries->scores, query);
+    int64_t base = queries->base;
+    int64_t start = queries->starts[query];
+    for (int64_t position = max(start, row->trunk); position <= row->position; position++) {
+        scores[position - base] = scores[slot_at(queries->stage, row, position) - base];
+    }
+    return softmax(scores, start - base, row->position + 1 - base);
+}
+
+// Adds the values of the positions from `start` to `end` to `count` outputs, which must all see the same slots there.
+static void add_values(const Queries *queries, int64_t query, int64_t count, int64_t start, int64_t end) {
+    const Stage *stage = queries->stage;
+    const Row *row = queries->rows[query];
+    for (int64_t position = start; position < end;) {
+        int64_t slot = slot_at(stage, row, position);
+        int64_t place = slot % BLOCK_SIZE;
+        int64_t run = position < row->trunk ? min(min(end, row->trunk) - position, BLOCK_SIZE - place) : 1;
+        const Half *values = values_of(stage, row, queries->kv_head, slot);
+        const Half *next = position + run < end ? values_of(stage, row, queries->kv_head, slot + run) : values;
+        Buffer weights = {row_of(queries->scores, query) + (position - queries->base), queries->scores.stride};
+        for (int64_t column = 0; column < stage->model->head_size; column += TILE) {
+            Panel panel = {values + (column * BLOCK_SIZE) + (place * TILE), run, next + (column * BLOCK_SIZE)};
+            Buffer outputs = {row_of(queries->vectors, query) + column, queries->vectors.stride};
+            multiply_panel(outputs, weights, count, &panel, true);
+        }
+        position += run;
+    }
+}
+
+// The positions that all the queries see are added together, between each one's own before and after them.
+static void mix_values(const Queries *queries) {
+    int64_t shared_start = 0;
+    int64_t shared_end = INT32_MAX;
+    for (int64_t query = 0; query < queries->count; query++) {
+        shared_start = max(shared_start, queries->starts[query]);
+        shared_end = min(shared_end, queries->rows[query]->trunk);
+        for (int64_t i = 0; i < queries->vectors.stride; i += LANES) {
+            store(row_of(queries->vectors, query) + i, splat(0.0F));
+        }
+    }
+    if (shared_start >= shared_end) {
+        shared_start = 0;
+        shared_end = 0;
+    }
+    for (int64_t query = 0; query < queries->count; query++) {
+        add_values(queries, query, 1, queries->starts[query], shared_start);
+    }
+    add_values(queries, 0, queries->count, shared_start, shared_end);
+    for (int64_t query = 0; query < queries->count; query++) {
+        add_values(queries, query, 1, max(queries->starts[query], shared_end), queries->rows[query]->position + 1);
+    }
+}
+
+static void scale_floats(float *restrict to, const float *restrict from, int64_t count, float factor) {
+#pragma clang loop vectorize_width(LANES) interleave_count(1)
+    for (int64_t i = 0; i < count; i++) {
+        to[i] = from[i] * factor;
+    }
+}
+
+static void attend_task(const void *context, int64_t task, int thread) {
+    const Attention *attention = context;
+    const Stage *stage = attention->stage;
+    const Model *model = stage->model;
+    const Workspace *space = stage->space;
+    const int32_t *bounds = space->query_tiles + (task % attention->tiles);
+    int64_t group = model->heads / model->kv_heads;
+    int64_t size = model->head_size;
+
+    Queries queries;
+    queries.stage = stage;
+    queries.kv_head = task / attention->tiles;
+    queries.count = bounds[1] - bounds[0];
+    queries.base = INT32_MAX;
+    queries.vectors = (Buffer){row_of(space->scratch, thread), padded_head_size(model)};
+    float *outputs[QUERY_TILE];
+    int64_t end = 0;
+    for (int64_t query = 0; query < queries.count; query++) {
+        int64_t index = (bounds[0] + query) / group;
+        int64_t column = ((queries.kv_head * group) + ((bounds[0] + query) % group)) * size;
+        const Row *row = &stage->batch->rows[index];
+        queries.rows[query] = row;
+        queries.starts[query] = max(row->position + 1 - model->layers[stage->layer].window, 0);
+        queries.base = min(queries.base, queries.starts[query] / BLOCK_SIZE * BLOCK_SIZE);
+        end = max(end, row->slot + 1);
+        scale_floats(row_of(queries.vectors, query), row_of(space->qkv, index) + column, size, model->attention_scale);
+        outputs[query] = row_of(space->attended, index) + column;
+    }
+    queries.scores = (Buffer){row_of(queries.vectors, QUERY_TILE), round_up(end - queries.base, TILE) + LANES};
+
+    score_keys(&queries, end);
+    float totals[QUERY_TILE];
+    for (int64_t query = 0; query < queries.count; query++) {
+        totals[query] = weigh_positions(&queries, query);
+    }
+    mix_values(&queries);
+    for (int64_t query = 0; query < queries.count; query++) {
+        scale_floats(outputs[query], row_of(queries.vectors, query), size, 1.0F / totals[query]);
+    }
+}
+
+// A KV head's queries are numbered row by row. This cuts each sequence's into even tiles, and returns how many.
+static int64_t cut_into_tiles(const Stage *stage) {
+    const Batch *batch = stage->batch;
+    int64_t group = stage->model->heads / stage->model->kv_heads;
+    int32_t *bounds = stage->space->query_tiles;
+    int64_t tiles = 0;
+    bounds[0] = 0;
+    for (int64_t end = 1; end <= batch->row_count; end++) {
+        if (end < batch->row_count && batch->rows[end].table == batch->rows[end - 1].table) {
+            continue;
+        }
+        for (int64_t left = (end * group) - bounds[tiles]; left > 0; tiles++) {
+            int64_t count = divide_up(left, divide_up(left, QUERY_TILE));
+            bounds[tiles + 1] = (int32_t)(bounds[tiles] + count);
+            left -= count;
+        }
+    }
+    return tiles;
+}
+
+void attend(const Stage *stage) {
+    Attention attention = {stage, cut_into_tiles(stage)};
+    parallel_for(stage->space->pool, stage->model->kv_heads * attention.tiles, attend_task, &attention);
+}

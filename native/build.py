@@ -1,0 +1,70 @@
+"""Compiles the kernels, one library for each instruction set, with the compiler in the `ziglang` package.
+
+Installing runs this. After editing the C in an editable install, run `python native/build.py`.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+SOURCE = Path(__file__).resolve().parent
+
+_AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2"]
+_AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512cd", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
+ISA_FLAGS = {
+    "portable": [],
+    "avx2": ["-DISA_AVX2", *_AVX2],
+    "avx-vnni": ["-DISA_AVX_VNNI", *_AVX2, "-mavxvnni"],
+    "avx512-vnni": ["-DISA_AVX512_VNNI", *_AVX2, *_AVX512],
+}
+C_FLAGS = [
+    "-std=c11",
+    "-O3",
+    "-ffreestanding",
+    "-ffp-contract=off",  # a sum must round alike in a vector loop and in its scalar tail
+    "-fno-math-errno",
+    "-fno-strict-aliasing",
+    "-Wno-psabi",
+]
+# With no C runtime the build takes seconds, and the library runs on any system of its kind.
+_LINK_FLAGS = ["-shared", "-nostdlib", "-fno-stack-protector", "-fvisibility=hidden", "-g0"]
+_SYSTEM_FLAGS = {
+    "linux": ["-target", "x86_64-linux-none", "-fPIC", "-Wl,-z,defs"],
+    "win32": ["-target", "x86_64-windows-gnu", "-lkernel32", "-lapi-ms-win-core-synch-l1-2-0"],
+}
+
+
+def library_name(isa: str, system: str = sys.platform) -> str:
+    return f"kernels-{isa}.{'dll' if system == 'win32' else 'so'}"
+
+
+def compile_library(output: Path, isa_flags: Sequence[str], system: str = sys.platform) -> None:
+    """Raises `subprocess.CalledProcessError`, after the compiler has printed why."""
+    sources = [str(file) for file in sorted(SOURCE.glob("*.c"))]
+    # Built apart and then moved: the linker leaves other files, and a running program may have the old library open.
+    with tempfile.TemporaryDirectory(dir=output.parent) as scratch:
+        built = Path(scratch, output.name)
+        flags = [*C_FLAGS, *_LINK_FLAGS, *_SYSTEM_FLAGS[system], *isa_flags]
+        caches = {"ZIG_GLOBAL_CACHE_DIR": scratch, "ZIG_LOCAL_CACHE_DIR": scratch}
+        command = [sys.executable, "-m", "ziglang", "cc", *flags, *sources, "-o", str(built)]
+        subprocess.run(command, check=True, env=os.environ | caches)
+        built.replace(output)
+
+
+def build(folder: Path, system: str = sys.platform) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    with ThreadPoolExecutor(os.cpu_count()) as workers:
+        jobs = [
+            workers.submit(compile_library, folder / library_name(isa, system), flags, system)
+            for isa, flags in ISA_FLAGS.items()
+        ]
+        for job in jobs:
+            job.result()
+
+
+if __name__ == "__main__":
+    build(SOURCE)

@@ -1,0 +1,43 @@
+// Which instruction sets this CPU and its operating system can run. Python asks the portable build.
+#include <cpuid.h>
+#include <stdbool.h>
+
+#include "kernels.h"
+
+enum { RUNS_AVX2 = 1, RUNS_AVX_VNNI = 2, RUNS_AVX512_VNNI = 4 };
+enum { BASIC_LEAF = 1, EXTENDED_LEAF = 7 };
+// The registers that the operating system must save for a thread.
+enum { SAVES_YMM = 0x06, SAVES_ZMM = 0xE6 };
+
+typedef struct {
+    unsigned eax, ebx, ecx, edx;
+} Leaf;
+
+static Leaf read_leaf(unsigned leaf, unsigned subleaf) {
+    Leaf found = {0};
+    __get_cpuid_count(leaf, subleaf, &found.eax, &found.ebx, &found.ecx, &found.edx);
+    return found;
+}
+
+static bool has_all(unsigned flags, unsigned wanted) { return (flags & wanted) == wanted; }
+
+int ovspec_cpu_features(void) {
+    if (!has_all(read_leaf(BASIC_LEAF, 0).ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) {
+        return 0;
+    }
+    unsigned saved = 0;
+    __asm__("xgetbv" : "=a"(saved) : "c"(0) : "edx");
+    Leaf extended = read_leaf(EXTENDED_LEAF, 0);
+    if (!has_all(saved, SAVES_YMM) || !has_all(extended.ebx, bit_AVX2 | bit_BMI | bit_BMI2)) {
+        return 0;
+    }
+    int features = RUNS_AVX2;
+    if (extended.eax >= 1 && has_all(read_leaf(EXTENDED_LEAF, 1).eax, bit_AVXVNNI)) {
+        features |= RUNS_AVX_VNNI;
+    }
+    unsigned avx512 = bit_AVX512F | bit_AVX512BW | bit_AVX512CD | bit_AVX512DQ | bit_AVX512VL;
+    if (has_all(saved, SAVES_ZMM) && has_all(extended.ebx, avx512) && has_all(extended.ecx, bit_AVX512VNNI)) {
+        features |= RUNS_AVX512_VNNI;
+    }
+    return features;
+}

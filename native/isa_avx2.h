@@ -1,0 +1,51 @@
+// The primitives of vector.h for AVX2, with and without AVX-VNNI.
+#pragma once
+
+#include <immintrin.h>
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+INLINE Floats load_halves(const Half *from) { return _mm256_cvtph_ps(_mm_loadu_si128((const void *)from)); }
+
+INLINE void store_halves(Half *to, Floats values) {
+    _mm_storeu_si128((void *)to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#ifdef ISA_AVX_VNNI
+
+enum { HAS_WIDE_INPUTS = 0 };
+// The rows whose sums fit in the registers together.
+enum { BYTE_ROWS = 6, NIBBLE_ROWS = 5 };
+
+INLINE Ints dot_bytes(Ints sums, Bits weights, Ints inputs) {
+    return (Ints)_mm256_dpbusd_epi32((__m256i)sums, (__m256i)weights, (__m256i)inputs);
+}
+
+INLINE Ints dot_nibbles(Ints sums, Bits weights, Ints inputs) { return dot_bytes(sums, weights, inputs); }
+
+INLINE Ints finish_nibbles(Ints sums) { return sums; }
+
+#else
+
+// AVX2's product of bytes saturates at 16 bits, which 8-bit weights would reach. Its product of words does not.
+enum { HAS_WIDE_INPUTS = 1 };
+enum { BYTE_ROWS = 5, NIBBLE_ROWS = 4 };
+
+// Left alone, the compiler regroups a run of integer sums into a tree, which does not fit in the registers.
+INLINE Ints in_order(__m256i sums) {
+    __asm__("" : "+x"(sums));
+    return (Ints)sums;
+}
+
+INLINE Ints dot_bytes(Ints sums, Bits weights, Ints inputs) {
+    return in_order(_mm256_add_epi32((__m256i)sums, _mm256_madd_epi16((__m256i)weights, (__m256i)inputs)));
+}
+
+// These sums are 16 bits wide, which holds a block of 32 inputs.
+INLINE Ints dot_nibbles(Ints sums, Bits weights, Ints inputs) {
+    return in_order(_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs)));
+}
+
+INLINE Ints finish_nibbles(Ints sums) { return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
+
+#endif

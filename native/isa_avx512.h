@@ -1,0 +1,24 @@
+// The primitives of vector.h for AVX-512 with VNNI.
+#pragma once
+
+#include <immintrin.h>
+
+enum { HAS_WIDE_INPUTS = 0 };
+// The rows whose sums fit in the registers together.
+enum { BYTE_ROWS = 6, NIBBLE_ROWS = 6 };
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+INLINE Floats load_halves(const Half *from) { return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)from)); }
+
+INLINE void store_halves(Half *to, Floats values) {
+    _mm256_storeu_si256((void *)to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE Ints dot_bytes(Ints sums, Bits weights, Ints inputs) {
+    return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)inputs);
+}
+
+INLINE Ints dot_nibbles(Ints sums, Bits weights, Ints inputs) { return dot_bytes(sums, weights, inputs); }
+
+INLINE Ints finish_nibbles(Ints sums) { return sums; }

@@ -1,0 +1,96 @@
+// The thin vector layer. Each kernel is written once over it, and an instruction set adds only these primitives:
+//
+//   multiply_add                  a * b + c
+//   load_halves, store_halves     between floats and FP16 in memory
+//   dot_nibbles, finish_nibbles   4-bit weights times 8-bit inputs
+//   dot_bytes                     8-bit weights times inputs of 8 bits, or of 16 where HAS_WIDE_INPUTS
+#pragma once
+
+#include <stdint.h>
+
+#ifdef ISA_AVX512_VNNI
+enum { LANES = 16 };
+#else
+enum { LANES = 8 };
+#endif
+
+// Every product fills two vectors of outputs at a time, so that each input that is loaded is used twice.
+enum { TILE_VECTORS = 2, TILE = TILE_VECTORS * LANES };
+enum { VECTOR_BYTES = 4 * LANES, CACHE_LINE = 64 };
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("clang loop unroll(full)")
+// A vector that may lie at any address, and over memory of any type.
+#define VECTOR(bytes) __attribute__((vector_size(bytes), aligned(1), may_alias))
+
+typedef uint16_t Half;
+typedef float Floats VECTOR(VECTOR_BYTES);
+typedef int32_t Ints VECTOR(VECTOR_BYTES);
+typedef uint32_t Bits VECTOR(VECTOR_BYTES);
+
+#if defined(ISA_AVX512_VNNI)
+#include "isa_avx512.h"
+#elif defined(ISA_AVX2) || defined(ISA_AVX_VNNI)
+#include "isa_avx2.h"
+#else
+#include "isa_portable.h"
+#endif
+
+// Adding this rounds a small float to the nearest integer, which is then in the sum's low bits.
+static const float ROUNDING_BIAS = 0x1.8p23F;
+
+INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+
+INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
+
+INLINE int64_t divide_up(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
+
+INLINE int64_t round_up(int64_t value, int64_t multiple) { return divide_up(value, multiple) * multiple; }
+
+INLINE Floats splat(float value) { return value - (Floats){0}; }
+
+INLINE Floats load(const float *from) { return *(const Floats *)from; }
+
+INLINE void store(float *to, Floats values) { *(Floats *)to = values; }
+
+INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
+
+// Lanes of `chosen` where `mask` is true, and of `other` elsewhere.
+INLINE Floats blend(Ints mask, Floats chosen, Floats other) {
+    return (Floats)((mask & (Ints)chosen) | (~mask & (Ints)other));
+}
+
+INLINE float sum_lanes(Floats values) {
+    UNROLL for (int half = LANES / 2; half > 0; half /= 2) {
+        UNROLL for (int lane = 0; lane < half; lane++) { values[lane] += values[lane + half]; }
+    }
+    return values[0];
+}
+
+INLINE void copy_floats(float *restrict to, const float *restrict from, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        to[i] = from[i];
+    }
+}
+
+// e to the power of x, as 2^n * e^r with a small r. It is exactly 0 far below zero, and NaN stays NaN.
+INLINE Floats exponential(Floats x) {
+    const float limit = 87.0F;  // beyond it, 2^n is no normal float
+    const float log2_e = 1.44269504F;
+    const float ln2_high = 0.693359375F;  // short enough for n times it to be exact
+    const float ln2_low = -2.12194440e-4F;
+    const float taylor[] = {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 1.0F / 2, 1.0F, 1.0F};
+    const int mantissa_bits = 23;
+
+    x = blend(x > limit, splat(limit), x);
+    Floats biased = multiply_add(x, splat(log2_e), splat(ROUNDING_BIAS));
+    Floats n = biased - ROUNDING_BIAS;
+    Floats r = multiply_add(n, splat(-ln2_high), x);
+    r = multiply_add(n, splat(-ln2_low), r);
+    Floats series = splat(taylor[0]);
+    UNROLL for (unsigned term = 1; term < sizeof taylor / sizeof *taylor; term++) {
+        series = multiply_add(series, r, splat(taylor[term]));
+    }
+    Floats power_of_two = (Floats)(((Bits)biased << mantissa_bits) + (Bits)splat(1.0F));
+    return blend(x < -limit, splat(0.0F), series * power_of_two);
+}
