@@ -6,7 +6,7 @@
 #include "quantise.h"
 #include "tile.h"
 
-enum { PREFETCH_BYTES = 4096 };
+enum { PREFETCH_BYTES = 2048 };
 // The rows of one task. More of them would push each other out of the cache between two tiles.
 enum { MAX_TASK_ROWS = 96 };
 enum { NIBBLE_BITS = 4, HALF_BITS = 16 };

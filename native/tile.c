@@ -19,7 +19,7 @@ INLINE const void *input_of(const Cursor *at, int row) { return at->inputs + (ro
 
 INLINE void prefetch_lines(Cursor *at, int bytes) {
     UNROLL for (int line = 0; line < bytes / CACHE_LINE; line++) {
-        __builtin_prefetch(at->tile.ahead, 0, 3);
+        __builtin_prefetch(at->tile.ahead);
         at->tile.ahead += at->tile.pace;
     }
 }

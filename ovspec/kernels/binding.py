@@ -9,7 +9,7 @@ import numpy as np
 from ovspec.kernels import abi
 from ovspec.kernels.library import Library
 from ovspec.kernels.memory import CACHE_LINE, round_up
-from ovspec.kernels.packing import FLOAT_BITS, NARROW_BLOCK, WIDE_BLOCK, packed_size
+from ovspec.kernels.packing import FLOAT_BITS, largest_block, packed_size
 from ovspec.kernels.plan import Decoder, Layer, Linear, Matrix, Norm, Span, UnsupportedError
 
 _FLOAT_BYTES = 4
@@ -113,10 +113,10 @@ class Binding:
 
     def _matrix(self, matrix: Matrix, inputs: int, owner: Packed) -> abi.Matrix:
         library = owner.library
-        largest_block = WIDE_BLOCK if matrix.bits == 8 and library.has_wide_inputs else NARROW_BLOCK
         _check(matrix.bits in (4, 8, FLOAT_BITS) and matrix.inputs == inputs > 0 and matrix.outputs > 0)
         _check(matrix.group_size > 0 and inputs % matrix.group_size == 0)
-        _check(0 < matrix.block_size <= largest_block and matrix.block_size % abi.INPUT_STEP == 0)
+        _check(0 < matrix.block_size <= largest_block(matrix.bits, library))
+        _check(matrix.block_size % abi.INPUT_STEP == 0)
         padded_inputs = inputs // matrix.group_size * round_up(matrix.group_size, matrix.block_size)
         self.widest_input = max(self.widest_input, padded_inputs)
         return abi.Matrix(

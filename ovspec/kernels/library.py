@@ -22,7 +22,7 @@ ISAS = (*_FEATURE_BITS, PORTABLE)
 
 class NotBuiltError(UnsupportedError):
     def __init__(self) -> None:
-        super().__init__("the native library is missing or out of date")
+        super().__init__("the native library is not built")
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ FLOAT_BITS = 16
 # The inputs that share a scale, as 8-bit and as 16-bit integers. These are also the most whose sums cannot overflow.
 NARROW_BLOCK, WIDE_BLOCK = 32, 256
 _GROUP_TRAILER_BYTES = 4  # for one output
+_HUGE_PAGE = 2 * 2**20
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,10 @@ def packed_size(matrix: Matrix, tile: int) -> int:
     return outputs * (matrix.inputs // matrix.group_size) * group_bytes
 
 
+def largest_block(bits: int, library: Library) -> int:
+    return WIDE_BLOCK if bits == 8 and library.has_wide_inputs else NARROW_BLOCK
+
+
 def unpack_nibbles(values: np.ndarray) -> np.ndarray:
     return np.stack([values & 0x0F, values >> 4], -1).reshape(*values.shape[:-1], -1)
 
@@ -81,14 +86,24 @@ class Packer:
     def norm(self, weight: np.ndarray, epsilon: float) -> Norm:
         return Norm(self.array(weight.astype(np.float32)), len(weight), epsilon)
 
-    def linear(self, parts: Sequence[Weights]) -> Linear:
-        """Neighbours that are stored alike become one matrix, which the threads then share out in one go."""
-        return tuple(self._matrix(list(alike)) for _, alike in itertools.groupby(parts, _storage))
+    def linear(self, parts: Sequence[Weights], *, is_sensitive: bool = False) -> Linear:
+        """Neighbours that are stored alike become one matrix, which the threads then share out in one go.
+
+        A matrix that `is_sensitive` to the rounding of its inputs gets smaller blocks, for a fifth more arithmetic.
+        """
+        return tuple(self._matrix(list(alike), is_sensitive) for _, alike in itertools.groupby(parts, _storage))
 
     def write(self, file: BinaryIO) -> None:
+        """In whole huge pages, since Linux then keeps the file in such pages, which are quicker to read."""
+        unwritten, end = bytearray(), 0
         for span, make in self._pending:
-            file.write(bytes(span.offset - file.tell()))
-            file.write(np.ascontiguousarray(make()).data)
+            unwritten += bytes(span.offset - end)
+            unwritten += np.ascontiguousarray(make()).data
+            end = span.offset + span.size
+            whole = len(unwritten) // _HUGE_PAGE * _HUGE_PAGE
+            file.write(memoryview(unwritten)[:whole])
+            unwritten = unwritten[whole:]
+        file.write(unwritten)
 
     def _reserve(self, size: int, make: Callable[[], np.ndarray]) -> Span:
         span = Span(round_up(self.size, CACHE_LINE), size)
@@ -96,7 +111,7 @@ class Packer:
         self.size = span.offset + size
         return span
 
-    def _matrix(self, parts: list[Weights]) -> Matrix:
+    def _matrix(self, parts: list[Weights], is_sensitive: bool) -> Matrix:
         first, tile = parts[0], self._library.tile
         outputs = sum(part.outputs for part in parts)
         bias = input_scales = None
@@ -105,14 +120,16 @@ class Packer:
             bias = self.array(_join(biases, tile).astype(np.float32))
         if first.input_scales is not None:
             input_scales = self.array(first.input_scales.astype(np.float32))
-        block_size = self._block_size(first)
+        block_size = self._block_size(first, is_sensitive)
         matrix = Matrix(Span(0, 0), bias, input_scales, first.bits, first.inputs, outputs, first.group_size, block_size)
         tiles = self._reserve(packed_size(matrix, tile), lambda: _tiles(parts, tile, block_size))
         return replace(matrix, tiles=tiles)
 
-    def _block_size(self, weights: Weights) -> int:
+    def _block_size(self, weights: Weights, is_sensitive: bool) -> int:
         """The largest that needs no more padding than the smallest."""
-        largest = WIDE_BLOCK if weights.bits == 8 and self._library.has_wide_inputs else NARROW_BLOCK
+        largest = largest_block(weights.bits, self._library)
+        if is_sensitive and not self._library.has_wide_inputs:  # wide inputs have gained the accuracy elsewhere
+            largest = abi.INPUT_STEP
         padded = round_up(weights.group_size, abi.INPUT_STEP)
         return next(size for size in range(largest, 0, -abi.INPUT_STEP) if padded % size == 0)
 

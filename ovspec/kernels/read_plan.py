@@ -42,7 +42,8 @@ def read_decoder(model: ov.Model, packer: Packer, windows: Sequence[int | None],
         norm, qkv = _take_norm(layer.qkv)
         require(same(norm.source, layer.input), layer.input)
         packed_layers.append(_pack_layer(packer, layer, norm, qkv, window))
-    packed_norm, packed_lm_head = _pack_norm(packer, final_norm), _pack(packer, [lm_head])
+    packed_norm = _pack_norm(packer, final_norm)
+    packed_lm_head = _pack(packer, [lm_head], is_sensitive=True)
     table = _read_embedding(model, layers[0].input)
     embedding = packed_lm_head[0] if table.constant == lm_head.constant else _pack(packer, [table])[0]
     return Decoder(geometry, embedding, tuple(packed_layers), packed_norm, packed_lm_head)
@@ -175,8 +176,8 @@ def _read_geometry(model: ov.Model, layers: Sequence[_Layer], max_context: int) 
     return geometries.pop()
 
 
-def _pack(packer: Packer, projections: Sequence[Projection]) -> Linear:
-    return packer.linear([projection.weights for projection in projections])
+def _pack(packer: Packer, projections: Sequence[Projection], *, is_sensitive: bool = False) -> Linear:
+    return packer.linear([projection.weights for projection in projections], is_sensitive=is_sensitive)
 
 
 def _pack_norm(packer: Packer, norm: RmsNorm) -> Norm:
@@ -188,7 +189,7 @@ def _pack_layer(packer: Packer, layer: _Layer, norm: RmsNorm, qkv: Sequence[Proj
     query_norm, key_norm = layer.attention.queries.norm, layer.attention.keys.norm
     return Layer(
         attention_norm=_pack_norm(packer, norm),
-        qkv=_pack(packer, qkv),
+        qkv=_pack(packer, qkv, is_sensitive=True),
         query_norm=_pack_norm(packer, query_norm) if query_norm else None,
         key_norm=_pack_norm(packer, key_norm) if key_norm else None,
         output=_pack(packer, [layer.output]),

@@ -3,7 +3,9 @@
 import contextlib
 import hashlib
 import io
+import mmap
 import os
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -116,7 +118,12 @@ class Entry:
             return Packed(plan, np.frombuffer(memory.getbuffer(), np.uint8), self._library)
 
     def _map(self, plan: Decoder) -> Packed:
-        return Packed(plan, np.asarray(np.memmap(self._weights, np.uint8, "r")), self._library)
+        with self._weights.open("rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if sys.platform == "linux":  # for when the file is next read from the disk
+            with contextlib.suppress(OSError):
+                mapped.madvise(mmap.MADV_HUGEPAGE)
+        return Packed(plan, np.frombuffer(mapped, np.uint8), self._library)
 
     def _write_record(self, record: _Record) -> None:
         with contextlib.suppress(OSError), replacing(self._record) as scratch:

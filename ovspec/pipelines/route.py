@@ -114,7 +114,7 @@ def _fall_back(error: UnsupportedError, options: RunOptions) -> str:
         raise DeviceError(f"ovspec's kernels cannot run this, since {error}. Leave --kernels on auto.") from None
     if isinstance(error, NotBuiltError):
         _warn_once(
-            f"Running on OpenVINO, which is slower, since {error}. `pip install -v .` shows why it is not built."
+            f"Running on OpenVINO, which is slower, since {error}. `pip install -v .` shows why."
         )
     elif isinstance(error, MismatchError):
         _warn_once(f"Running on OpenVINO, which is slower, since {error}. Please report this.")
