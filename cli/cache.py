@@ -14,7 +14,7 @@ app = Typer(help="List or remove converted models.", no_args_is_help=True)
 
 @app.command("list")
 def list_entries() -> None:
-    """List the converted models. `compiled` is compiled blobs and device timings."""
+    """List the converted models. `compiled` is compiled blobs, packed weights and device timings."""
     from ovspec.bundle import read_draft_check
 
     entries = cache.entries()

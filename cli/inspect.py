@@ -37,12 +37,14 @@ def _machine() -> dict[str, Any]:
     import openvino as ov
 
     from ovspec.devices import available_devices
+    from ovspec.pipelines.route import describe_default_route
 
     return {
         "ovspec": __version__,
         "openvino": ov.get_version(),
         "cache": str(cache.root()),
         "devices": available_devices(),
+        "cpu_route": describe_default_route(None),
         "catalog": [asdict(pair) for pair in catalog.pairs()],
     }
 
@@ -51,6 +53,7 @@ def _model(model: str) -> dict[str, Any]:
     from ovspec.bundle import Bundle
     from ovspec.conversion.resolve import locate, weight_format
     from ovspec.pipelines.options import RunOptions
+    from ovspec.pipelines.route import describe_default_route
 
     found = locate(model, RunOptions())
     if not isinstance(found, Path):
@@ -62,6 +65,7 @@ def _model(model: str) -> dict[str, Any]:
         "target": {"type": config.raw["model_type"], **sizes, "max_context": config.max_context},
         "target_bytes": folder_size(bundle.target),
         "draft_bytes": folder_size(bundle.draft) if bundle.draft else 0,
+        "cpu_route": describe_default_route(bundle),
     }
 
 

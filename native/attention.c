@@ -28,9 +28,10 @@ static int64_t slot_at(const Stage *stage, const Row *row, int64_t position) {
     return position < row->trunk ? position : stage->batch->indices[row->branch + position - row->trunk];
 }
 
-static void score_keys(const Queries *queries, int64_t end) {
+// For the slots up to `row`'s, which is the last of the queries'.
+static void score_keys(const Queries *queries, const Row *row) {
     const Stage *stage = queries->stage;
-    const Row *row = queries->rows[0];
+    int64_t end = row->slot + 1;
     int64_t size = stage->model->head_size;
     for (int64_t block = queries->base; block < end; block += BLOCK_SIZE) {
         const Half *keys = keys_of(stage, row, queries->kv_head, block);
@@ -91,8 +92,8 @@ static void add_values(const Queries *queries, int64_t query, int64_t count, int
         Buffer weights = {row_of(queries->scores, query) + (position - queries->base), queries->scores.stride};
         for (int64_t column = 0; column < stage->model->head_size; column += TILE) {
             Panel panel = {values + (column * BLOCK_SIZE) + (place * TILE), run, next + (column * BLOCK_SIZE)};
-            Buffer outputs = {row_of(queries->vectors, query) + column, queries->vectors.stride};
-            multiply_panel(outputs, weights, count, &panel, true);
+            Buffer sums = {row_of(queries->vectors, query) + column, queries->vectors.stride};
+            multiply_panel(sums, weights, count, &panel, true);
         }
         position += run;
     }
@@ -138,14 +139,14 @@ static void attend_task(const void *context, int64_t task, int thread) {
     int64_t group = model->heads / model->kv_heads;
     int64_t size = model->head_size;
 
-    Queries queries;
-    queries.stage = stage;
-    queries.kv_head = task / attention->tiles;
-    queries.count = bounds[1] - bounds[0];
-    queries.base = INT32_MAX;
-    queries.vectors = (Buffer){row_of(space->scratch, thread), padded_head_size(model)};
+    Queries queries = {
+        .stage = stage,
+        .kv_head = task / attention->tiles,
+        .count = bounds[1] - bounds[0],
+        .base = INT32_MAX,
+        .vectors = {row_of(space->scratch, thread), padded_head_size(model)},
+    };
     float *outputs[QUERY_TILE];
-    int64_t end = 0;
     for (int64_t query = 0; query < queries.count; query++) {
         int64_t index = (bounds[0] + query) / group;
         int64_t column = ((queries.kv_head * group) + ((bounds[0] + query) % group)) * size;
@@ -153,13 +154,14 @@ static void attend_task(const void *context, int64_t task, int thread) {
         queries.rows[query] = row;
         queries.starts[query] = max(row->position + 1 - model->layers[stage->layer].window, 0);
         queries.base = min(queries.base, queries.starts[query] / BLOCK_SIZE * BLOCK_SIZE);
-        end = max(end, row->slot + 1);
         scale_floats(row_of(queries.vectors, query), row_of(space->qkv, index) + column, size, model->attention_scale);
         outputs[query] = row_of(space->attended, index) + column;
     }
-    queries.scores = (Buffer){row_of(queries.vectors, QUERY_TILE), round_up(end - queries.base, TILE) + LANES};
+    const Row *last = &stage->batch->rows[(bounds[1] - 1) / group];
+    int64_t score_stride = round_up(last->slot + 1 - queries.base, TILE) + LANES;
+    queries.scores = (Buffer){row_of(queries.vectors, QUERY_TILE), score_stride};
 
-    score_keys(&queries, end);
+    score_keys(&queries, last);
     float totals[QUERY_TILE];
     for (int64_t query = 0; query < queries.count; query++) {
         totals[query] = weigh_positions(&queries, query);

@@ -29,7 +29,7 @@ INLINE Ints finish_nibbles(Ints sums) { return sums; }
 
 // AVX2's product of bytes saturates at 16 bits, which 8-bit weights would reach. Its product of words does not.
 enum { HAS_WIDE_INPUTS = 1 };
-enum { BYTE_ROWS = 5, NIBBLE_ROWS = 4 };
+enum { BYTE_ROWS = 6, NIBBLE_ROWS = 5 };
 
 // Left alone, the compiler regroups a run of integer sums into a tree, which does not fit in the registers.
 INLINE Ints in_order(__m256i sums) {

@@ -11,8 +11,6 @@ enum { PREFETCH_BYTES = 2048 };
 enum { MAX_TASK_ROWS = 96 };
 enum { NIBBLE_BITS = 4, HALF_BITS = 16 };
 
-_Static_assert((int)QUERY_TILE <= (int)MAX_TILE_ROWS, "FP16 weights use the same sums");
-
 typedef struct {
     const Workspace *space;
     const Matrix *matrix;
@@ -44,6 +42,15 @@ static void quantise_task(const void *context, int64_t row, int thread) {
     const Workspace *space = product->space;
     uint8_t *to = (uint8_t *)row_of(space->quantised, row);
     quantise_row(to, row_of(product->inputs, row), product->matrix, row_of(space->scratch, thread));
+}
+
+// Another core may have read them last. Taking them back now overlaps with the arithmetic.
+static void prefetch_outputs(const Product *product, int64_t first_row, int64_t rows, int64_t column) {
+    for (int64_t row = first_row; row < first_row + rows; row++) {
+        UNROLL for (unsigned i = 0; i < TILE; i += CACHE_LINE / sizeof(float)) {
+            __builtin_prefetch(row_of(product->outputs, row) + column + i, 1);
+        }
+    }
 }
 
 static void write_sums(const Product *product, float sums[][TILE], int64_t first_row, int64_t rows, int64_t column) {
@@ -85,6 +92,7 @@ static void multiply_task(const void *context, int64_t task, int thread) {
             tile.ahead = weights + product->tile_bytes + (product->tile_bytes * round / rounds);
             tile.pace = divide_up(CACHE_LINE, rounds);
         }
+        prefetch_outputs(product, row, rows, index * TILE);
         if (matrix->bits == HALF_BITS) {
             Panel panel = {(const Half *)weights, matrix->inputs, (const Half *)(weights + PREFETCH_BYTES)};
             multiply_panel((Buffer){sums[0], TILE}, from_row(product->inputs, row), rows, &panel, false);

@@ -8,8 +8,8 @@
 #include "os.h"
 
 // In ticks of the time-stamp counter, of which a microsecond has some thousands.
-enum { SPIN_TICKS = 50000 };      // a wait within a pass. Beyond it, other programs are offered the core
-enum { AWAKE_TICKS = 1500000 };   // Python's work between two passes. Beyond it, the thread sleeps
+enum { SPIN_TICKS = 50000 };     // a wait within a pass. Beyond it, other programs are offered the core
+enum { AWAKE_TICKS = 1500000 };  // Python's work between two passes. Beyond it, the thread sleeps
 enum { LEAST_SHARED_FLOATS = 3000 };
 
 // Rounds to nearest, and takes subnormal numbers as zero, since they are very slow.

@@ -52,15 +52,26 @@ INLINE void add_word(Dots dots, Cursor *at, const int rows, const int bits) {
     at->tile.weights += TILE_LINE_BYTES;
 }
 
+INLINE void add_step(Dots dots, Cursor *at, const int rows, const int bits) {
+    const int words = INPUT_STEP * bits / BYTE_BITS / (int)sizeof(int32_t);
+    UNROLL for (int word = 0; word < words; word++) { add_word(dots, at, rows, bits); }
+}
+
 // Integer sums over one block, which join the group's at the block's scale.
 INLINE void add_block(Floats group[][TILE_VECTORS], Cursor *at, int64_t size, const int rows, const int bits) {
-    const int words_in_step = INPUT_STEP * bits / BYTE_BITS / (int)sizeof(int32_t);
     Dots dots;
     UNROLL for (int row = 0; row < rows; row++) {
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) { dots[row][v] = (Ints){0}; }
     }
-    for (int64_t done = 0; done < size; done += INPUT_STEP) {
-        UNROLL for (int word = 0; word < words_in_step; word++) { add_word(dots, at, rows, bits); }
+    if (bits == BYTE_BITS && HAS_WIDE_INPUTS) {
+        for (int64_t done = 0; done < size; done += INPUT_STEP) {
+            add_step(dots, at, rows, bits);
+        }
+    } else {  // a block of bytes has one step or two, and a loop that short costs a tenth of the time
+        add_step(dots, at, rows, bits);
+        if (size > INPUT_STEP) {
+            add_step(dots, at, rows, bits);
+        }
     }
     UNROLL for (int row = 0; row < rows; row++) {
         Floats scale = splat(*(const float *)input_of(at, row));

@@ -3,7 +3,7 @@
 
 #include "activations.h"
 
-enum { MAX_TILE_ROWS = 6 };
+enum { MAX_TILE_ROWS = QUERY_TILE };  // no instruction set has registers for more
 // After each group's weights come TILE scales and TILE zero points, in FP16.
 enum { GROUP_TRAILER_BYTES = 2 * TILE * sizeof(Half) };
 

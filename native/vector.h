@@ -28,7 +28,7 @@ typedef float Floats VECTOR(VECTOR_BYTES);
 typedef int32_t Ints VECTOR(VECTOR_BYTES);
 typedef uint32_t Bits VECTOR(VECTOR_BYTES);
 
-#if defined(ISA_AVX512_VNNI)
+#ifdef ISA_AVX512_VNNI
 #include "isa_avx512.h"
 #elif defined(ISA_AVX2) || defined(ISA_AVX_VNNI)
 #include "isa_avx2.h"

@@ -1,27 +1,39 @@
-"""Race ovspec against openvino-genai, and print the tables of docs/performance.md.
+"""Race ovspec against openvino-genai and llama.cpp, and print the tables of docs/performance.md.
 
-    python workflows/compare_peers.py --prompts PROMPTS.jsonl
+    python workflows/compare_peers.py --prompts PROMPTS.jsonl [--gguf MODEL.gguf]
 
-It needs the `genai` extra. Arguments that it does not know go to `ovspec bench`.
+It needs the `genai` extra, and for --gguf, llama-cpp-python. Every ratio is from runs that took turns.
 """
 
 import argparse
-import json
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import psutil
+from llama_cpp_peer import LlamaCpp
 
+from ovspec.bench.contestants import Contestant
 from ovspec.bench.genai import write_peer_head
+from ovspec.bench.line_up import line_up
+from ovspec.bench.race import BenchPrompt, Workload, cases, race
+from ovspec.bench.summary import summarise
 from ovspec.bundle import Bundle
 from ovspec.conversion.resolve import open_model
-from ovspec.files import read_json
 from ovspec.pipelines.options import RunOptions
+from ovspec.pipelines.prompts import encode_prompt
+from ovspec.prompt_file import built_in_prompts, read_prompts
+from ovspec.sampling.options import DecodingOptions
+
+PARTS = ("decoding", "first-token", "batch", "start-up")
+_AUTO = "auto"
+_NEW_TOKENS = 128
+_BATCH = 16
+_PROMPT_LENGTHS = (30, 300, 2000)
 
 # Each side as its own users would write it: a first token, then a whole answer to a longer prompt.
 _OURS = """
@@ -65,24 +77,59 @@ def _peak_bytes(process: psutil.Process) -> int:
         return 0
 
 
-def print_speeds(summaries: list[dict[str, Any]]) -> None:
-    print("| Setting | At once | Tokens/s | Against ovspec plain (95%) | Tokens per pass | First token, ms |")
-    print("|---|---|---|---|---|---|")
-    for s in summaries:
-        name = s["setting"] if s["tokens_per_pass"] is None else f"ovspec {s['setting']}"
-        gain = "{:.2f}x ({:.2f}-{:.2f})".format(s["speed_up"], *s["speed_up_interval"])
-        per_pass = f"{s['tokens_per_pass']:.2f}" if s["tokens_per_pass"] else ""
-        first = f"{s['first_token_ms']['mean']:.0f}" if s["first_token_ms"] else ""
-        print(f"| {name} | {s['concurrency']} | {s['tokens_per_s']:.1f} | {gain} | {per_pass} | {first} |")
+def print_speeds(contestants: Sequence[Contestant], workload: Workload, bundle: Bundle, iterations: int) -> None:
+    runs = [run for case in race(contestants, workload, iterations, 0, bundle.tokenizer) for run in case]
+    print("| Setting | Tokens/s | ovspec against it (95%) | Tokens per pass | Texts as ovspec's |")
+    print("|---|---|---|---|---|")
+    summaries = summarise(runs, baseline=_AUTO)
+    for summary in summaries:
+        name = summary.setting if summary.is_peer else f"ovspec {summary.setting}"
+        low, high = summary.speed_up_interval
+        ratio = f"{1 / summary.speed_up:.2f}x ({1 / high:.2f}-{1 / low:.2f})"
+        per_pass = f"{summary.tokens_per_pass:.2f}" if summary.tokens_per_pass else ""
+        same = f"{summary.identical_runs} of {summary.runs}"
+        print(f"| {name} | {summary.tokens_per_s:.1f} | {ratio} | {per_pass} | {same} |")
+    ours = next(summary for summary in summarise(runs) if summary.setting == _AUTO)
+    print("\nAgainst plain:", ", ".join(f"{name} {gain:.2f}x" for name, gain in ours.speed_up_by_category.items()))
+    print("A step:", ", ".join(f"{name} {share:.0%}" for name, share in ours.time_split.items()), end="\n\n")
 
 
-def print_start_up(bundle: Bundle, device: str, scratch: Path) -> None:
-    head = write_peer_head(bundle, scratch / "head", right_taps=False) if bundle.draft_kind == "eagle3" else ""
-    rounds = [[start_up(side, bundle.target.parent, head, device) for side in (_OURS, _THEIRS)] for _ in range(6)][1:]
-    print("\n| | Warm start to first token, s | Peak memory, MiB |\n|---|---|---|")
-    for index, name in enumerate(("ovspec", "genai")):
-        seconds, memory = (statistics.median(both[index][figure] for both in rounds) for figure in (0, 1))
+def print_first_tokens(contestants: Sequence[Contestant], prompts: Sequence[BenchPrompt], rounds: int) -> None:
+    text = [token for prompt in prompts for token in prompt.tokens] * max(_PROMPT_LENGTHS)
+    times: dict[tuple[str, int], list[float]] = {}
+    for length in _PROMPT_LENGTHS:
+        for contestant in [*contestants] * rounds:
+            timing = contestant.run([text[:length]], 1, True)
+            times.setdefault((contestant.label, length), []).append(timing.arrivals[0][0])
+    print(f"| First token, ms | {' | '.join(map(str, _PROMPT_LENGTHS))} |\n|---|---|---|---|")
+    for contestant in contestants:
+        medians = (1000 * statistics.median(times[contestant.label, length]) for length in _PROMPT_LENGTHS)
+        print(f"| {contestant.label} | {' | '.join(f'{median:.0f}' for median in medians)} |")
+    print()
+
+
+def print_start_up(bundle: Bundle, device: str, rounds: int) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        draft = bundle.draft or ""
+        if bundle.draft_kind == "eagle3":
+            draft = write_peer_head(bundle, Path(scratch), right_taps=False)
+        sides = {"ovspec": (_OURS, ""), "genai, plain": (_THEIRS, ""), "genai, with the draft": (_THEIRS, draft)}
+        runs = [
+            [start_up(program, bundle.target.parent, folder, device) for program, folder in sides.values()]
+            for _ in range(1 + rounds)
+        ][1:]
+    print("| | Warm start to first token, s | Peak memory, MiB |\n|---|---|---|")
+    for index, name in enumerate(sides):
+        seconds, memory = (statistics.median(run[index][figure] for run in runs) for figure in (0, 1))
         print(f"| {name} | {seconds:.2f} | {memory:.0f} |")
+
+
+def encode_prompts(bundle: Bundle, file: str | None, every: int) -> list[BenchPrompt]:
+    prompts = []
+    for index, entry in enumerate((read_prompts(file) if file else built_in_prompts())[::every]):
+        tokens = encode_prompt(entry.prompt, DecodingOptions(), bundle.tokenizer, bundle.config.vocab_size)
+        prompts.append(BenchPrompt(index, tokens, entry.category, 0.0))
+    return prompts
 
 
 def main() -> None:
@@ -90,20 +137,29 @@ def main() -> None:
     parser.add_argument("-m", "--model", help="a bundle or a model to convert; default: the starter pair")
     parser.add_argument("-d", "--device", default="CPU")
     parser.add_argument("--prompts", help="default: the built-in set")
-    parser.add_argument("--start-up-only", action="store_true")
-    args, others = parser.parse_known_args()
-    bundle = open_model(args.model, RunOptions.parse({"device": args.device}))
-    with tempfile.TemporaryDirectory() as scratch:
-        if not args.start_up_only:
-            report = Path(scratch, "report.json")
-            bench = ["-m", str(bundle.target.parent), "-d", args.device, "-ic", "128", "-rj", str(report)]
-            bench += ["--apply_chat_template", "--stop-at-eos", "--against", "genai", *others]
-            bench += ["-pf", args.prompts] if args.prompts else []
-            subprocess.run([sys.executable, "-m", "ovspec", "bench", *bench], stdout=sys.stderr, check=True)
-            found = read_json(report)
-            print(f"{json.dumps(found['metadata'])}\n{found['ovspec']['hardware']}\n")
-            print_speeds(found["ovspec"]["summaries"])
-        print_start_up(bundle, args.device, Path(scratch))
+    parser.add_argument("--every", type=int, default=1, help="take every Nth prompt")
+    parser.add_argument("--gguf", help="the same model, for llama.cpp")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--rounds", type=int, default=5, help="for first tokens and start-up")
+    args = parser.parse_args()
+    options = RunOptions.parse({"device": args.device})
+    bundle = open_model(args.model, options)
+    prompts = encode_prompts(bundle, args.prompts, args.every)
+    if set(args.parts) - {"start-up"}:
+        workload = Workload(cases(prompts, 1, [1]), _NEW_TOKENS, ignore_eos=False, chat_template=True)
+        contestants, setup = line_up(bundle, options, [_AUTO], workload, against_genai=True)
+        print(f"{setup.model}, {setup.precision}, on {setup.hardware}\n")
+        llama_cpp = [LlamaCpp(args.gguf, bundle.tokenizer.eos_ids, flash) for flash in (False, True) if args.gguf]
+        if "decoding" in args.parts:
+            print_speeds([*contestants, *llama_cpp], workload, bundle, iterations=0)
+        if "first-token" in args.parts:  # drafts cannot bring it sooner
+            plain_peers = [peer for peer in contestants if peer.label.startswith("genai plain")]
+            print_first_tokens([contestants[1], *plain_peers, *llama_cpp], prompts, args.rounds)
+        if "batch" in args.parts:  # without the peer's SDPA back end, which pads a batch and is not continuous
+            batches = Workload(cases(prompts, 1, [_BATCH]), _NEW_TOKENS, ignore_eos=False, chat_template=True)
+            print_speeds([entry for entry in contestants if "SDPA" not in entry.label], batches, bundle, iterations=0)
+    if "start-up" in args.parts:
+        print_start_up(bundle, args.device, args.rounds)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ class Timing:
     seconds: float
     stats: list[Stats] = field(default_factory=list)
     split: TimeSplit | None = None
-    first_infer: float | None = None  # seconds inside OpenVINO, up to the first token
+    first_infer: float | None = None  # seconds inside OpenVINO or the kernels, up to the first token
     later_infer: float | None = None
 
 

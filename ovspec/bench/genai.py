@@ -93,12 +93,14 @@ class Peer:
         return Timing([list(row) for row in tokens], [arrivals] if clock else [], time.perf_counter() - started)
 
 
-def peers(bundle: Bundle, device: str, speed: Callable[[Peer], float]) -> list[Peer]:
+def peers(bundle: Bundle, device: str, speed: Callable[[Peer], float], threads: int | None = None) -> list[Peer]:
     """Each of the peer's modes at its defaults, and at the best of several settings as `speed` finds them."""
     eos = bundle.tokenizer.eos_ids
     found: list[Peer] = []
 
     def entries(mode: str, note: str, choices: Sequence[Mapping[str, int]], **properties: Any) -> Iterator[Peer]:
+        if threads:
+            properties["INFERENCE_NUM_THREADS"] = threads
         try:
             pipeline = open_pipeline(bundle.target, device, **properties)
         except RuntimeError as error:

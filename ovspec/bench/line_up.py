@@ -23,8 +23,11 @@ from ovspec.files import read_json
 from ovspec.pipelines.engine import EngineCore
 from ovspec.pipelines.loading import load
 from ovspec.pipelines.options import RunOptions
+from ovspec.runners.graphs import is_small
 
-_TUNING_CASES, _TUNING_TOKENS = 6, 64
+_TUNING_TOKENS = 64
+_TUNING_CASES = 6
+_LARGE_MODEL_TUNING_CASES = 2  # six would take most of an hour
 
 
 def open_pair(model: str | None, draft: str | None, options: RunOptions) -> Bundle:
@@ -57,8 +60,10 @@ def line_up(
     plain = replace(plain, draft_device=None, emulate_npu=options.emulate_npu and options.device.startswith("NPU"))
     contestants: list[Contestant] = [Ours(PLAIN, EngineCore(bundle, load(bundle, plain, one_user=one_user))), *ours]
     if against_genai:
-        contestants += genai.peers(bundle, options.device, lambda peer: _speed(peer, workload))
+        cases = _TUNING_CASES if is_small(bundle.target) else _LARGE_MODEL_TUNING_CASES
+        contestants += genai.peers(bundle, options.device, lambda peer: _speed(peer, workload, cases), options.threads)
     name = "CPU" if options.emulate_npu else options.device
+    hardware = f"{core().get_property(name, 'FULL_DEVICE_NAME').strip()}, {psutil.cpu_count()} CPU threads"
     setup = Setup(
         model=str(bundle.manifest.get("source") or bundle.target.resolve().name),
         framework=f"ovspec({__version__}) ov({ov.get_version()})",
@@ -69,7 +74,7 @@ def line_up(
         load_seconds=load_seconds,
         load_memory=load_memory,
         peak_rss_mib=max(load_memory.rss, run_memory.rss),
-        hardware=f"{core().get_property(name, 'FULL_DEVICE_NAME').strip()}, {psutil.cpu_count()} CPU threads",
+        hardware="; ".join([hardware, *engine.description.split("; ")[1:]]),  # with the CPU's route
         chat_template=workload.chat_template,
     )
     return contestants, setup
@@ -88,10 +93,10 @@ def _policy(options: RunOptions, length: int | str) -> FixedLength | None:
     return None if lengths is None else FixedLength(lengths)
 
 
-def _speed(peer: Contestant, workload: Workload) -> float:
+def _speed(peer: Contestant, workload: Workload, cases: int) -> float:
     alone = [group for group in workload.groups if len(group) == len(workload.groups[0])]
     tokens = seconds = 0.0
-    for group in alone[:: -(-len(alone) // _TUNING_CASES)]:
+    for group in alone[:: -(-len(alone) // cases)]:
         timing = peer.run([p.tokens for p in group], min(workload.new_tokens, _TUNING_TOKENS), workload.ignore_eos)
         tokens += sum(map(len, timing.tokens))
         seconds += timing.seconds - (timing.arrivals[0][0] if timing.arrivals and timing.arrivals[0] else 0)

@@ -49,8 +49,8 @@ def measured(runs: Sequence[Run]) -> list[Run]:
     return [run for run in runs if run.iteration > 0] or list(runs)
 
 
-def summarise(runs: Sequence[Run]) -> list[Summary]:
-    plain = {(run.iteration, run.case): run for run in runs if run.label == PLAIN}
+def summarise(runs: Sequence[Run], baseline: str = PLAIN) -> list[Summary]:
+    plain = {(run.iteration, run.case): run for run in runs if run.label == baseline}
     pairs = defaultdict(list)
     for run in measured(runs):
         pairs[len(run.prompts), run.label].append((run, plain[run.iteration, run.case]))

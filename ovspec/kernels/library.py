@@ -61,12 +61,16 @@ def runnable_isas() -> list[str]:
     return [*(isa for isa, bit in _FEATURE_BITS.items() if features & bit), PORTABLE]
 
 
-def choose_library() -> Library:
-    """The fastest for this CPU, or the one that `OVSPEC_ISA` names."""
+def forced_isa() -> str:
+    """What `OVSPEC_ISA` names, if anything."""
     forced = os.environ.get("OVSPEC_ISA", "").strip().lower()
     if forced and forced not in ISAS:
         raise DeviceError(f"OVSPEC_ISA must be one of {', '.join(ISAS)}, not {forced!r}.")
-    runnable = runnable_isas()
+    return forced
+
+
+def choose_library() -> Library:
+    forced, runnable = forced_isa(), runnable_isas()
     if forced and forced not in runnable:
         raise DeviceError(f"This CPU cannot run {forced}. Unset OVSPEC_ISA, or use one of {', '.join(runnable)}.")
     if not forced and runnable == [PORTABLE]:

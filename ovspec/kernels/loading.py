@@ -33,7 +33,18 @@ def load_decoder(folder: Path, library: Library) -> Packed:
             slide_by_position(model, config.windows)
         return _pack_and_check(plan, packer, save, model, None)
 
-    return Entry(library, graph_key(folder), config.windows, config.max_context).load(build, Binding)
+    return _decoder_entry(folder, config, library).load(build, Binding)
+
+
+def check_decoder(folder: Path, library: Library) -> None:
+    """Raises as `load_decoder` would, as far as that can be known without packing."""
+    config = ModelConfig(folder)
+    if not _decoder_entry(folder, config, library).open(Binding):
+        read_decoder(graph.read_graph(folder), Packer(library), config.windows, config.max_context)
+
+
+def _decoder_entry(folder: Path, config: ModelConfig, library: Library) -> Entry:
+    return Entry(library, graph_key(folder), config.windows, config.max_context)
 
 
 def load_head(bundle: Bundle, library: Library, target: Packed | None) -> Packed:

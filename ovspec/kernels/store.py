@@ -67,16 +67,16 @@ class Entry:
 
     def load(self, build: Callable[[Save], Packed], validate: Callable[[Packed], object]) -> Packed:
         """What is stored, or else what `build` makes. `build` and `validate` raise `UnsupportedError`."""
-        if packed := self._open(validate):
+        if packed := self.open(validate):
             return packed
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):  # a cache that cannot be written needs no lock
                 self._record.parent.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(FileLock(self._record.parent / ".packing.lock"))
                 _remove_unused(self._record.parent)
-            return self._open(validate) or self._build(build)
+            return self.open(validate) or self._build(build)
 
-    def _open(self, validate: Callable[[Packed], object]) -> Packed | None:
+    def open(self, validate: Callable[[Packed], object]) -> Packed | None:
         """None if it is missing or damaged."""
         try:
             record = _RECORD.validate_json(self._record.read_bytes())

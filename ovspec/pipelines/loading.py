@@ -13,6 +13,7 @@ from ovspec.drafters.policy import FixedLength, Policy
 from ovspec.drafters.speculator import Speculator
 from ovspec.errors import InputError, ModelError
 from ovspec.files import digest, read_json, write_json
+from ovspec.kernels.library import forced_isa
 from ovspec.kernels.model import KernelModel
 from ovspec.pipelines.options import RunOptions
 from ovspec.pipelines.route import choose_route
@@ -54,6 +55,7 @@ def checked_devices(options: RunOptions) -> tuple[Device, Device]:
     draft = replace(device(options.draft_device or options.device), overrides=options.draft_ov_config)
     target.check()
     draft.check()
+    forced_isa()
     return target, draft
 
 
@@ -84,7 +86,8 @@ def load(
             return NpuRunner(call, max_context, sizes)
         return PagedRunner(call, placement.device, limits) if placement.is_paged else StatefulRunner(call, max_context)
 
-    runner, model = make_runner(plan.target, is_draft=False), None
+    runner = make_runner(plan.target, is_draft=False)
+    model: ModelDrafter | None = None
     if plan.draft:
         draft_runner, vocab_size = make_runner(plan.draft, is_draft=True), bundle.config.vocab_size
         if bundle.draft_kind == "eagle3":

@@ -10,7 +10,7 @@ from ovspec.errors import DeviceError
 from ovspec.kernels.binding import Packed
 from ovspec.kernels.checks import MismatchError, check_instruction_set
 from ovspec.kernels.library import Library, NotBuiltError, choose_library
-from ovspec.kernels.loading import load_decoder, load_head
+from ovspec.kernels.loading import check_decoder, load_decoder, load_head
 from ovspec.kernels.model import KernelModel
 from ovspec.kernels.plan import UnsupportedError
 from ovspec.kernels.threads import ThreadPool, default_thread_count
@@ -56,11 +56,11 @@ class Route:
         check_taps(raw_taps or taps, bundle.config.layers)
         if raw_taps:
             taps = (*raw_taps, bundle.config.layers + 1)  # and what the LM head reads
-        target = self.target and KernelModel(self.target, pool, taps=taps)
-        head = self.head and KernelModel(self.head, pool, embedding_of=self.target)
+        target = KernelModel(self.target, pool, taps=taps) if self.target else None
+        head = KernelModel(self.head, pool, embedding_of=self.target) if self.head else None
         if target and head:
             check_feature_width(head.feature_width, target.feature_width)
-        draft = self.draft and (head or KernelModel(self.draft, pool))
+        draft = (head or KernelModel(self.draft, pool)) if self.draft else None
         return KernelModels(target, draft, head, pool.count)
 
 
@@ -73,11 +73,10 @@ def choose_route(bundle: Bundle, options: RunOptions, *, uses_draft: bool) -> Ro
     subject = "the draft on " if is_draft_alone else ""
     try:
         _obey_flags(options, is_draft=is_draft_alone)
-        library = choose_library()
-        check_instruction_set(library)
+        library = _checked_library()
         target = None if is_draft_alone else load_decoder(bundle.target, library)
         head = _load_head(bundle, library, target) if uses_draft and bundle.draft_kind == "eagle3" else None
-        route = Route(f"{subject}ovspec kernels ({library.isa})", target, None, head)
+        route = Route(subject + _on_kernels(library), target, None, head)
         if is_draft_alone:
             return _with_draft(route, bundle, library)
     except UnsupportedError as error:
@@ -92,6 +91,27 @@ def choose_route(bundle: Bundle, options: RunOptions, *, uses_draft: bool) -> Ro
     return route
 
 
+def describe_default_route(bundle: Bundle | None) -> str:
+    """For this CPU, and for a bundle's target on it. This packs nothing."""
+    try:
+        library = _checked_library()
+        if bundle:
+            check_decoder(bundle.target, library)
+    except UnsupportedError as error:
+        return _fall_back(error, RunOptions())
+    return _on_kernels(library)
+
+
+def _checked_library() -> Library:
+    library = choose_library()
+    check_instruction_set(library)
+    return library
+
+
+def _on_kernels(library: Library) -> str:
+    return f"ovspec kernels ({library.isa})"
+
+
 def _obey_flags(options: RunOptions, *, is_draft: bool) -> None:
     if flag := options.openvino_flag(is_draft=is_draft):
         raise UnsupportedError(f"{flag} asks for it")
@@ -101,7 +121,7 @@ def _load_head(bundle: Bundle, library: Library, target: Packed | None) -> Packe
     try:
         return load_head(bundle, library, target)
     except UnsupportedError as error:
-        raise type(error)(f"of the head: {error}") from None
+        raise type(error)(f"{error} (this is about the head)") from None
 
 
 def _with_draft(route: Route, bundle: Bundle, library: Library) -> Route:
@@ -113,9 +133,7 @@ def _fall_back(error: UnsupportedError, options: RunOptions) -> str:
     if options.kernels == "ovspec":
         raise DeviceError(f"ovspec's kernels cannot run this, since {error}. Leave --kernels on auto.") from None
     if isinstance(error, NotBuiltError):
-        _warn_once(
-            f"Running on OpenVINO, which is slower, since {error}. `pip install -v .` shows why."
-        )
+        _warn_once(f"Running on OpenVINO, which is slower, since {error}. `pip install -v .` shows why.")
     elif isinstance(error, MismatchError):
         _warn_once(f"Running on OpenVINO, which is slower, since {error}. Please report this.")
     return f"OpenVINO, since {error}"

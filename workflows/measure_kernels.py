@@ -1,0 +1,136 @@
+"""Measure the CPU kernels against the memory's speed and against OpenVINO, for docs/performance.md.
+
+    python workflows/measure_kernels.py [-m MODEL]
+
+It prints what a pass costs by its rows, how far the logits are from `--exact`, and the speed beside a busy core.
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+import psutil
+
+import ovspec
+from ovspec.kernels.library import choose_library
+from ovspec.kernels.loading import load_decoder
+from ovspec.kernels.threads import default_thread_count
+from ovspec.prompt_file import built_in_prompts
+from ovspec.runners.base import Feed, Runner, Slot
+
+PARTS = ("passes", "accuracy", "busy")
+_ROUTES = ("ovspec", "openvino")
+_CONTEXT = 300
+_ROWS = (1, 2, 4, 8, 16)
+_ROUNDS = 15
+_NEW_TOKENS = 96
+_WORDS_IN_LINE = 8  # of 64 bits, in a cache line
+
+
+def median_seconds(calls: Mapping[object, Callable[[], object]]) -> dict[object, float]:
+    """In turns. Each is timed on its second call, once the other's threads have gone to sleep and its own are awake."""
+    times: dict[object, list[float]] = {name: [] for name in calls}
+    for _ in range(_ROUNDS):
+        for name, call in calls.items():
+            call()
+            started = time.perf_counter()
+            call()
+            times[name].append(time.perf_counter() - started)
+    return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+def prefilled(runner: Runner, tokens: list[int], room: int) -> Slot:
+    slot = runner.open([])
+    assert slot is not None and runner.reserve(slot, len(tokens) + room)
+    runner.run([Feed(slot, tokens, 1, is_prompt=True)])
+    return slot
+
+
+def run_pass(runner: Runner, slot: Slot, rows: int) -> None:
+    runner.reserve(slot, _CONTEXT + rows)
+    runner.run([Feed(slot, range(rows), rows)])
+    runner.keep(slot, _CONTEXT)
+
+
+def print_passes(model: str | None) -> None:
+    calls: dict[object, Callable[[], object]] = {}
+    for route in _ROUTES:
+        engine = ovspec.Engine(model, kernels=route, drafter="none")
+        slot = prefilled(engine._runner, list(range(_CONTEXT)), max(_ROWS))
+        calls |= {(route, rows): partial(run_pass, engine._runner, slot, rows) for rows in _ROWS}
+    weights = load_decoder(engine._bundle.target, choose_library()).data
+    words = weights[: len(weights) // _WORDS_IN_LINE * _WORDS_IN_LINE].view(np.uint64)
+    shares = np.array_split(words, default_thread_count())
+    with ThreadPoolExecutor(len(shares)) as threads:  # one word of each line fetches all of it
+        calls["read"] = lambda: list(threads.map(lambda share: share[::_WORDS_IN_LINE].sum(), shares))
+        calls["scan"] = lambda: list(threads.map(np.max, shares))
+        seconds = median_seconds(calls)
+    limit = min(seconds["read"], seconds["scan"])
+    print(f"Reading {weights.nbytes / 1e6:.0f} MB of weights takes {1000 * limit:.1f} ms.\n")
+    print(f"| ms for rows | {' | '.join(map(str, _ROWS))} | One row, of the limit |\n|{'---|' * (len(_ROWS) + 2)}")
+    for route in _ROUTES:
+        cells = " | ".join(f"{1000 * seconds[route, rows]:.1f}" for rows in _ROWS)
+        print(f"| {route} | {cells} | {limit / seconds[route, 1]:.0%} |")
+
+
+def log_probabilities(engine: ovspec.Engine, texts: list[tuple[list[int], list[int]]]) -> np.ndarray:
+    """At each position of each answer."""
+    runner, rows = engine._runner, []
+    for prompt, answer in texts:
+        slot = prefilled(runner, prompt[:-1], len(answer))
+        feed = Feed(slot, prompt[-1:] + answer[:-1], len(answer), wants_logits=True)
+        logits = runner.run([feed])[0].logits
+        assert logits is not None
+        rows.append(logits - np.logaddexp.reduce(logits.astype(np.float64), -1, keepdims=True))
+        runner.release(slot)
+    return np.concatenate(rows)
+
+
+def print_accuracy(model: str | None) -> None:
+    writer = ovspec.Engine(model, drafter="none")
+    requests = [writer.add_request(entry.prompt, max_new_tokens=_NEW_TOKENS) for entry in built_in_prompts()]
+    texts = [(request.prompt_token_ids, request.result().token_ids) for request in requests]
+    exact = log_probabilities(ovspec.Engine(model, drafter="none", exact=True), texts)
+    print(f"\n| Against --exact, {len(exact)} tokens | Mean KL divergence | Same top token |\n|---|---|---|")
+    for route in _ROUTES:
+        found = log_probabilities(ovspec.Engine(model, drafter="none", kernels=route), texts)
+        divergence = (np.exp(exact) * (exact - found)).sum(-1).mean()
+        print(f"| {route} | {divergence:.6f} | {(found.argmax(-1) == exact.argmax(-1)).mean():.1%} |")
+
+
+def print_busy(model: str | None) -> None:
+    pipes = {route: ovspec.Pipeline(model, kernels=route) for route in _ROUTES}
+    speeds: dict[str, list[float]] = {route: [] for route in _ROUTES}
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as loop:
+        try:
+            psutil.Process(loop.pid).cpu_affinity(psutil.Process().cpu_affinity()[-1:])
+            for entry in built_in_prompts():
+                for route, pipe in pipes.items():
+                    speeds[route].append(
+                        pipe.generate(entry.prompt, max_new_tokens=_NEW_TOKENS).stats.decode_tokens_per_s
+                    )
+        finally:
+            loop.kill()
+    print("\n| With a busy loop on one core | Tokens/s |\n|---|---|")
+    for route in _ROUTES:
+        print(f"| {route} | {statistics.harmonic_mean(speeds[route]):.1f} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("-m", "--model", help="a bundle or a model to convert; default: the starter pair")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    args = parser.parse_args()
+    for part, measure in zip(PARTS, (print_passes, print_accuracy, print_busy), strict=True):
+        if part in args.parts:
+            measure(args.model)
+
+
+if __name__ == "__main__":
+    main()
