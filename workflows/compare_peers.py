@@ -6,6 +6,7 @@ It needs the `genai` extra, and for --gguf, llama-cpp-python. Every ratio is fro
 """
 
 import argparse
+import re
 import statistics
 import subprocess
 import sys
@@ -139,6 +140,7 @@ def main() -> None:
     parser.add_argument("--prompts", help="default: the built-in set")
     parser.add_argument("--every", type=int, default=1, help="take every Nth prompt")
     parser.add_argument("--gguf", help="the same model, for llama.cpp")
+    parser.add_argument("--skip", default="(?!)", help="a regex for peer settings to leave out, to save time")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--rounds", type=int, default=5, help="for first tokens and start-up")
     args = parser.parse_args()
@@ -150,6 +152,8 @@ def main() -> None:
         contestants, setup = line_up(bundle, options, [_AUTO], workload, against_genai=True)
         print(f"{setup.model}, {setup.precision}, on {setup.hardware}\n")
         llama_cpp = [LlamaCpp(args.gguf, bundle.tokenizer.eos_ids, flash) for flash in (False, True) if args.gguf]
+        contestants = [entry for entry in contestants if not re.search(args.skip, entry.label)]
+        llama_cpp = [entry for entry in llama_cpp if not re.search(args.skip, entry.label)]
         if "decoding" in args.parts:
             print_speeds([*contestants, *llama_cpp], workload, bundle, iterations=0)
         if "first-token" in args.parts:  # drafts cannot bring it sooner

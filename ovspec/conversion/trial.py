@@ -1,6 +1,7 @@
 """Short runs of a bundle that is being written, on the CPU and the built-in prompts."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,6 +19,8 @@ _ANSWER_TOKENS = 40
 
 
 def _engine(bundle: Bundle, options: RunOptions, taps: tuple[int, ...] = ()) -> EngineCore:
+    # The kernels would leave a packed copy in the cache, of a bundle that may be meant for another machine.
+    options = replace(options, kernels="openvino")
     return EngineCore(bundle, load(bundle, options, one_user=False, raw_taps=taps))
 
 
