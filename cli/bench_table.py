@@ -41,8 +41,7 @@ def _print(title: str, columns: Sequence[str], rows: Sequence[Sequence[str]]) ->
 
 def _show_tables(summaries: Sequence[Summary], size: int) -> None:
     def speed(s: Summary) -> list[str]:
-        low, high = s.speed_up_interval
-        spread = f"{low:.2f}-{high:.2f}" if s.runs > 1 else "one run"
+        spread = "{:.2f}-{:.2f}".format(*s.speed_up_interval) if s.speed_up_interval else "too few runs"
         gain = ["", "", ""] if s.setting == PLAIN else [f"{s.speed_up:.2f}x", spread, s.verdict]
         per_pass = "" if s.is_peer else f"{s.tokens_per_pass:.2f}"
         return [s.setting, f"{s.tokens_per_s:.1f}", *gain, per_pass, f"{s.identical_runs}/{s.runs}"]
@@ -94,6 +93,9 @@ def _remarks(summaries: Sequence[Summary], runs: Sequence[Run], setup: Setup) ->
     if not any(run.iteration for run in runs):
         lines.append("These figures are from iteration 0 alone. -n 3 gives steadier ones.")
     for size, best in recommend(summaries).items():
+        if best is None:
+            lines.append(f"Recommended for {size} at once: more prompts or a larger -n, since these runs cannot tell.")
+            continue
         flags = {PLAIN: "--drafter none", "no drafter": "--drafter none", "schedule": "this --draft-schedule"}
         advice = flags.get(best.setting, f"--draft-tokens {best.setting.split()[0]}")
         lines.append(f"Recommended for {size} at once: {advice} ({best.speed_up:.2f}x).")

@@ -9,9 +9,11 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from ovspec.errors import InputError
-from ovspec.files import decode_text, read_text
+from ovspec.files import read_standard_input, read_text
 
 from . import options, terminal
+
+_MAX_CHARACTERS = 1_000_000
 
 
 def detect(
@@ -28,7 +30,7 @@ def detect(
         raise InputError("Detection needs the key. Give --watermark-key, or set OVSPEC_WATERMARK_KEY.")
     if file is None and sys.stdin.isatty():
         raise InputError("Give a file, or send the text on standard input.")
-    text = read_text(file) if file and str(file) != "-" else decode_text(sys.stdin.buffer.read(), "Standard input")
+    text = read_text(file) if file and str(file) != "-" else read_standard_input()
     if not text.strip():
         raise InputError("There is no text to test.")
     for token_ids in _token_lists(text) or [_encode(text.removesuffix("\n"), model)]:
@@ -62,4 +64,6 @@ def _encode(text: str, model: str | None) -> list[int]:
     from ovspec.pipelines.options import RunOptions
     from ovspec.tokenizer import Tokenizer
 
+    if len(text) > _MAX_CHARACTERS:
+        raise InputError(f"The text is over the limit of {_MAX_CHARACTERS} characters. A few pages show the mark.")
     return Tokenizer(small_files(model, RunOptions())).encode(text, add_special_tokens=False)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from ovspec.errors import InputError, OvspecError
-from ovspec.files import decode_text
+from ovspec.files import read_standard_input
 from ovspec.prompt_file import FilePrompt, read_prompts
 
 from . import terminal
@@ -45,19 +45,21 @@ def generate(
     from .preflight import Preflight
 
     preflight = Preflight(model, run, decoding)
-    refusals: dict[int, OvspecError] = {}
-    for index, entry in enumerate(prompts):
+    encoded: list[list[int] | OvspecError] = []
+    for entry in prompts:
         try:
-            preflight.check(entry.prompt)
+            encoded.append(preflight.check(entry.prompt))
         except InputError as error:
-            refusals[index] = error
+            encoded.append(error)
+    refusals = [found for found in encoded if isinstance(found, OvspecError)]
     if len(refusals) == len(prompts):
-        raise Exit(max(_print_failure(entry, refusals[index], as_json) for index, entry in enumerate(prompts)))
+        raise Exit(max(_print_failure(entry, error, as_json) for entry, error in zip(prompts, refusals, strict=True)))
     if len(prompts) > 1:
-        raise Exit(_answer_all(Engine(model, **run), prompts, decoding, as_json))
+        raise Exit(_answer_all(Engine(model, **run), prompts, encoded, decoding, as_json))
     engine = OneUserEngine(model, **run)
     try:
-        request = engine.add_request(prompts[0].prompt, **decoding)
+        assert not isinstance(encoded[0], OvspecError)
+        request = engine.add_request(encoded[0], **decoding)
         result = follow(engine, request, prints=not as_json, colours_drafts=show_drafts)
     except OvspecError as error:
         raise Exit(_print_failure(prompts[0], error, as_json)) from None
@@ -75,18 +77,24 @@ def _prompts(prompt: str | None, file: Path | None) -> list[FilePrompt]:
     if prompt is None and sys.stdin.isatty():
         raise InputError('There is no prompt. Try: ovspec generate "Why is the sky blue?"')
     if prompt is None or prompt == "-":
-        prompt = decode_text(sys.stdin.buffer.read(), "Standard input").removesuffix("\n")
+        prompt = read_standard_input().removesuffix("\n")
     return [FilePrompt(prompt, "")]
 
 
-def _answer_all(engine: "EngineCore", prompts: Sequence[FilePrompt], decoding: Keywords, as_json: bool) -> int:
+def _answer_all(
+    engine: "EngineCore",
+    prompts: Sequence[FilePrompt],
+    encoded: Sequence[list[int] | OvspecError],
+    decoding: Keywords,
+    as_json: bool,
+) -> int:
     """Prints in the file's order, each answer as soon as those before it are out. Returns the exit status."""
     from .answering import summary
 
     requests: list[Request | OvspecError] = []
-    for entry in prompts:
+    for tokens in encoded:
         try:
-            requests.append(engine.add_request(entry.prompt, **decoding))
+            requests.append(tokens if isinstance(tokens, OvspecError) else engine.add_request(tokens, **decoding))
         except InputError as error:
             requests.append(error)
     results: list[Result] = []

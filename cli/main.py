@@ -1,7 +1,7 @@
 """The entry point: the commands, and how errors become messages and exit statuses."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -9,6 +9,10 @@ from ovspec import __version__
 from ovspec.errors import InputError, OvspecError
 
 from . import bench, cache, chat, convert, detect, generate, inspect, serve, terminal, train
+
+# By way of Typer, which may use Click or a copy of its own.
+_UsageError: type[Exception] = typer.BadParameter.__bases__[0]
+_SUGGESTION = " Did you mean"
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -45,10 +49,23 @@ def _arguments() -> list[str]:
     return bench.rewrite_arguments(arguments, known, takes_value)
 
 
+def _print_usage_error(error: Any) -> None:
+    first, *suggestions = error.format_message().split(_SUGGESTION)  # Typer and Click each add one
+    if first.strip():  # with no arguments it has printed the help, and has no more to say
+        terminal.note(f"Error: {_SUGGESTION.join([first, *suggestions[-1:]])}", "red")
+        terminal.note(f"`{error.ctx.command_path if error.ctx else 'ovspec'} --help` shows the usage.")
+
+
 def main() -> None:
     terminal.set_up()
     try:
-        app(_arguments(), prog_name="ovspec", windows_expand_args=False)  # a prompt's * and ? are not file patterns
+        # A prompt's * and ? are not file patterns, and a usage error is ours to print, since it repeats user text.
+        sys.exit(app(_arguments(), prog_name="ovspec", windows_expand_args=False, standalone_mode=False))
+    except _UsageError as error:
+        _print_usage_error(error)
+        sys.exit(2)
+    except typer.Abort:
+        sys.exit(1)
     except OvspecError as error:
         terminal.note(f"Error: {error}", "red")
         sys.exit(2 if isinstance(error, InputError) else 1)

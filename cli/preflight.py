@@ -5,7 +5,7 @@ from ovspec.conversion.resolve import small_files
 from ovspec.files import read_optional_json
 from ovspec.pipelines.loading import checked_devices, context_limit
 from ovspec.pipelines.options import RunOptions
-from ovspec.pipelines.prompts import Prompt, check_fits, encode_prompt
+from ovspec.pipelines.prompts import Encoded, Prompt, encode_prompt
 from ovspec.sampling.options import DecodingOptions
 from ovspec.tokenizer import shared_tokenizer
 
@@ -30,7 +30,5 @@ class Preflight:
     def encode(self, prompt: Prompt) -> list[int]:
         return encode_prompt(prompt, self._decoding, self.tokenizer, self._config.vocab_size)
 
-    def check(self, prompt: Prompt) -> list[int]:
-        tokens = self.encode(prompt)
-        check_fits(len(tokens), self.max_context)
-        return tokens
+    def check(self, prompt: Prompt) -> Encoded:
+        return Encoded(encode_prompt(prompt, self._decoding, self.tokenizer, self._config.vocab_size, self.max_context))

@@ -10,7 +10,7 @@ from ovspec.pipelines.engine import DEFAULT_NEW_TOKENS, EngineCore
 from ovspec.pipelines.loading import checked_devices, load
 from ovspec.pipelines.options import RunOptions
 from ovspec.pipelines.prompts import Prompt, encode_prompt
-from ovspec.pipelines.request import Job, Request
+from ovspec.pipelines.request import Job
 from ovspec.pipelines.results import Chunk, Result
 from ovspec.pipelines.session import Session
 from ovspec.sampling.options import DecodingOptions
@@ -62,7 +62,7 @@ class Pipeline:
                 yield chunk
             yield chunk
         finally:
-            Request(self._engine, job).cancel()
+            self._engine._abandon(job)  # a stream that is dropped gets here through the garbage collector
 
     def session(self, **options: Any) -> Session:
         return Session(self._engine, self._engine._parse(options))

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 from ovspec.errors import InputError, ModelError
 from ovspec.files import read_json, read_optional_json, write_json
+from ovspec.manifest import FORMAT_VERSION, MANIFEST, damaged_key
 from ovspec.tokenizer import Tokenizer, shared_tokenizer
 
-FORMAT_VERSION = 1
-MANIFEST = "ovspec.json"
 GRAPH = "openvino_model.xml"
 
 _SUPPORTED_TYPES = ("llama", "qwen2", "qwen3", "mistral", "phi3")
@@ -20,6 +19,19 @@ _SUPPORTED_TYPES = ("llama", "qwen2", "qwen3", "mistral", "phi3")
 
 def is_head_config(raw: Mapping[str, Any]) -> bool:
     return "draft_vocab_size" in raw or "eagle" in str(raw.get("architectures")).lower()
+
+
+def _context_limit(raw: Mapping[str, Any]) -> int:
+    stated = int(raw["max_position_embeddings"])
+    rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
+    kind = rope.get("rope_type", rope.get("type"))
+    original = rope.get("original_max_position_embeddings") or raw.get("original_max_position_embeddings") or stated
+    if kind in ("longrope", "su"):
+        # Past this length the model changes its rope for the whole call, so drafts would change the text.
+        return min(stated, int(original))
+    if kind == "yarn":  # model cards say to add this block, and to leave the stated length as it is
+        return max(stated, int(int(original) * float(rope.get("factor") or 1)))
+    return stated
 
 
 class ModelConfig:
@@ -45,14 +57,9 @@ class ModelConfig:
             self.layers = int(raw["num_hidden_layers"])
             self.hidden_size = int(raw["hidden_size"])
             self.vocab_size = int(raw["vocab_size"])
-            self.max_context = int(raw["max_position_embeddings"])
-        except (KeyError, TypeError, ValueError) as error:
+            self.max_context = _context_limit(raw)
+        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise ModelError(f"{folder / 'config.json'} lacks a valid {error}. Download the model again.") from None
-        rope = raw.get("rope_parameters") or raw.get("rope_scaling") or {}
-        if rope.get("rope_type", rope.get("type")) in ("longrope", "su"):
-            # Past this length the model changes its rope for the whole call, so drafts would change the text.
-            original = rope.get("original_max_position_embeddings") or raw.get("original_max_position_embeddings")
-            self.max_context = min(self.max_context, original or self.max_context)
 
     @property
     def windows(self) -> list[int | None]:
@@ -79,25 +86,9 @@ class Bundle:
         """A bundle, or an optimum-intel export as a bundle with no draft."""
         if not (folder / MANIFEST).is_file():
             return cls(_with_graph(folder), None, {})
-        manifest = read_json(folder / MANIFEST)
-        version = manifest.get("format_version")
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise ModelError(
-                f"{folder} has format version {version}, and this ovspec reads up to {FORMAT_VERSION}. Upgrade ovspec."
-            )
-        draft = manifest.get("draft")
-        needed = {"eagle3": ("fp16_scales", "normed_state"), "model": ()}
-        if version != FORMAT_VERSION or (
-            draft is not None
-            and not (
-                isinstance(draft, dict)
-                and draft.get("kind") in needed
-                and all(key in draft for key in needed[draft["kind"]])
-                and (draft["kind"] == "model" or manifest.get("hidden_layers"))
-            )
-        ):
-            raise ModelError(f"{folder / MANIFEST} is damaged. Convert the model again with --force.")
-        return cls(_with_graph(folder / "target"), _with_graph(folder / "draft") if draft else None, manifest)
+        manifest = read_manifest(folder)
+        draft = _with_graph(folder / "draft") if manifest.get("draft") else None
+        return cls(_with_graph(folder / "target"), draft, manifest)
 
     @staticmethod
     def is_runnable(folder: Path) -> bool:
@@ -111,6 +102,12 @@ class Bundle:
     def draft_kind(self) -> str | None:
         return self.draft_info.get("kind")
 
+    @property
+    def draft_windows(self) -> list[int | None]:
+        assert self.draft is not None
+        is_head = self.draft_kind == "eagle3"
+        return [self.draft_info.get("sliding_window")] if is_head else ModelConfig(self.draft).windows
+
     @cached_property
     def config(self) -> ModelConfig:
         return ModelConfig(self.target)
@@ -122,6 +119,18 @@ class Bundle:
     @cached_property
     def generation_config(self) -> dict[str, Any]:
         return read_optional_json(self.target / "generation_config.json")
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    manifest = read_json(folder / MANIFEST)
+    version = manifest.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise ModelError(
+            f"{folder} has format version {version}, and this ovspec reads up to {FORMAT_VERSION}. Upgrade ovspec."
+        )
+    if key := damaged_key(manifest):
+        raise ModelError(f"{folder / MANIFEST} is damaged at {key!r}. Convert the model again with --force.")
+    return manifest
 
 
 def _with_graph(folder: Path) -> Path:

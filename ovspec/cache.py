@@ -2,14 +2,13 @@
 
 import os
 import re
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 import platformdirs
 
 from ovspec.errors import InputError
-from ovspec.files import PathLike, digest, folder_size, read_optional_json, write_json
+from ovspec.files import PathLike, digest, folder_size, read_optional_json, remove_tree, write_json
 
 COMPILED = "compiled"
 
@@ -46,7 +45,7 @@ def prefer(source: str, bundle: Path) -> None:
 
 def preferred(source: str) -> Path | None:
     name = read_optional_json(models() / f".{digest(source)}.json").get("bundle")
-    return models() / name if name and (models() / name).is_dir() else None
+    return models() / name if name and isinstance(name, str) and (models() / name).is_dir() else None
 
 
 def entries() -> list[Entry]:
@@ -60,6 +59,9 @@ def remove(name: str) -> Entry:
         raise InputError(f"The cache has nothing named {name!r}. `ovspec cache list` shows the names.")
     # Renamed first, so that a removal that fails halfway leaves no entry that looks whole.
     doomed = entry.path.with_name(f".{name}.removed")
-    shutil.rmtree(doomed, ignore_errors=True)
-    shutil.rmtree(entry.path.rename(doomed))
+    remove_tree(doomed, ignore_errors=True)
+    try:
+        remove_tree(entry.path.rename(doomed))
+    except OSError as error:
+        raise InputError(f"Cannot remove {name}: {error.strerror}. Close the programs that use it.") from None
     return entry

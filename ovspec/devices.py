@@ -1,5 +1,6 @@
 """Which devices there are, and the properties that a model is compiled with on each."""
 
+import contextlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -59,6 +60,22 @@ class Device:
     def picks_tokens(self) -> bool:
         """Whether argmax belongs in the graph. The CPU's logits need no copy, and NumPy scans them faster."""
         return self.kind == "GPU"
+
+    @property
+    def may_be_npu_3720(self) -> bool:
+        """Meteor and Arrow Lake's, whose compiler needs workarounds. An NPU of unknown kind gets them too."""
+        platform = self.overrides.get("NPU_PLATFORM")
+        if platform is None and not self.emulated:
+            with contextlib.suppress(RuntimeError):
+                platform = core().get_property(self.name, "DEVICE_ARCHITECTURE")
+        return not re.search(r"[4-9]\d{3}", str(platform))
+
+    @property
+    def compresses_state(self) -> bool:
+        """Whether a stateful model's cache cannot be written back, as a GPU's cannot once it is in integers."""
+        precision = self.overrides.get("KV_CACHE_PRECISION", "f16")
+        name = precision.to_string() if isinstance(precision, ov.Type) else str(precision)
+        return self.kind == "GPU" and name.lower() in ("u8", "i8", "u4", "i4")
 
     @property
     def computes_in_fp16(self) -> bool:

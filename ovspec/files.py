@@ -3,14 +3,19 @@
 import hashlib
 import json
 import os
+import shutil
+import stat
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from ovspec.errors import InputError
 
 PathLike = str | os.PathLike[str]
+
+MAX_INPUT_BYTES = 16_000_000
 
 
 def decode_text(data: bytes, origin: object) -> str:
@@ -28,6 +33,13 @@ def read_text(path: PathLike) -> str:
         return decode_text(Path(path).read_bytes(), path)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def read_standard_input() -> str:
+    data = sys.stdin.buffer.read(MAX_INPUT_BYTES + 1)
+    if len(data) > MAX_INPUT_BYTES:
+        raise InputError(f"Standard input is over the limit of {format_size(MAX_INPUT_BYTES)}. Shorten it.")
+    return decode_text(data, "Standard input")
 
 
 def parse_json_object(text: str, origin: object) -> dict[str, Any]:
@@ -59,6 +71,15 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def remove_tree(folder: Path, *, ignore_errors: bool = False) -> None:
+    """Read-only files too, such as OpenVINO's compiled blobs, which Windows would refuse to delete."""
+    for file in folder.rglob("*"):
+        if file.is_file() and not file.is_symlink():
+            with suppress(OSError):
+                file.chmod(file.stat().st_mode | stat.S_IWRITE)
+    shutil.rmtree(folder, ignore_errors=ignore_errors)
 
 
 def write_json(path: Path, value: object) -> None:

@@ -4,7 +4,8 @@ import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,13 @@ from ovspec.errors import InputError, ModelError, last_line
 from ovspec.files import fingerprint, read_optional_json, read_text
 
 THINK_START, THINK_END = "<think>", "</think>"
+REPLACEMENT = "\ufffd"  # what decoding makes of half a character
+
+# Ordinary text has far fewer characters for each token. Any that has more is counted before it is encoded whole.
+_USUAL_TOKEN_LENGTH = 8
+_COUNTED_PIECE = 20_000  # characters
+_SPLIT_TOKENS = 4  # the most that cutting a text in two is taken to add
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class Tokenizer:
@@ -57,7 +65,46 @@ class Tokenizer:
         return self._backend.to_str()
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        return _encode(self._backend, text, add_special_tokens)
+        """A text that begins with the BOS token does not get a second one."""
+        encoding = _encode(self._backend, text, add_special_tokens)
+        token_ids = encoding.ids
+        has_added_first = add_special_tokens and encoding.special_tokens_mask[:2] == [1, 0]
+        return token_ids[1:] if has_added_first and token_ids[0] == token_ids[1] else token_ids
+
+    def check_size(self, text: str, max_tokens: int) -> None:
+        """Refuses a text that is surely too long. Encoding takes hundreds of bytes for each of its characters."""
+        if len(text) <= max_tokens * _USUAL_TOKEN_LENGTH:
+            return
+        counts = (
+            len(_encode(self._backend, text[start : start + _COUNTED_PIECE], False)) - _SPLIT_TOKENS
+            for start in range(0, len(text), _COUNTED_PIECE)
+        )
+        if len(text) > max_tokens * self._longest_token or any(total > max_tokens for total in accumulate(counts)):
+            raise InputError(
+                f"The prompt has {len(text)} characters, which leaves no room to answer in a context of {max_tokens} "
+                "tokens. Shorten it, or raise --max-context if the model allows more."
+            )
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds in the middle of a text, which may be part of a character."""
+        once = self.decode([token], skip_special_tokens=False)
+        if REPLACEMENT not in once:  # twice, since some tokenizers drop the space before a text's first word
+            return self.decode([token, token], skip_special_tokens=False)[len(once) :].encode("utf-8")
+        name = self._backend.id_to_token(token)
+        if byte := _BYTE_TOKEN.fullmatch(name):
+            return bytes.fromhex(byte[1])
+        alphabet = _byte_level_alphabet()
+        return bytes(alphabet[letter] for letter in name) if alphabet.keys() >= set(name) else once.encode("utf-8")
+
+    @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        """Those that decoding leaves out."""
+        added = self._backend.get_added_tokens_decoder()
+        return {token_id: token.content for token_id, token in added.items() if token.special}
+
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self.vocabulary()))
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         return self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
@@ -69,7 +116,9 @@ class Tokenizer:
     def ends_thought(self, prompt: Sequence[int]) -> bool:
         return self.decode(prompt[-4:], skip_special_tokens=False).rstrip().endswith(THINK_END)
 
-    def encode_chat(self, messages: Sequence[Message], switches: Mapping[str, Any] | None = None) -> list[int]:
+    def encode_chat(
+        self, messages: Sequence[Message], switches: Mapping[str, Any] | None = None, max_tokens: int | None = None
+    ) -> list[int]:
         """A conversation's ids. Only the template can write control tokens: in a message they stay text."""
         if self.template is None:
             raise InputError("This model has no chat template, so it takes plain text only, with no messages.")
@@ -87,13 +136,15 @@ class Tokenizer:
                 return [hide(item) for item in value]
             return self._control_tokens.sub(stand_in, value) if isinstance(value, str) else value
 
+        if max_tokens:  # as it is rendered, since a template adds text to each message, and may drop some
+            self.check_size(self.template.render(messages, switches or {}), max_tokens)
         text = self.template.render(hide(messages), hide(switches or {}))
         if not hidden:
             return self.encode(text, add_special_tokens=False)
         token_ids = []
         for piece in self._control_tokens.split(text):
             restored = re.sub(rf"{marker}(\d+){marker}", lambda match: hidden[int(match[1])], piece)
-            token_ids += _encode(self._backend if restored == piece else self._text_only, restored, False)
+            token_ids += _encode(self._backend if restored == piece else self._text_only, restored, False).ids
         return token_ids
 
     @cached_property
@@ -123,10 +174,19 @@ def _shared_tokenizer(folder: Path, _fingerprint: str) -> Tokenizer:
     return Tokenizer(folder)
 
 
-def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
     try:
         text.encode("utf-8")
     except UnicodeEncodeError:
         raise InputError("The text is not valid Unicode. Send it as UTF-8.") from None
     # The batch call lets other threads run meanwhile, which the single call does not.
-    return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+
+
+@cache
+def _byte_level_alphabet() -> dict[str, int]:
+    """The byte that each letter stands for. Printable ones are themselves, and the others follow 255, in order."""
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    printable = [ord(letter) for letter in letters if ord(letter) < 256]
+    others = [byte for byte in range(256) if byte not in printable]
+    return dict(zip(letters, printable + others, strict=True))

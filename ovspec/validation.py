@@ -17,7 +17,18 @@ def known_options(kind: Any, given: Mapping[str, Any]) -> dict[str, Any]:
         close = difflib.get_close_matches(name, names, 1)
         hint = f"Did you mean {close[0]!r}?" if close else f"The options are: {', '.join(names)}."
         raise UnknownOptionError(f"There is no option {name!r}. {hint}")
-    return {name: value for name, value in given.items() if value is not None}
+    return {name: _without_numpy(value) for name, value in given.items() if value is not None}
+
+
+def _without_numpy(value: Any) -> Any:
+    """NumPy's scalars as Python's, in a dict or list too. Arithmetic on a small NumPy integer wraps around."""
+    if isinstance(value, dict):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    return type(value)(map(_plain, value)) if type(value) in (list, tuple) else _plain(value)
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0 else value
 
 
 def refuse_options_of(kind: Any, given: Mapping[str, Any], remedy: str) -> None:

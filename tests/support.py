@@ -151,7 +151,8 @@ def reference_head(tensors, embeds, features, steps_from, *, heads=4, theta=1e4,
     while True:
         normed = norm(hidden, "midlayer.hidden_norm")
         x = torch.cat([norm(embeds[: len(hidden)], "midlayer.input_layernorm"), normed], -1)
-        mixed = torch.nn.functional.scaled_dot_product_attention(*(split(x, name) for name in "qkv"), is_causal=True)
+        visible = torch.ones(len(x), len(x), dtype=bool).tril().triu(1 - flags.get("sliding_window", len(x)))
+        mixed = torch.nn.functional.scaled_dot_product_attention(*(split(x, name) for name in "qkv"), visible)
         stream = normed if flags.get("norm_before_residual") else hidden
         stream = stream + linear(mixed.transpose(0, 1).flatten(1), "self_attn.o_proj")
         x = norm(stream, "midlayer.post_attention_layernorm")
@@ -200,6 +201,22 @@ def scripted(answer, length, wrong_from=None):
         return [t if wrong_from is None or i < wrong_from else (t + 1) % VOCAB for i, t in enumerate(drafts)]
 
     return propose
+
+
+def chained_schema(length, link=lambda reference: {"items": reference}):
+    """Shallow as JSON, and as deep as it is long through its references."""
+    definitions = {f"d{i}": link({"$ref": f"#/$defs/d{i + 1}"}) for i in range(length)}
+    return {"$ref": "#/$defs/d0", "$defs": definitions | {f"d{length}": {"type": "null"}}}
+
+
+def forcing(prompt, answer):
+    """Options under which the model says `answer`."""
+
+    def force(tokens, logits):
+        logits[answer[min(len(tokens) - len(prompt), len(answer) - 1)]] += 100
+        return logits
+
+    return {"logit_processors": [force]}
 
 
 def command(*arguments):

@@ -85,8 +85,10 @@ def print_speeds(contestants: Sequence[Contestant], workload: Workload, bundle: 
     summaries = summarise(runs, baseline=_AUTO)
     for summary in summaries:
         name = summary.setting if summary.is_peer else f"ovspec {summary.setting}"
-        low, high = summary.speed_up_interval
-        ratio = f"{1 / summary.speed_up:.2f}x ({1 / high:.2f}-{1 / low:.2f})"
+        ratio = f"{1 / summary.speed_up:.2f}x"
+        if summary.speed_up_interval:
+            low, high = summary.speed_up_interval
+            ratio += f" ({1 / high:.2f}-{1 / low:.2f})"
         per_pass = f"{summary.tokens_per_pass:.2f}" if summary.tokens_per_pass else ""
         same = f"{summary.identical_runs} of {summary.runs}"
         print(f"| {name} | {summary.tokens_per_s:.1f} | {ratio} | {per_pass} | {same} |")

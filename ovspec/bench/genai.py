@@ -26,6 +26,13 @@ _CHAINS = [{"num_assistant_tokens": k} for k in (1, 2, 3, 4, 5)]
 _TREES = [{"num_assistant_tokens": k, "branching_factor": 2, "tree_depth": d} for k, d in ((3, 2), (5, 2), (7, 3))]
 
 
+def eagle3_chains(device: str) -> list[dict[str, int]]:
+    """On the NPU, the peer drafts a tree of its own default shape unless it is given one."""
+    if not device.startswith("NPU"):
+        return _CHAINS
+    return [chain | {"branching_factor": 1, "tree_depth": chain["num_assistant_tokens"]} for chain in _CHAINS]
+
+
 def require_genai() -> Any:
     try:
         import openvino_genai
@@ -137,8 +144,9 @@ def peers(bundle: Bundle, device: str, speed: Callable[[Peer], float], threads: 
                 "eagle3", "defaults", [{}], draft=write_peer_head(bundle, Path(scratch, "a"), right_taps=False)
             )
             head = write_peer_head(bundle, Path(scratch, "b"), right_taps=True)
-            tuned = list(entries("eagle3", "right taps", _CHAINS + _TREES, draft=head))
-            found += best([*tuned, *entries("eagle3", "right taps, f16 cache", _CHAINS[1:], draft=head, **f16)])
+            chains = eagle3_chains(device)
+            tuned = list(entries("eagle3", "right taps", chains + _TREES, draft=head))
+            found += best([*tuned, *entries("eagle3", "right taps, f16 cache", chains[1:], draft=head, **f16)])
         elif bundle.draft:
             found += best(list(entries("draft model", "", _CHAINS, draft=bundle.draft)))
     return found

@@ -126,7 +126,7 @@ def write_json_report(file: Path, runs: Sequence[Run], setup: Setup) -> None:
         "ovspec": {name: getattr(setup, name) for name in ("setting", "hardware", "chat_template", "peak_rss_mib")}
         | {
             "summaries": [asdict(summary) | {"verdict": summary.verdict} for summary in summaries],
-            "recommended": {str(size): summary.setting for size, summary in recommend(summaries).items()},
+            "recommended": {str(size): best and best.setting for size, best in recommend(summaries).items()},
         },
     }
     write_json(file, report)

@@ -17,13 +17,14 @@ def draw(summaries: Sequence[Summary], title: str, file: Path) -> None:
         shown = [summary for summary in summaries if summary.concurrency == size][::-1]
         labels = [s.setting if s.is_peer else f"ovspec {s.setting}" for s in shown]
         colours = ["#a8a8a8" if s.is_peer else "#8fb8de" if s.setting == PLAIN else "#1f6fb2" for s in shown]
-        spreads = [[abs(s.speed_up - s.speed_up_interval[side]) for s in shown] for side in (0, 1)]
+        ranges = [s.speed_up_interval or (s.speed_up, s.speed_up) for s in shown]
+        spreads = [[abs(s.speed_up - ends[side]) for s, ends in zip(shown, ranges, strict=True)] for side in (0, 1)]
         bars = axes.barh(labels, [s.speed_up for s in shown], xerr=spreads, color=colours)
         axes.bar_label(
             bars, [f"{s.speed_up:.2f}x, {s.tokens_per_s:.0f} tokens/s" for s in shown], padding=4, fontsize=9
         )
         axes.axvline(1, color="black", linewidth=0.6, zorder=0)
-        axes.set_xlim(0, 1.3 * max(s.speed_up_interval[1] for s in shown))
+        axes.set_xlim(0, 1.3 * max(high for _, high in ranges))
         axes.set_xlabel(f"speed against ovspec's plain decoding, {size} at once (95% interval)")
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(file, dpi=110)

@@ -13,6 +13,12 @@ from ovspec.pipelines.results import Stats, pooled_acceptance, pooled_tokens_per
 
 Pairs = Sequence[tuple[Run, Run]]
 
+_NOISE = 0.02  # a difference that is not worth a change of setting
+_EVEN = 0.05  # the widest range, either way, that counts as no difference
+_FEWEST_PAIRS = 3
+# Student's t at 97.5%, by degrees of freedom.
+_T_QUANTILES = {2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 7: 2.36, 10: 2.23, 15: 2.13, 30: 2.04, 120: 1.98}
+
 
 @dataclass(frozen=True)
 class Summary:
@@ -21,7 +27,7 @@ class Summary:
     runs: int
     tokens_per_s: float  # decode speed for one request; for several, all their tokens over the whole time
     speed_up: float
-    speed_up_interval: tuple[float, float]  # 95%, by resampling the pairs
+    speed_up_interval: tuple[float, float] | None  # 95%, or None with too few pairs to tell
     speed_up_by_category: dict[str, float]
     tokens_per_pass: float | None
     tokens_per_pass_by_category: dict[str, float]
@@ -38,10 +44,14 @@ class Summary:
 
     @property
     def verdict(self) -> str:
-        low, high = self.speed_up_interval
-        if self.runs < 3 and abs(self.speed_up - 1) < 0.15:  # so few pairs show no spread
+        if self.speed_up_interval is None:
             return "unsure"
-        return "gain" if low > 1 and self.speed_up > 1.02 else "loss" if high < 1 and self.speed_up < 0.98 else "even"
+        low, high = self.speed_up_interval
+        if low > 1 and self.speed_up > 1 + _NOISE:
+            return "gain"
+        if high < 1 and self.speed_up < 1 - _NOISE:
+            return "loss"
+        return "even" if 1 - _EVEN < low <= high < 1 + _EVEN else "unsure"
 
 
 def measured(runs: Sequence[Run]) -> list[Run]:
@@ -57,12 +67,15 @@ def summarise(runs: Sequence[Run], baseline: str = PLAIN) -> list[Summary]:
     return [_summary(label, size, paired) for (size, label), paired in pairs.items()]
 
 
-def recommend(summaries: Sequence[Summary]) -> dict[int, Summary]:
-    """For each concurrency, our fastest setting; `auto` where it is within 2% of that, since it also adapts."""
-    chosen = {}
+def recommend(summaries: Sequence[Summary]) -> dict[int, Summary | None]:
+    """For each concurrency: our fastest setting, or `auto` if it is nearly as fast. None if the runs cannot tell."""
+    chosen: dict[int, Summary | None] = {}
     for size, group in itertools.groupby(summaries, lambda summary: summary.concurrency):
-        ours = [s for s in group if s.setting == PLAIN or (not s.is_peer and s.speed_up > 1.02)]
-        chosen[size] = max(ours, key=lambda s: s.speed_up * (1.02 if s.setting == "auto" else 1))
+        plain, *others = sorted((s for s in group if not s.is_peer), key=lambda s: s.setting != PLAIN)
+        if gains := [s for s in others if s.verdict == "gain"]:
+            chosen[size] = max(gains, key=lambda s: s.speed_up * (1 + _NOISE * (s.setting == "auto")))
+        else:
+            chosen[size] = None if any(s.verdict == "unsure" for s in others) else plain
     return chosen
 
 
@@ -85,14 +98,25 @@ def _totals(pairs: Pairs) -> np.ndarray:
     return np.array([[*work(run), *work(plain)] for run, plain in pairs], float)
 
 
+def _interval(totals: np.ndarray) -> tuple[float, float] | None:
+    """By the jackknife and Student's t. Resampling would give ranges that are far too narrow for a few pairs."""
+    totals = totals[(totals > 0).all(1)]
+    count = len(totals)
+    if count < _FEWEST_PAIRS:
+        return None
+    without_each = np.log(_ratio(totals.sum(0) - totals))
+    error = without_each.std() * np.sqrt(count - 1)
+    margin = np.exp(error * np.interp(count - 1, list(_T_QUANTILES), list(_T_QUANTILES.values())))
+    ratio = _ratio(totals.sum(0, keepdims=True))[0]
+    return float(ratio / margin), float(ratio * margin)
+
+
 def _stats(pairs: Pairs) -> list[Stats]:
     return [stats for run, _ in pairs for stats in run.timing.stats]
 
 
 def _summary(label: str, size: int, pairs: Pairs) -> Summary:
     runs, totals = [run for run, _ in pairs], _totals(pairs)
-    resampled = totals[np.random.default_rng(0).integers(len(pairs), size=(2000, len(pairs)))].sum(1)
-    low, high = np.percentile(_ratio(resampled), [2.5, 97.5])
     by_category = defaultdict(list)
     for pair in pairs:
         if len(categories := {prompt.category for prompt in pair[0].prompts}) == 1 and None not in categories:
@@ -105,7 +129,7 @@ def _summary(label: str, size: int, pairs: Pairs) -> Summary:
         runs=len(runs),
         tokens_per_s=float(totals[:, 0].sum() / max(totals[:, 1].sum(), 1e-9)),
         speed_up=float(_ratio(totals.sum(0, keepdims=True))[0]),
-        speed_up_interval=(float(low), float(high)),
+        speed_up_interval=_interval(totals),
         speed_up_by_category={
             name: float(_ratio(_totals(p).sum(0, keepdims=True))[0]) for name, p in by_category.items()
         },

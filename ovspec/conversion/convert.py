@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ovspec import __version__, cache, catalog, progress
 from ovspec.bundle import Bundle, ModelConfig, read_draft_check, write_manifest
+from ovspec.checksums import checksums, verify_weights
 from ovspec.conversion import room, staging, trial
 from ovspec.conversion.settings import Conversion, ConvertOptions
 from ovspec.conversion.sources import Source, check_weights, is_exported
@@ -84,6 +85,7 @@ def _write(conversion: Conversion, output: Path) -> None:
     # Everything that can refuse comes before the target's download and export.
     described = conversion.target.small_files()
     config, tokenizer = ModelConfig(described), shared_tokenizer(described)
+    trial.check_round_trip(tokenizer, conversion.target.name)
     if not is_exported(described):
         options.compression.fitted_to(config.raw)
     checkpoint = _read_head(draft, config, options) if draft and conversion.draft_kind == "eagle3" else None
@@ -113,7 +115,11 @@ def _write(conversion: Conversion, output: Path) -> None:
         write_manifest(folder, manifest)
         if draft:
             manifest["draft"] |= _check_acceptance(Bundle.open(folder))
-            write_manifest(folder, manifest)
+        else:
+            with progress.stage("Checking that it runs"):
+                trial.first_token(Bundle.open(folder))
+        trial.check_round_trip(Bundle.open(folder).tokenizer, conversion.target.name)
+        write_manifest(folder, manifest | {"checksums": checksums(folder)})
         gc.collect()  # Windows cannot rename a folder whose files are still mapped
 
 
@@ -150,6 +156,7 @@ def _check_room(sources: list[Source], options: ConvertOptions, output: Path) ->
 def _add_decoder(source: Source, output: Path, options: ConvertOptions) -> dict[str, Any]:
     folder = source.fetch(with_code=options.trust_remote_code)
     if is_exported(folder):
+        verify_weights(folder)
         weights = _check_export(folder, options)
         with progress.stage(f"Copying {source.name}, which is exported already"):
             output.mkdir()

@@ -67,6 +67,7 @@ def add_head(
     return {
         "normed_state": checkpoint.head.config.feed_normed_state,
         "fp16_scales": asdict(fit.fp16_scales(checkpoint, samples)),
+        "sliding_window": checkpoint.head.config.window,
         "rope_theta": checkpoint.head.config.rope["rope_theta"],
     }
 

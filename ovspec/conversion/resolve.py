@@ -4,11 +4,12 @@ import os
 from pathlib import Path
 
 from ovspec import cache, catalog, progress
-from ovspec.bundle import MANIFEST, Bundle
+from ovspec.bundle import Bundle
 from ovspec.conversion.settings import Conversion, ConvertOptions
 from ovspec.conversion.sources import Source
 from ovspec.errors import InputError
 from ovspec.files import PathLike
+from ovspec.manifest import MANIFEST
 from ovspec.pipelines.options import RunOptions
 from ovspec.transforms.graph import read_graph
 from ovspec.transforms.weight_format import stored_weights
@@ -20,7 +21,9 @@ def convert_device(run: RunOptions) -> str:
     return "NPU" if run.device.startswith("NPU") and not run.emulate_npu else "CPU"
 
 
-def locate(model: PathLike | None, run: RunOptions, *, with_head: bool = True) -> Path | Conversion:
+def locate(
+    model: PathLike | None, run: RunOptions, *, with_head: bool = True, explains: bool = False
+) -> Path | Conversion:
     """A folder that is ready to run, or the conversion that would make one. This touches no network."""
     check_type("model", model, str | os.PathLike, "a folder or a name")
     if model is not None:
@@ -33,14 +36,26 @@ def locate(model: PathLike | None, run: RunOptions, *, with_head: bool = True) -
     options = ConvertOptions(bool(pair and with_head), weight_format=run.weight_format, device=device)
     conversion = Conversion.plan(pair.target if pair else name, options)
     if model is not None and (preferred := cache.preferred(conversion.target.identity)):
-        manifest = Bundle.open(preferred).manifest
-        if run.weight_format in (None, manifest["weight_format"]) and (device == "CPU" or manifest.get("sym")):
+        if not (obstacle := _obstacle(Bundle.open(preferred), run)):
             return preferred
+        if explains:
+            progress.log.warning("Your bundle %s is not used, nor any draft in it, since %s.", preferred.name, obstacle)
     return conversion.cache_path if conversion.cache_path.is_dir() else conversion
 
 
+def _obstacle(bundle: Bundle, run: RunOptions) -> str | None:
+    """Why the bundle that the user converted last cannot serve this run."""
+    stored = weight_format(bundle)
+    if run.weight_format not in (None, stored):
+        return f"its weights are {stored}, and --weight-format asks for {run.weight_format}"
+    may_be_asymmetric = stored == "int4" and not bundle.manifest.get("sym") and run.device.startswith("NPU")
+    if may_be_asymmetric and stored_weights(read_graph(bundle.target)).asymmetric_int4:
+        return "the NPU cannot run its asymmetric int4 weights (convert it again with --device NPU)"
+    return None
+
+
 def open_model(model: PathLike | None, run: RunOptions, *, with_head: bool = True) -> Bundle:
-    found = locate(model, run, with_head=with_head)
+    found = locate(model, run, with_head=with_head, explains=True)
     if isinstance(found, Conversion):
         from ovspec.conversion.convert import convert_into_cache
 

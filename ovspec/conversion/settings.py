@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ovspec import cache, catalog
-from ovspec.bundle import MANIFEST
 from ovspec.conversion.sources import Source
 from ovspec.errors import InputError, ModelError
 from ovspec.export.compression import Compression
 from ovspec.files import PathLike, digest, read_optional_json
+from ovspec.manifest import MANIFEST
 from ovspec.pipelines.options import WEIGHT_FORMATS
 from ovspec.validation import check_choice, check_integer, check_number, check_type
 

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ovspec import catalog, progress
-from ovspec.bundle import GRAPH, MANIFEST
+from ovspec.bundle import GRAPH
 from ovspec.errors import ModelError, last_line
 from ovspec.export.quiet import quietly
 from ovspec.files import PathLike, fingerprint, read_optional_json
+from ovspec.manifest import MANIFEST
 
 SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", GRAPH)
 _WEIGHTS = (("model*.safetensors",), ("openvino_*.xml", "openvino_*.bin"), ("pytorch_model*.bin",))

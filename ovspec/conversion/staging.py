@@ -1,6 +1,7 @@
 """Writes a bundle beside its place and then renames it, so that a kill or a full disk leaves no half bundle."""
 
 import errno
+import itertools
 import os
 import shutil
 from collections.abc import Iterator
@@ -10,9 +11,9 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ovspec import cache, progress
-from ovspec.bundle import MANIFEST
 from ovspec.errors import InferenceError, InputError, OvspecError, last_line
-from ovspec.files import digest, format_size
+from ovspec.files import digest, format_size, remove_tree
+from ovspec.manifest import MANIFEST
 
 _NEARLY_FULL = 20_000_000
 
@@ -62,17 +63,15 @@ def staged(output: Path) -> Iterator[Path]:
     if old.exists() and not output.exists():  # killed between the two renames
         old.rename(output)
     for leftover in (partial, old):
-        shutil.rmtree(leftover, ignore_errors=True)
+        remove_tree(leftover, ignore_errors=True)
     try:
         partial.mkdir(parents=True)
     except OSError as error:
         raise InputError(f"Cannot create {output}: {error.strerror}. Choose another -o.") from None
     try:
         yield partial
-        if output.exists():
-            output.rename(old)
-        partial.rename(output)
-        shutil.rmtree(old, ignore_errors=True)
+        _swap(partial, output, old)
+        remove_tree(old, ignore_errors=True)
     except (OSError, RuntimeError, OvspecError) as error:
         # OpenVINO reports a full disk as a stream error, or leaves a short file.
         free = shutil.disk_usage(output.parent).free
@@ -86,4 +85,18 @@ def staged(output: Path) -> Iterator[Path]:
     finally:
         if old.exists() and not output.exists():
             old.rename(output)
-        shutil.rmtree(partial, ignore_errors=True)
+        remove_tree(partial, ignore_errors=True)
+
+
+def _swap(new: Path, output: Path, old: Path) -> None:
+    try:
+        if output.exists():
+            output.rename(old)
+    except OSError as error:  # Windows cannot rename a folder in which a program has a file open
+        spares = (output.with_name(f"{output.name}.new{number or ''}") for number in itertools.count())
+        kept = new.rename(next(spare for spare in spares if not spare.exists()))
+        raise InferenceError(
+            f"{output} cannot be replaced ({error.strerror}), most likely since a program is using it. The new bundle "
+            f"is in {kept}: give that to -m, or close the program and move it into place."
+        ) from None
+    new.rename(output)

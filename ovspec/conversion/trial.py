@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ovspec.bundle import Bundle
+from ovspec.errors import ModelError
 from ovspec.pipelines.engine import EngineCore
 from ovspec.pipelines.loading import load
 from ovspec.pipelines.options import RunOptions
@@ -14,8 +15,10 @@ from ovspec.pipelines.request import Job, Request
 from ovspec.pipelines.results import pooled_acceptance, pooled_tokens_per_pass
 from ovspec.prompt_file import built_in_prompts
 from ovspec.sampling.options import DecodingOptions
+from ovspec.tokenizer import Tokenizer
 
 _ANSWER_TOKENS = 40
+_SAMPLE = "the river rose, and then it fell."
 
 
 def _engine(bundle: Bundle, options: RunOptions, taps: tuple[int, ...] = ()) -> EngineCore:
@@ -30,6 +33,20 @@ def _start(engine: EngineCore, answer_tokens: int = _ANSWER_TOKENS, **options: f
         tokens = encode_prompt(entry.prompt, DecodingOptions(), engine.tokenizer, engine.vocab_size)
         requests.append(engine.add_request(tokens[-engine.max_context // 2 :], max_new_tokens=answer_tokens, **options))
     return requests
+
+
+def check_round_trip(tokenizer: Tokenizer, name: str) -> None:
+    returned = tokenizer.decode(tokenizer.encode(_SAMPLE))
+    if returned.strip().lower() != _SAMPLE:
+        raise ModelError(
+            f"The tokenizer of {name} turns {_SAMPLE!r} into {returned!r}, so its answers would be garbled. "
+            "Copy tokenizer.json there from the original model."
+        )
+
+
+def first_token(bundle: Bundle) -> None:
+    """Raises if the model does not compile, or gives NaN."""
+    _engine(bundle, RunOptions(drafter="none")).add_request("Hello", raw=True, max_new_tokens=1).result()
 
 
 def answers_with_features(bundle: Bundle, taps: Sequence[int]) -> list[tuple[list[int], int, np.ndarray]]:

@@ -15,6 +15,7 @@ _SHORT_CONTEXT, _LONG_CONTEXT = 16, 768
 _ROUNDS, _SECONDS = 5, 2.0  # at most so many rounds, and no new round after so long
 _TABLE_ROWS = 1024
 _FEW_ROWS = 16
+_LONGEST_PASS = 3600  # seconds
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,16 @@ class Calibration:
     long_rows: Sequence[int]
     attention: Sequence[float]  # more, for each token of context
     change: float  # more, when the row count differs from the last call's
+
+    def __post_init__(self) -> None:
+        """It may come from a damaged file."""
+        for counts, seconds in ((self.rows, self.passes), (self.long_rows, self.attention)):
+            is_table = len(counts) == len(seconds) > 0 and list(counts) == sorted(set(counts))
+            if not (is_table and counts[0] == 1 and counts[-1] <= _TABLE_ROWS):
+                raise ValueError("The row counts do not make a table.")
+        in_range = all(0 <= value < _LONGEST_PASS for value in (*self.passes, *self.attention, self.change))
+        if not (in_range and min(self.passes) > 0):
+            raise ValueError("A time is out of range.")
 
 
 def calibrate(runner: Runner, max_context: int) -> Calibration:

@@ -32,7 +32,7 @@ class ModelDrafter:
         """How many tokens it has yet to read. This opens the track's slot, so that a cached prefix counts as read."""
         end = len(track.tokens) - self._shift
         if track.draft_slot is None:
-            salt = track.tokens[0] if self._shift else None
+            salt = (track.salt, *track.tokens[: self._shift])  # the rows depend on the tokens that are shifted out too
             track.draft_slot, track.draft_rows = self.runner.open(track.tokens[self._shift : -1], salt), end
         return end - (self._sound_rows(track, track.draft_slot) if track.draft_slot else 0)
 

@@ -55,6 +55,8 @@ def compress(
     options: dict[str, Any] = {"ignored_scope": nncf.IgnoredScope(names=list(skipped))}
     if compression.weight_format == "int4":
         options |= {"group_size": compression.group_size, "ratio": compression.ratio or 1.0}
+        if compression.sym:  # for the embedding, the LM head and whatever the ratio leaves in int8
+            options["backup_mode"] = nncf.BackupMode.INT8_SYM
     if samples:
         options |= {"awq": compression.awq, "scale_estimation": compression.scale_estimation}
         options |= {"dataset": nncf.Dataset([_inputs(tokens) for tokens in samples]), "subset_size": len(samples)}

@@ -1,6 +1,8 @@
 """Exports a Hugging Face decoder, the target or a small draft model, through optimum-intel and NNCF."""
 
 import gc
+import logging
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,6 +12,8 @@ from ovspec.bundle import GRAPH
 from ovspec.errors import ModelError, last_line
 from ovspec.export.compression import Compression, compress
 from ovspec.export.quiet import quietly
+
+log = logging.getLogger("ovspec")
 
 
 def export_decoder(source: Path, output: Path, *, fp32: bool, trust_remote_code: bool) -> None:
@@ -30,13 +34,28 @@ def export_decoder(source: Path, output: Path, *, fp32: bool, trust_remote_code:
                 ov_config=OVConfig(dtype="fp32" if fp32 else "fp16"),
                 model_loading_kwargs={"torch_dtype": torch.float32} if fp32 else None,
                 trust_remote_code=trust_remote_code,
-                convert_tokenizer=True,
+                convert_tokenizer=False,
             )
+            _keep_tokenizer(source, output)
         except (OSError, MemoryError):
             raise
         except Exception as error:  # transformers and optimum raise many kinds
             raise ModelError(f"{source} could not be exported: {last_line(error)}") from error
     gc.collect()
+
+
+def _keep_tokenizer(source: Path, output: Path) -> None:
+    """transformers rebuilds a tokenizer as the class that its config names, which corrupts one of another kind."""
+    from optimum.exporters.openvino.convert import export_tokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+        if (source / name).is_file():
+            shutil.copyfile(source / name, output / name)
+    try:
+        export_tokenizer(PreTrainedTokenizerFast.from_pretrained(source), output, task="text-generation-with-past")
+    except Exception as error:  # ovspec does not read these files, and the converter raises many kinds
+        log.warning("The bundle has no tokenizer for other OpenVINO tools: %s", last_line(error))
 
 
 def compress_decoder(folder: Path, compression: Compression, samples: Sequence[list[int]] = ()) -> None:

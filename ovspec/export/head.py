@@ -167,9 +167,13 @@ class Eagle3Head(nn.Module):
         embeds = functional.pad(embeds, (0, 0, 0, steps))
         positions = torch.arange(rows, device=features.device)[None]
         mask = positions <= positions.T
+        key_positions = positions
         hidden, cache = self.project(features), None
         for step in range(steps):
+            if self.config.window:
+                mask = mask & (positions.T + step - key_positions < self.config.window)
             output = self(embeds[:, step + 1 : step + 1 + rows], hidden, positions + step, mask, cache)
             yield output
             hidden, cache = output.state, output.cache
             mask = torch.cat([mask, positions == positions.T], 1)
+            key_positions = torch.cat([key_positions, positions + step + 1], 1)

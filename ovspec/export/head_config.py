@@ -22,7 +22,6 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "parallel_draft_step": (1,),
     "eagle_decoder_type": ("llama",),
     "speculators_model_type": ("eagle3",),
-    "layer_types": (["full_attention"],),
 }
 
 # Keys that say nothing about the arithmetic. The stored lm_head is used whatever the tying flag says.
@@ -51,6 +50,7 @@ class HeadConfig:
     rope: Mapping[str, Any] = field(default_factory=lambda: {"rope_type": "default", "rope_theta": 10000.0})
     max_positions: int = 2048
     taps: tuple[int, ...] | None = None  # inputs of these layers; None leaves the choice to the default
+    window: int | None = None  # the positions that a row sees, its own included
     attention_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
@@ -85,6 +85,9 @@ class HeadConfig:
             "mlp_bias": self.mlp_bias,
             "tie_word_embeddings": False,
         } | ({} if rope["rope_type"] == "default" else {"rope_scaling": rope})
+        if self.window:
+            layer |= {"sliding_window": self.window, "layer_types": ["sliding_attention"]}
+            layer |= {"use_sliding_window": True} if self.qk_norm else {}
         top: dict[str, Any] = {"draft_vocab_size": self.draft_vocab_size, "torch_dtype": "float16"}
         if self.target_hidden_size != self.hidden_size:
             top["target_hidden_size"] = self.target_hidden_size
@@ -131,8 +134,6 @@ def _parse(raw: Mapping[str, Any]) -> HeadConfig:
     keys = {name: value for name, value in keys.items() if value is not None}
     if listed := keys.pop(_TAPS, None):
         outputs_tapped = outputs_tapped or [int(tap) - speculators for tap in listed]
-    if not keys.pop("use_sliding_window", True):
-        keys.pop("sliding_window", None)
 
     hidden_size, heads, vocab_size = (int(keys.pop(k)) for k in ("hidden_size", "num_attention_heads", "vocab_size"))
     # The same key names the state that is fed back in speculators, and the last norm in SpecForge.
@@ -150,6 +151,7 @@ def _parse(raw: Mapping[str, Any]) -> HeadConfig:
         rope=take_rope(keys),
         max_positions=int(keys.pop("max_position_embeddings", 2048)),
         taps=tuple(int(tap) + 1 for tap in outputs_tapped) if outputs_tapped else None,
+        window=_take_window(keys),
         attention_bias=bool(keys.pop("attention_bias", False)),
         mlp_bias=bool(keys.pop("mlp_bias", False)),
         norm_before_fc=bool(keys.pop("norm_before_fc", False)),
@@ -163,6 +165,19 @@ def _parse(raw: Mapping[str, Any]) -> HeadConfig:
         raise ModelError(f"The head's rope scaling {config.rope['rope_type']!r} is not supported. Use another head.")
     _refuse_unused(keys)
     return config
+
+
+def _take_window(keys: dict[str, Any]) -> int | None:
+    window = keys.pop("sliding_window", None)
+    is_on = keys.pop("use_sliding_window", True)
+    layer_types = keys.pop("layer_types", ["sliding_attention"])
+    if layer_types not in (["full_attention"], ["sliding_attention"]):
+        raise ModelError(f"The head sets layer_types={layer_types!r}, and only one attention layer is supported.")
+    if not (window and is_on) or layer_types == ["full_attention"]:
+        return None
+    if not 0 < int(window) < 2**31:
+        raise ValueError(f"sliding_window is {window}")
+    return int(window)
 
 
 def take_rope(keys: dict[str, Any]) -> dict[str, Any]:

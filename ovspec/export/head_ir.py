@@ -38,6 +38,9 @@ class _Traced(nn.Module):
         columns = torch.arange(attention_mask.shape[1])
         rows = torch.arange(positions.shape[1]) + (attention_mask.shape[1] - positions.shape[1])
         visible = (columns[None, :] <= rows[:, None])[None, None] & (attention_mask[:, None, None, :] > 0)
+        if window := self.head.config.window:  # by position, so that those rows do not use it up
+            key_positions = attention_mask.cumsum(-1)[:, None, None, :] - 1
+            visible = visible & (positions[:, None, :, None] - key_positions < window)
         mask = torch.where(visible, 0.0, -FP16_MAX)
         output = self.head(self.embed_tokens(tokens), self.head.project(features), positions, mask, (key, value))
         return self.head.lm_head(output.normed), *output.cache

@@ -51,6 +51,7 @@ def load_head(bundle: Bundle, library: Library, target: Packed | None) -> Packed
     """Given a `target` on the kernels, the head reads that one's embedding and packs no copy of it."""
     folder = bundle.draft
     assert folder is not None
+    (window,) = bundle.draft_windows
 
     def build(save: Save) -> Packed:
         model, packer = graph.read_graph(folder), Packer(library)
@@ -59,10 +60,10 @@ def load_head(bundle: Bundle, library: Library, target: Packed | None) -> Packed
         if shares_embedding:
             share_embedding(graph.read_graph(bundle.target), model)
         packs_embedding = target is None or not shares_embedding
-        plan = read_head(model, packer, target_ids, bundle.config.max_context, packs_embedding=packs_embedding)
+        plan = read_head(model, packer, target_ids, window, bundle.config.max_context, packs_embedding=packs_embedding)
         return _pack_and_check(plan, packer, save, model, target)
 
-    entry = Entry(library, graph_key(folder), graph_key(bundle.target), target is None)
+    entry = Entry(library, graph_key(folder), graph_key(bundle.target), window, target is None)
     return entry.load(build, lambda packed: Binding(packed, target))
 
 

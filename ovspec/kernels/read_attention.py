@@ -98,20 +98,7 @@ def read_rope(model: ov.Model, heads: Heads, max_context: int) -> Rope:
     require(len(halves) == 2 and same(*halves), doubled)
     frequencies, positions = operands(skip(halves[0], "Transpose"), "MatMul")
     require(same(skip(positions, *_LAYOUT), graph.parameter(model, "position_ids").output(0)), positions)
-    first, last = (_evaluate(model, frequencies, position) for position in (0, max_context - 1))
+    first, last = (graph.evaluate_at(model, frequencies, position) for position in (0, max_context - 1))
     if not np.array_equal(first, last):
         raise UnsupportedError("its rotary embedding changes with the length of the text")
     return Rope(tuple(first.tolist()), float(gain[0]))
-
-
-def _evaluate(model: ov.Model, value: ov.Output, position: int) -> np.ndarray:
-    """A value that depends on no weights and no state, for one token at `position`."""
-    inputs = []
-    for port in model.inputs:
-        shape = [axis.get_length() if axis.is_static else 1 for axis in port.get_partial_shape()]
-        inputs.append(ov.Tensor(port.get_element_type(), shape))
-        inputs[-1].data[...] = position if "position_ids" in port.get_names() else 0
-    outputs = [ov.Tensor(value.get_element_type(), [0])]
-    part = ov.Model([value], model.get_parameters()).clone()
-    require(part.evaluate(outputs, inputs), value)
-    return outputs[0].data.astype(np.float32).ravel()

@@ -50,7 +50,13 @@ def read_decoder(model: ov.Model, packer: Packer, windows: Sequence[int | None],
 
 
 def read_head(
-    model: ov.Model, packer: Packer, target_ids: np.ndarray, max_context: int, *, packs_embedding: bool
+    model: ov.Model,
+    packer: Packer,
+    target_ids: np.ndarray,
+    window: int | None,
+    max_context: int,
+    *,
+    packs_embedding: bool,
 ) -> Decoder:
     """The graph still has its `fc`, and has an embedding: its own, or its target's."""
     lm_head = _read_lm_head(model)
@@ -75,7 +81,7 @@ def read_head(
         norms_residual=norms_residual,
         target_ids=packer.array(target_ids.astype(np.int64)),
     )
-    layers = (_pack_layer(packer, layer, hidden_norm, layer.qkv, None),)
+    layers = (_pack_layer(packer, layer, hidden_norm, layer.qkv, window),)
     packed_norm = _pack_norm(packer, final_norm) if final_norm else None
     packed_lm_head = _pack(packer, [lm_head])
     embedding: Matrix | None = _pack(packer, [table])[0] if packs_embedding else None

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from ovspec.drafters.chain import Track
 from ovspec.errors import InferenceError, InputError
 from ovspec.pipelines.loading import Loaded
 from ovspec.pipelines.options import RunOptions
-from ovspec.pipelines.prompts import Prompt, check_fits, encode_prompt
+from ovspec.pipelines.prompts import Prompt, encode_prompt
 from ovspec.pipelines.request import Job, Request
 from ovspec.pipelines.results import Chunk
 from ovspec.pipelines.scheduler import Scheduler, Work
@@ -54,6 +55,8 @@ class EngineCore:
         self._on_features: Callable[[Job, np.ndarray], None] | None = None
         self._lock = threading.RLock()
         self._is_stepping = False
+        self._lock_depth = 0
+        self._abandoned: deque[Job] = deque()
 
     def add_request(self, prompt: Prompt, **options: Any) -> Request:
         """Queue a prompt (text, messages or token ids) with its decoding options. Bad ones are refused here."""
@@ -160,7 +163,29 @@ class EngineCore:
         with self._lock:
             if self._is_stepping:
                 raise InputError("The engine cannot be changed from inside its own step, as from a logit processor.")
-            yield
+            self._lock_depth += 1
+            try:
+                yield
+            finally:
+                while self._lock_depth == 1 and self._abandoned:
+                    self._cancel(self._abandoned.popleft())
+                self._lock_depth -= 1
+
+    def _cancel(self, job: Job) -> None:
+        if not job.finish_reason:
+            job.finish("cancelled")
+            self._scheduler.remove(job)
+
+    def _abandon(self, job: Job) -> None:
+        """Cancel a job as soon as that is safe. Finalisers call this, so it may come in the middle of anything."""
+        self._abandoned.append(job)
+        if self._lock.acquire(blocking=False):
+            try:
+                if self._lock_depth == 0:
+                    with self._between_steps():
+                        pass
+            finally:
+                self._lock.release()
 
     def _parse(self, options: dict[str, Any]) -> DecodingOptions:
         refuse_options_of(RunOptions, options, "is set on loading. Give it to Pipeline(...) or Engine(...).")
@@ -168,8 +193,7 @@ class EngineCore:
 
     def _prepare(self, prompt: Prompt, options: DecodingOptions, default_limit: int) -> Job:
         """Everything that can refuse a request. It changes nothing, so it needs no lock."""
-        tokens = encode_prompt(prompt, options, self.tokenizer, self.vocab_size)
-        check_fits(len(tokens), self.max_context)
+        tokens = encode_prompt(prompt, options, self.tokenizer, self.vocab_size, self.max_context)
         token_list("logit_bias", list(options.logit_bias), self.vocab_size)
         capacity = self._runner.capacity
         room = min(self.max_context - len(tokens), capacity + 1 - len(tokens))
@@ -181,7 +205,8 @@ class EngineCore:
             )
         guide = self._grammars.start(options, tokens) if options.is_guided else None
         track = Track(tokens, len(tokens), Sampler(options, len(tokens), guide))
-        text = TextStream(self.tokenizer, options.stop, tokens[-4:] if options.raw else ())
+        is_complete = guide.is_complete if guide else None
+        text = TextStream(self.tokenizer, options.stop, tokens, continues_prompt=options.raw, is_complete=is_complete)
         return Job(track, options, limit, text, self.tokenizer.eos_ids)
 
     def _submit(self, job: Job) -> Request:
@@ -198,7 +223,8 @@ class EngineCore:
                 self._submit(job)
                 self.step()
         finally:
-            job.is_paused = True
+            with self._lock:  # another thread's step must see one state from its start to its end
+                job.is_paused = True
         if job.error and not job.chunks:
             raise job.error
         return job.chunks.popleft()

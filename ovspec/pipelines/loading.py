@@ -3,16 +3,19 @@
 import contextlib
 from dataclasses import asdict, dataclass, replace
 
+from pydantic import TypeAdapter
+
 from ovspec import cache, progress
 from ovspec.bundle import Bundle
+from ovspec.checksums import verify_weights
 from ovspec.devices import Device
 from ovspec.drafters.adaptive import Adaptive
 from ovspec.drafters.costs import Calibration, Costs, calibrate
 from ovspec.drafters.model import Eagle3Drafter, ModelDrafter, Project
 from ovspec.drafters.policy import FixedLength, Policy
 from ovspec.drafters.speculator import Speculator
-from ovspec.errors import InputError, ModelError
-from ovspec.files import digest, read_json, write_json
+from ovspec.errors import DeviceError, InputError, ModelError
+from ovspec.files import digest, write_json
 from ovspec.kernels.library import forced_isa
 from ovspec.kernels.model import KernelModel
 from ovspec.pipelines.options import RunOptions
@@ -20,7 +23,7 @@ from ovspec.pipelines.route import choose_route
 from ovspec.runners.base import Runner
 from ovspec.runners.block_runner import CacheLimits
 from ovspec.runners.call import Call
-from ovspec.runners.compiling import compile_bundle, identity
+from ovspec.runners.compiling import DraftCompileError, compile_bundle, identity
 from ovspec.runners.graphs import Placement, Plan
 from ovspec.runners.kernels import KernelRunner
 from ovspec.runners.npu import NpuRunner, StaticSizes
@@ -48,7 +51,7 @@ def checked_devices(options: RunOptions) -> tuple[Device, Device]:
             name,
             options.emulate_npu and name.startswith("NPU"),
             options.exact,
-            threads=options.threads and int(options.threads),
+            threads=options.threads,
         )
 
     target = replace(device(options.device), overrides=options.ov_config)
@@ -69,13 +72,26 @@ def load(
     bundle: Bundle, options: RunOptions, *, one_user: bool, raw_taps: tuple[int, ...] = (), least_drafts: int = 0
 ) -> Loaded:
     plan = replace(_plan(bundle, options, one_user), raw_taps=raw_taps)
-    max_context = context_limit(bundle.config.max_context, options)
     max_drafts = max(_max_drafts(options, one_user), least_drafts)
+    try:
+        return _load(bundle, options, plan, max_drafts)
+    except DraftCompileError as error:
+        if options.drafter != "auto":
+            raise
+        progress.log.warning("%s. Going on with lookup alone; --draft-device CPU may run the draft.", error)
+    return _load(bundle, options, replace(plan, draft=None), max_drafts)
+
+
+def _load(bundle: Bundle, options: RunOptions, plan: Plan, max_drafts: int) -> Loaded:
+    max_context = context_limit(bundle.config.max_context, options)
+    verify_weights(bundle.target)
+    if plan.draft and bundle.draft:
+        verify_weights(bundle.draft)
     route = choose_route(bundle, options, uses_draft=plan.draft is not None)
     plan = route.applied_to(plan)
     sizes = StaticSizes.plan(max_context, max_drafts)
     compiled = compile_bundle(bundle, plan, sizes)
-    native = route.start(bundle, options, raw_taps)
+    native = route.start(bundle, options, plan.raw_taps)
     limits = CacheLimits(options.max_batch_size or _BATCH_SIZE, max_context, options.cache_tokens)
 
     def make_runner(placement: Placement, *, is_draft: bool) -> Runner:
@@ -130,6 +146,13 @@ def _plan(bundle: Bundle, options: RunOptions, one_user: bool) -> Plan:
     if options.pipeline == "auto" and not options.uses_npu:
         # On the CPU, paged attention verifies several rows faster even for one user.
         is_paged = target.kind == "CPU" or not one_user or bool(options.max_batch_size or options.cache_tokens)
+    if target.compresses_state or (uses_draft and draft.compresses_state):
+        if options.pipeline == "stateful" or options.uses_npu:
+            raise DeviceError(
+                "A GPU's compressed KV cache cannot be rolled back in the stateful pipeline. "
+                "Drop KV_CACHE_PRECISION, or run both models on the GPU with --pipeline batching."
+            )
+        is_paged = True
     return Plan(Placement(target, is_paged), Placement(draft, is_paged) if uses_draft else None)
 
 
@@ -143,8 +166,8 @@ def _max_drafts(options: RunOptions, one_user: bool) -> int:
 
 def _calibration(runner: Runner, max_context: int, key: str) -> Calibration:
     file = cache.compiled() / f"{digest(key, min(max_context, runner.capacity, 1024))}.costs.json"
-    with contextlib.suppress(InputError, TypeError):
-        return Calibration(**read_json(file))
+    with contextlib.suppress(OSError, ValueError):  # a missing or damaged one is measured again
+        return TypeAdapter(Calibration).validate_json(file.read_bytes())
     with progress.stage("Timing this device, once, to choose draft lengths"):
         calibration = calibrate(runner, max_context)
     with contextlib.suppress(OSError):

@@ -1,6 +1,7 @@
 """A prompt, as text, messages or token ids, to the ids that the model reads."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from ovspec.chat_template import Message, parse_messages
 from ovspec.errors import InputError
@@ -11,7 +12,21 @@ from ovspec.validation import token_list
 Prompt = str | Sequence[Message] | Sequence[int]
 
 
-def encode_prompt(prompt: Prompt, options: DecodingOptions, tokenizer: Tokenizer, vocab_size: int) -> list[int]:
+class Encoded(list[int]):
+    """Ids that `encode_prompt` has made, under the options that they will run with."""
+
+
+def encode_prompt(
+    prompt: Prompt, options: DecodingOptions, tokenizer: Tokenizer, vocab_size: int, max_context: int | None = None
+) -> list[int]:
+    """Given `max_context`, a prompt that does not fit is refused: from its size alone, if it is far too long."""
+    tokens = list(prompt) if isinstance(prompt, Encoded) else _encode(prompt, options, tokenizer, max_context)
+    if max_context:
+        _check_fits(len(tokens), max_context)
+    return token_list("The prompt", tokens, vocab_size)
+
+
+def _encode(prompt: Prompt, options: DecodingOptions, tokenizer: Tokenizer, max_context: int | None) -> list[Any]:
     if isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
         raise InputError(f"A prompt is text, a list of messages or a list of token ids, not {type(prompt).__name__}.")
     items = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
@@ -23,9 +38,11 @@ def encode_prompt(prompt: Prompt, options: DecodingOptions, tokenizer: Tokenizer
     if not isinstance(items[0], Mapping):
         if needs_template:
             raise InputError("Token ids go to the model as they are, so a system message or switch would be lost.")
-        return token_list("The prompt", items, vocab_size)
+        return items
     if isinstance(prompt, str) and (options.raw or (tokenizer.template is None and not needs_template)):
-        return token_list("The prompt", tokenizer.encode(prompt), vocab_size)
+        if max_context:
+            tokenizer.check_size(prompt, max_context)
+        return tokenizer.encode(prompt)
     if options.raw:
         raise InputError("raw takes plain text, not messages. Drop one of the two.")
     messages = parse_messages(items)
@@ -33,10 +50,10 @@ def encode_prompt(prompt: Prompt, options: DecodingOptions, tokenizer: Tokenizer
         if messages[0]["role"] == "system":
             raise InputError("The messages already begin with a system message. Drop it, or the system option.")
         messages.insert(0, {"role": "system", "content": options.system})
-    return token_list("The prompt", tokenizer.encode_chat(messages, options.template_switches), vocab_size)
+    return tokenizer.encode_chat(messages, options.template_switches, max_context)
 
 
-def check_fits(prompt_length: int, max_context: int) -> None:
+def _check_fits(prompt_length: int, max_context: int) -> None:
     if prompt_length >= max_context:
         raise InputError(
             f"The prompt has {prompt_length} tokens, which leaves no room to answer in a context of {max_context}. "

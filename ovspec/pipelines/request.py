@@ -119,7 +119,7 @@ class Job:
 
     def fail(self, error: Exception) -> None:
         if not isinstance(error, OvspecError):
-            cause, error = error, InputError(f"Picking a token failed with {type(error).__name__}: {error}")
+            cause, error = error, InferenceError(f"Picking a token failed with {type(error).__name__}: {error}")
             error.__cause__ = cause
         self.error, self.finish_reason = error, "cancelled"
 
@@ -188,9 +188,7 @@ class Request:
     def cancel(self) -> None:
         """End it now and free its cache. What it has written stays in `result`."""
         with self._engine._between_steps():
-            if not self.is_finished:
-                self._job.finish("cancelled")
-                self._engine._scheduler.remove(self._job)
+            self._engine._cancel(self._job)
 
     def result(self) -> Result:
         """The finished answer. If there is none yet, this steps the engine until there is."""

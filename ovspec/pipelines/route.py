@@ -51,7 +51,7 @@ class Route:
         packed = self.target or self.draft
         if packed is None:
             return KernelModels()
-        pool = ThreadPool(packed.library, int(options.threads or default_thread_count()))
+        pool = ThreadPool(packed.library, options.threads or default_thread_count())
         taps = tuple(bundle.manifest["hidden_layers"]) if self.head else ()
         check_taps(raw_taps or taps, bundle.config.layers)
         if raw_taps:

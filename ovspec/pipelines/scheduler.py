@@ -52,8 +52,6 @@ class Scheduler:
         if self._reserve_or_preempt():
             self._admit()
         active = [job for job in self.running if not job.is_paused]
-        if not active:
-            raise InferenceError("There is no memory left for the KV cache. Close other programs, or shorten the text.")
         spare = self._budget - len(active)
         kept_for_drafts = min(4 * (len(active) - 1), spare // 2)
         plan = []
@@ -115,7 +113,15 @@ class Scheduler:
             if slot is None:
                 if self._evict_paused():
                     continue
-                return
+                if self.running:
+                    return  # they will make room
+                del self.waiting[job]
+                job.fail(
+                    InferenceError(
+                        "There is no memory left for the KV cache. Close other programs, or shorten the text."
+                    )
+                )
+                continue
             del self.waiting[job]
             job.track.slot = slot
             if job.cached_prompt_tokens is None:

@@ -2,6 +2,7 @@
 
 import secrets
 import threading
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -24,6 +25,7 @@ class Session:
         self._tokens: list[int] = []
         self._job: Job | None = None
         self._finish_reason: str | None = None
+        self._on_drop: weakref.finalize | None = None  # frees the job's cache if the session is dropped
         self._stop = threading.Event()
         engine._prepare([0], replace(options, max_new_tokens=1), 1)  # a bad grammar is refused now
 
@@ -48,18 +50,25 @@ class Session:
         if not added:
             raise InputError("There is nothing to prefill. Give at least one token id.")
         job = engine._prepare(self._tokens + added, self._options, engine.max_context)
+        self._stop.clear()  # before the long part, so that a stop during it counts
         # The last token waits for `decode_one`, whose pass needs its logits. The cache keeps the others.
         if before_last := job.track.tokens[:-1]:
-            reading = engine._prepare(before_last, DecodingOptions(), 1)
-            reading.only_reads = True
-            request = engine._submit(reading)
-            try:
-                request.result()
-            finally:
-                request.cancel()
+            self._read(before_last)
         self._drop_job()
         self._tokens, self._job, self._finish_reason = list(job.track.tokens), job, None
-        self._stop.clear()
+        self._on_drop = weakref.finalize(self, engine._abandon, job)
+
+    def _read(self, tokens: list[int]) -> None:
+        """If it is stopped halfway, the next pass that needs the rest reads it."""
+        reading = self._engine._prepare(tokens, DecodingOptions(), 1)
+        reading.only_reads = True
+        request = self._engine._submit(reading)
+        try:
+            while not (request.is_finished or self._stop.is_set()):
+                self._engine.step()
+        finally:
+            request.cancel()
+        request.result()
 
     def decode_one(self) -> Step:
         job = self._job
@@ -77,7 +86,7 @@ class Session:
         return Step(token, chunk.text, bool(reason), chunk.token_id is None, reason, chunk.from_draft, chunk.logprob)
 
     def stop(self) -> None:
-        """Make the next step the last. Any thread may call it; `prefill` or `reset` undoes it."""
+        """Make the next step the last. Any thread may call it, even in a prefill. `prefill` or `reset` undoes it."""
         self._stop.set()
 
     def reset(self) -> None:
@@ -88,3 +97,5 @@ class Session:
     def _drop_job(self) -> None:
         if self._job:
             Request(self._engine, self._job).cancel()
+        if self._on_drop:
+            self._on_drop.detach()

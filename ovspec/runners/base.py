@@ -1,7 +1,7 @@
 """What the engine and the drafters ask of a compiled model and its KV cache."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,7 +12,7 @@ class Slot:
     """One sequence's share of a cache. Only its runner changes it, and a failed call may shorten it."""
 
     tokens: list[int]  # whose rows are cached
-    salt: int | None = None  # whatever else those rows depend on
+    salt: Hashable = None  # whatever else those rows depend on
     blocks: list[int] = field(default_factory=list)
     shared_as: list[int] = field(default_factory=list)  # the prefix that each full block is known by
 
@@ -58,7 +58,7 @@ class Runner(ABC):
         return 0
 
     @abstractmethod
-    def open(self, tokens: Sequence[int], salt: int | None = None) -> Slot | None:
+    def open(self, tokens: Sequence[int], salt: Hashable = None) -> Slot | None:
         """A slot that holds as much of `tokens` as is still cached, or None when there is no room."""
 
     @abstractmethod

@@ -1,7 +1,7 @@
 """What the runners with a paged cache share: the block pool, and the target's features for each block."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,7 +41,7 @@ class BlockRunner(Runner):
     def used_blocks(self) -> int:
         return self.pool.used
 
-    def open(self, tokens: Sequence[int], salt: int | None = None) -> Slot | None:
+    def open(self, tokens: Sequence[int], salt: Hashable = None) -> Slot | None:
         return self.pool.open(tokens, salt)
 
     def reserve(self, slot: Slot, length: int) -> bool:

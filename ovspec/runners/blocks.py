@@ -1,14 +1,14 @@
 """Who holds which block of a paged cache, and which full blocks can be shared. No tensors here."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import count
 
 from ovspec.runners.base import Slot
 
 # A block's content is its tokens and the prefix before it. Prefixes are numbered rather than
 # hashed, so two different ones can never be confused.
-_Content = tuple[int | tuple[int | None], tuple[int, ...]]
+_Content = tuple[int | tuple[Hashable], tuple[int, ...]]
 
 
 class BlockPool:
@@ -31,7 +31,7 @@ class BlockPool:
     def used(self) -> int:
         return self.size - len(self._blank) - len(self._idle)
 
-    def open(self, tokens: Sequence[int], salt: int | None) -> Slot:
+    def open(self, tokens: Sequence[int], salt: Hashable) -> Slot:
         slot = Slot([], salt)
         for index in range(len(tokens) // self.block_size):
             content = self._content(slot, tokens, index)

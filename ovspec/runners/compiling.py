@@ -13,6 +13,11 @@ from ovspec.errors import DeviceError, InferenceError, last_line
 from ovspec.files import digest, fingerprint
 from ovspec.runners.graphs import Plan, prepare
 from ovspec.runners.npu import StaticSizes
+from ovspec.transforms.weight_format import stored_weights
+
+
+class DraftCompileError(InferenceError):
+    """The target may still run."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,8 @@ def compile_properties(
     chosen: dict[str, Any] = {}
     if device.kind == "NPU":
         chosen = sizes.properties(has_hidden_output=has_hidden_output, is_draft=is_draft, emulated=device.emulated)
+        if device.may_be_npu_3720:  # the default reads strided inputs, which its compiler does not take
+            chosen["NPUW_LLM_PREFILL_ATTENTION_HINT"] = "STATIC"
     # The CPU compiles in about the time that a blob takes to read, and cannot read a paged model's back.
     if device.kind != "CPU" and not device.emulated:
         chosen["CACHE_DIR"] = str(cache.compiled())
@@ -49,21 +56,24 @@ def compile_bundle(bundle: Bundle, plan: Plan, sizes: StaticSizes) -> Compiled:
     graphs = prepare(bundle, plan)
     is_eagle = graphs.target_ids is not None
     target = draft = None
+    if graphs.draft and plan.draft:  # first, since a target that has to do without it is another graph
+        properties = compile_properties(plan.draft.device, sizes, has_hidden_output=is_eagle, is_draft=True)
+        draft = _compile(graphs.draft, plan.draft.device, properties, "draft")
     if graphs.target:
         properties = compile_properties(plan.target.device, sizes, has_hidden_output=is_eagle, is_draft=False)
         target = _compile(graphs.target, plan.target.device, properties, "model")
-    if graphs.draft and plan.draft:
-        properties = compile_properties(plan.draft.device, sizes, has_hidden_output=is_eagle, is_draft=True)
-        draft = _compile(graphs.draft, plan.draft.device, properties, "draft")
     return Compiled(target, draft, graphs.target_ids)
 
 
 def _compile(model: ov.Model, device: Device, properties: dict[str, Any], role: str) -> ov.CompiledModel:
     wait = " (minutes the first time; then it is cached)" if device.kind == "NPU" and not device.emulated else ""
+    if device.kind == "NPU" and stored_weights(model).has_lone_group:
+        properties = {"NPUW_DQ": "NO"} | properties  # the plugin's rewrite of such a matmul ends the process
     with progress.stage(f"Compiling the {role} for {device}{wait}"):
         try:
             return core().compile_model(model, device.name, properties)
         except (RuntimeError, TypeError) as error:
             if device.overrides:
                 raise DeviceError(f"{device} refused the {role}: {last_line(error)}. Check the ov-config.") from None
-            raise InferenceError(f"{device} could not compile the {role}: {last_line(error)}") from error
+            kind = DraftCompileError if role == "draft" else InferenceError
+            raise kind(f"{device} could not compile the {role}: {last_line(error)}") from error

@@ -7,7 +7,7 @@ import numpy as np
 import openvino as ov
 from openvino._offline_transformations import paged_attention_transformation
 
-from ovspec.bundle import GRAPH, Bundle, ModelConfig
+from ovspec.bundle import GRAPH, Bundle
 from ovspec.devices import Device
 from ovspec.errors import DeviceError, ModelError, last_line
 from ovspec.transforms import graph
@@ -18,9 +18,12 @@ from ovspec.transforms.fp16_scaling import Fp16Scales, scale_for_fp16
 from ovspec.transforms.fuse_projections import fuse_projections
 from ovspec.transforms.graph import read_graph
 from ovspec.transforms.move_fc import move_fc
+from ovspec.transforms.rope_table import match_rope_table
 from ovspec.transforms.select_rows import select_rows
 from ovspec.transforms.share_embedding import needs_embedding, share_embedding
 from ovspec.transforms.sliding_window import slide_by_position
+from ovspec.transforms.split_kv_heads import split_kv_heads
+from ovspec.transforms.symmetric_int8 import make_int8_symmetric
 from ovspec.transforms.tap_layers import tap_layers
 from ovspec.transforms.weight_format import stored_weights
 
@@ -75,8 +78,7 @@ def prepare(bundle: Bundle, plan: Plan) -> Graphs:
         if bundle.draft_kind == "eagle3":
             target_ids = attach_head(target, draft, bundle, in_fp16=plan.scales_head)
         if compiles_draft:
-            windows = ModelConfig(bundle.draft).windows if target_ids is None else []
-            _fit_runner(draft, plan.draft, bundle.draft, windows, is_head=target_ids is not None)
+            _fit_runner(draft, plan.draft, bundle.draft, bundle.draft_windows, is_head=target_ids is not None)
             if plan.draft.device.picks_tokens:
                 add_argmax(draft, probability=True, target_ids=target_ids)
     if plan.target.uses_kernels:
@@ -115,7 +117,12 @@ def _fit_runner(
     model: ov.Model, placement: Placement, folder: Path, windows: list[int | None], *, is_head: bool
 ) -> None:
     if placement.device.kind == "NPU":
-        return  # its plugin would mistake further inputs for its cache
+        match_rope_table(model)
+        if placement.device.may_be_npu_3720:
+            split_kv_heads(model)
+        if not placement.device.exact:  # which only the emulation can be
+            make_int8_symmetric(model)
+        return  # its plugin would mistake the inputs that are added below for its cache
     if placement.device.kind == "CPU" and is_small(folder):
         fuse_projections(model)
     if placement.is_paged:

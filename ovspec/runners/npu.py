@@ -46,6 +46,8 @@ class StaticSizes:
             "NPUW_LLM_MIN_RESPONSE_LEN": self.response,
             "NPUW_LLM_PREFILL_CHUNK_SIZE": self.chunk,
             "NPUW_LLM_MAX_GENERATION_TOKEN_LEN": self.rows,
+            # With several cache sizes, a call that crosses from one to the next throws, or gives wrong logits.
+            "NPUW_LLM_GENERATE_PYRAMID": "NO",
         }
         if self.rows > 1 or has_hidden_output:
             chosen["NPUW_SLICE_OUT"] = "NO"

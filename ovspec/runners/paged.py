@@ -6,7 +6,7 @@ prompt rows always go two or more at a time, and answer rows always as one-token
 blocks, which also spares the kernel a repack of the whole cache. Then drafts change no bit of any logit.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -30,7 +30,7 @@ class PagedRunner(BlockRunner):
             int(call.compiled.get_property("INFERENCE_NUM_THREADS")) if self.reads_prompts_apart else 0
         )
 
-    def open(self, tokens: Sequence[int], salt: int | None = None) -> Slot | None:
+    def open(self, tokens: Sequence[int], salt: Hashable = None) -> Slot | None:
         return super().open(tokens[:-1], salt)  # so that at least two prompt rows are left to run
 
     def _grow(self, blocks: int) -> None:

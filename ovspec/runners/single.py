@@ -1,7 +1,7 @@
 """What the runners that hold one sequence share: reuse of the last one's prefix, and failure handling."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -44,7 +44,7 @@ class SingleSequenceRunner(Runner):
     def _cut(self, length: int) -> None:
         """Hide the slot's rows from `length` on."""
 
-    def open(self, tokens: Sequence[int], salt: int | None = None) -> Slot | None:
+    def open(self, tokens: Sequence[int], salt: Hashable = None) -> Slot | None:
         if self._is_open:
             return None
         cached = self._slot.tokens[: self._kept] if salt == self._slot.salt else []

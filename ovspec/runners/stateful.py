@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 import openvino as ov
 
+from ovspec.errors import InferenceError, last_line
 from ovspec.runners.base import Feed, Rows
 from ovspec.runners.call import Call
 from ovspec.runners.single import SingleSequenceRunner
@@ -46,7 +47,12 @@ class StatefulRunner(SingleSequenceRunner):
         hidden_rows = len(self._mask) - length
         # A mask cannot hide NaN, because zero times NaN is NaN.
         if hidden_rows > (0 if self._has_non_finite_rows else max(_TOLERATED_HIDDEN_ROWS, length // 4)):
-            self._compact()
+            try:
+                self._compact()
+            except RuntimeError as error:
+                raise InferenceError(
+                    f"The device cannot rewrite its KV cache ({last_line(error)}). Use --pipeline batching."
+                ) from error
         self._mask = np.concatenate([self._mask, np.ones(len(feed.tokens), np.int64)])
         self._call.select([feed])
         self._infer(length, feed.tokens, self._mask, feed.hidden)

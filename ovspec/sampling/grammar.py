@@ -2,15 +2,16 @@
 
 import copy
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
 from ovspec.errors import InputError, ModelError, last_line
-from ovspec.files import parse_json_object
+from ovspec.sampling import grammar_limits as limits
+from ovspec.sampling.json_schema import read_schema
 from ovspec.sampling.options import DecodingOptions
 from ovspec.tokenizer import THINK_END, THINK_START, Tokenizer
 
@@ -32,7 +33,7 @@ class Grammars:
         self.think_start, self.think_end = tokenizer.token_id(THINK_START), tokenizer.token_id(THINK_END)
 
     @cached_property
-    def _vocabulary(self) -> LLTokenizer:
+    def vocabulary(self) -> LLTokenizer:
         size = max(self.vocab_size, max(self.tokenizer.vocabulary().values()) + 1)
         try:
             return LLTokenizer(self.tokenizer.to_json(), n_vocab=size, eos_token=sorted(self.tokenizer.eos_ids))
@@ -41,11 +42,12 @@ class Grammars:
 
     def start(self, options: DecodingOptions, prompt: Sequence[int]) -> "Guide":
         name = "JSON schema" if options.json_schema is not None else "grammar" if options.regex is None else "regex"
+        vocabulary = self.vocabulary
         try:
-            matcher = LLMatcher(self._vocabulary, _compile(options), log_level=0)
+            source = _checked_source(options)
+            matcher = limits.on_a_deep_stack(lambda: _new_matcher(vocabulary, source()))
         except (ValueError, TypeError, RecursionError) as error:
             raise InputError(f"The {name} cannot be used: {error}") from None
-        matcher.compute_bitmask()  # a grammar that matches nothing shows only now
         if matcher.is_error():
             raise InputError(f"The {name} cannot be used: {_reason(matcher)}")
         phase = _Phase.ANSWERING
@@ -54,14 +56,24 @@ class Grammars:
         return Guide(self, matcher, phase)
 
 
-def _compile(options: DecodingOptions) -> str:
+def _checked_source(options: DecodingOptions) -> Callable[[], str]:
+    """A call that gives llguidance's own form of the constraint. It parses, so it needs the deep stack too."""
     if options.regex is not None:
-        return LLMatcher.grammar_from_regex(options.regex)
+        limits.check_size(options.regex)  # its parser limits the depth itself
+        return partial(LLMatcher.grammar_from_regex, options.regex)
     if options.grammar is not None:
-        return LLMatcher.grammar_from_lark(options.grammar)
-    schema = options.json_schema
-    schema = parse_json_object(schema, "It") if isinstance(schema, str) else dict(schema or {})
-    return LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=_JSON_STYLE)  # type: ignore[arg-type]
+        limits.check_size(options.grammar)
+        limits.check_lark_depth(options.grammar)
+        return partial(LLMatcher.grammar_from_lark, options.grammar)
+    assert options.json_schema is not None
+    schema = json.dumps(read_schema(options.json_schema))
+    return partial(LLMatcher.grammar_from_json_schema, schema, defaults=_JSON_STYLE)  # type: ignore[arg-type]
+
+
+def _new_matcher(vocabulary: LLTokenizer, source: str) -> LLMatcher:
+    matcher = LLMatcher(vocabulary, source, log_level=0)
+    matcher.compute_bitmask()  # a grammar that matches nothing shows only now
+    return matcher
 
 
 def _reason(matcher: LLMatcher) -> str:
@@ -74,6 +86,12 @@ class Guide:
     def __init__(self, grammars: Grammars, matcher: LLMatcher, phase: _Phase) -> None:
         self._grammars, self._matcher, self._phase = grammars, matcher, phase
         self._allowed: np.ndarray | None = None
+        self._at_start = matcher.deep_copy()
+
+    def is_complete(self, answer: str) -> bool:
+        """Whether the grammar would take this text as the whole answer."""
+        matcher = self._at_start.deep_copy()
+        return matcher.consume_tokens(self._grammars.vocabulary.tokenize_str(answer)) and matcher.is_accepting()
 
     def fork(self) -> "Guide":
         twin = copy.copy(self)

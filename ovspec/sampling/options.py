@@ -1,5 +1,6 @@
 """The decoding options of one request."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,7 @@ LogitProcessor = Callable[[Sequence[int], np.ndarray], np.ndarray]
 
 MAX_LOGPROBS = 20
 _FILTERS = ("top_k", "top_p", "min_p")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,8 @@ class DecodingOptions:
         check_type("json_schema", self.json_schema, Mapping | str, "a dict, or JSON text")
         if not isinstance(self.stop, Sequence) or not all(isinstance(text, str) and text for text in self.stop):
             raise InputError("stop must be text, or a list of texts, and none of them empty.")
+        if any(_SURROGATE.search(text) for text in self.stop):
+            raise InputError("A stop string is not valid Unicode, so it could never match. Send it as UTF-8.")
         if not isinstance(self.logit_processors, Sequence) or not all(map(callable, self.logit_processors)):
             raise InputError("logit_processors must be a list of functions (token_ids, logits) -> logits.")
         for token, bias in self.logit_bias.items():

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ovspec.errors import InputError
+from ovspec.errors import InputError, OvspecError
 from ovspec.sampling import noise
 from ovspec.sampling.options import DecodingOptions
 from ovspec.sampling.watermark import Watermark
@@ -50,7 +50,12 @@ class Sampler:
         """The token that follows `tokens`."""
         scores = self._penalise(logits.astype(np.float32), tokens)
         for processor in self._options.logit_processors:
-            scores = np.array(processor(tuple(tokens), scores), np.float32)
+            try:
+                scores = np.array(processor(tuple(tokens), scores), np.float32)
+            except (OvspecError, MemoryError):
+                raise
+            except Exception as error:  # the caller's code, so the caller's to mend
+                raise InputError(f"A logit processor failed with {type(error).__name__}: {error}") from error
             if scores.shape != logits.shape or not scores.max() < np.inf:
                 raise InputError("A logit processor must return one row of logits, with no NaN or +inf in it.")
         if self.guide:

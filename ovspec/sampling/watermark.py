@@ -80,7 +80,7 @@ def detect(
     seen: set[Context] = set()
     score, count = 0.0, 0
     for position, token in enumerate(tokens):
-        context = _context(tokens, 0, position, context_width)
+        context = _context(tokens, 0, position, int(context_width))
         if deduplicate and context in seen:
             continue
         seen.add(context)

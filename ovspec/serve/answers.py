@@ -3,77 +3,54 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ovspec.pipelines.reasoning import Reasoning
 from ovspec.pipelines.results import Chunk, Result
-from ovspec.tokenizer import THINK_END, THINK_START, Tokenizer
+from ovspec.serve.logprobs import Share, Shares
+from ovspec.tokenizer import Tokenizer
 
 
 class Choice:
     """Each call renders the chunks that have come since the last."""
 
     def __init__(self, index: int, is_chat: bool, tokenizer: Tokenizer, prompt: Sequence[int], logprobs: bool) -> None:
-        self._index, self._is_chat, self._tokenizer, self._logprobs = index, is_chat, tokenizer, logprobs
-        self._think_start, self._think_end = tokenizer.token_id(THINK_START), tokenizer.token_id(THINK_END)
-        self._is_thinking = self._think_end is not None and tokenizer.opens_thought(prompt)
-        self._is_first, self._has_content, self._follows_tag = True, False, False
-        self._offset = 0
+        self._index, self._is_chat, self._tokenizer = index, is_chat, tokenizer
+        self._reasoning = Reasoning(tokenizer, prompt)
+        self._shares = Shares(tokenizer, prompt, is_chat=is_chat) if logprobs else None
+        self._is_first = True
 
     def render(self, chunks: Sequence[Chunk], *, as_delta: bool) -> dict[str, Any]:
         choice: dict[str, Any] = {"index": self._index, "finish_reason": chunks[-1].finish_reason, "logprobs": None}
         if not self._is_chat:
-            logprobs = self._completion_logprobs(chunks) if self._logprobs else None
-            return choice | {"text": "".join(chunk.text for chunk in chunks), "logprobs": logprobs}
-        reasoning, content = self._split(chunks)
+            text = "".join(chunk.text for chunk in chunks)
+            logprobs = self._completion_logprobs(self._shares.add(chunks, text)) if self._shares else None
+            return choice | {"text": text, "logprobs": logprobs}
+        parts = [self._reasoning.split(chunk.token_id, chunk.text) for chunk in chunks]
+        reasoning, content = map("".join, zip(*parts, strict=True))
         message = {"role": "assistant"} if self._is_first else {}
         message |= {"content": content} | ({"reasoning_content": reasoning} if reasoning else {})
         self._is_first = False
-        if self._logprobs:
-            choice["logprobs"] = {
-                "content": [
-                    self._entry(p.token_id, p.logprob) | {"top_logprobs": [self._entry(*rival) for rival in p.top]}
-                    for chunk in chunks
-                    if (p := chunk.logprob)
-                ]
-            }
+        if self._shares:
+            choice["logprobs"] = {"content": [self._chat_logprob(share) for share in self._shares.add(chunks, content)]}
         return choice | {"delta" if as_delta else "message": message}
 
-    def _split(self, chunks: Sequence[Chunk]) -> tuple[str, str]:
-        reasoning = content = ""
-        for chunk in chunks:
-            token, text = -1 if chunk.token_id is None else chunk.token_id, chunk.text
-            if token == self._think_start and not (self._has_content or self._is_thinking):
-                self._is_thinking = self._follows_tag = True
-                continue
-            if token == self._think_end and self._is_thinking:
-                reasoning += text.replace(THINK_END, "")
-                self._is_thinking, self._follows_tag = False, True
-                continue
-            if self._follows_tag:  # the line breaks after a tag are the template's, not the answer's
-                text = text.lstrip("\n")
-                self._follows_tag = not text
-            if self._is_thinking:
-                reasoning += text
-            else:
-                content += text
-                self._has_content |= bool(text.strip())
-        return reasoning, content
+    def _rivals(self, share: Share) -> list[dict[str, Any]]:
+        rivals = []
+        for token, logprob in share.picked.top:
+            data = self._tokenizer.token_bytes(token)
+            rivals.append({"token": data.decode("utf-8", "backslashreplace"), "logprob": logprob, "bytes": list(data)})
+        return rivals
 
-    def _piece(self, token: int) -> str:
-        return self._tokenizer.decode([token], skip_special_tokens=False)
+    def _chat_logprob(self, share: Share) -> dict[str, Any]:
+        own = {"token": share.text, "logprob": share.picked.logprob, "bytes": list(share.data)}
+        return own | {"top_logprobs": self._rivals(share)}
 
-    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
-        piece = self._piece(token)
-        return {"token": piece, "logprob": logprob, "bytes": None if "\ufffd" in piece else list(piece.encode("utf-8"))}
-
-    def _completion_logprobs(self, chunks: Sequence[Chunk]) -> dict[str, list[Any]]:
-        columns: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for chunk in chunks:
-            if picked := chunk.logprob:
-                top = {self._piece(token): logprob for token, logprob in picked.top}
-                row = self._piece(picked.token_id), picked.logprob, top, self._offset
-                for column, value in zip(columns.values(), row, strict=True):
-                    column.append(value)
-            self._offset += len(chunk.text)
-        return columns
+    def _completion_logprobs(self, shares: Sequence[Share]) -> dict[str, list[Any]]:
+        return {
+            "tokens": [share.text for share in shares],
+            "token_logprobs": [share.picked.logprob for share in shares],
+            "top_logprobs": [{rival["token"]: rival["logprob"] for rival in self._rivals(share)} for share in shares],
+            "text_offset": [share.offset for share in shares],
+        }
 
 
 def usage(results: Sequence[Result], choices_per_prompt: int) -> dict[str, Any]:

@@ -15,11 +15,13 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from ovspec.errors import InputError
+from ovspec.errors import InputError, OvspecError, last_line
 from ovspec.pipelines.engine import EngineCore
+from ovspec.pipelines.prompts import Encoded, encode_prompt
 from ovspec.pipelines.request import Job
 from ovspec.serve.completion import Completion
 from ovspec.serve.protocol import MAX_BODY_BYTES, ApiError, Ask, parse_body
+from ovspec.serve.watermarking import marked
 from ovspec.serve.worker import Worker
 
 
@@ -67,19 +69,18 @@ class _Service:
 
     def _prepare(self, body: bytes, is_chat: bool) -> tuple[Ask, list[Job]]:
         settings, engine, ask = self._settings, self._engine, parse_body(body, is_chat=is_chat)
-        given = ask.options | {"sampling": settings.sampling}
+        options = engine._parse(ask.options | {"sampling": settings.sampling})
         if settings.watermark_key is not None:
             if ask.choices > 1:
                 raise ApiError(400, "This server watermarks, so every choice would be the same. Use n=1.", "n")
-            given["watermark_key"] = settings.watermark_key
-            if not engine._parse({"sampling": settings.sampling}).temperature:
-                given.setdefault("temperature", 1.0)  # OpenAI's default, where the model's is greedy
-        options = engine._parse(given)
+            options = marked(options, ask.options, settings.watermark_key)
         seeds = [None if options.seed is None else (options.seed + i) % 2**64 for i in range(ask.choices)]
         choices = [replace(options, seed=seed) for seed in seeds]
-        return ask, [
-            engine._prepare(prompt, choice, engine.max_context) for prompt in ask.prompts for choice in choices
+        prompts = [
+            Encoded(encode_prompt(prompt, options, engine.tokenizer, engine.vocab_size, engine.max_context))
+            for prompt in ask.prompts
         ]
+        return ask, [engine._prepare(prompt, choice, engine.max_context) for prompt in prompts for choice in choices]
 
 
 async def _read_body(request: Request) -> bytes:
@@ -97,7 +98,9 @@ async def _read_body(request: Request) -> bytes:
 async def _refuse(_request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, error.detail)
-    refusal = error if isinstance(error, ApiError) else ApiError(400, str(error))
+    elif isinstance(error, InputError | ClientDisconnect):
+        error = ApiError(400, str(error))
+    refusal = error if isinstance(error, ApiError) else ApiError(500, f"The server failed: {last_line(error)}")
     headers = {"Retry-After": "1"} if refusal.status == 429 else None
     return Response(json.dumps(refusal.body), refusal.status, headers, "application/json")
 
@@ -114,7 +117,7 @@ def create_app(engine: EngineCore, settings: Settings) -> FastAPI:
         await run_in_threadpool(service.worker.stop)
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
-    for kind in (ApiError, InputError, HTTPException, ClientDisconnect):
+    for kind in (ApiError, OvspecError, MemoryError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _refuse)
     if settings.cors_origins:
         app.add_middleware(

@@ -20,6 +20,7 @@ _SAME_NAME = frozenset(
     | {"seed", "ignore_eos"}
 )
 _BOOKKEEPING = frozenset({"model", "user", "metadata", "safety_identifier", "prompt_cache_key", "parallel_tool_calls"})
+_FORMAT_LABELS = frozenset({"type", "name", "description", "strict"})
 # Unsupported, but clients send them at values that ask for nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
@@ -98,14 +99,19 @@ def _shared_options(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _guidance(wanted: Any) -> dict[str, Any]:
-    kind = wanted.get("type") if isinstance(wanted, dict) else None
-    if kind in ("text", "json_object"):
-        return {} if kind == "text" else {"json_schema": {"type": "object"}}
-    described = wanted.get("json_schema") if kind == "json_schema" else None
-    if not isinstance(described, dict) or not isinstance(schema := described.get("schema"), dict):
-        raise ApiError(
-            400, "response_format must be of type text, json_object, or json_schema with a schema.", "response_format"
-        )
+    """OpenAI's shapes, and llama.cpp's, which has `schema` beside the type. Any other key may be a constraint too."""
+    refusal = ApiError(
+        400, "response_format must be of type text, json_object, or json_schema with a schema.", "response_format"
+    )
+    if not isinstance(wanted, dict) or wanted.get("type") not in ("text", "json_object", "json_schema"):
+        raise refusal
+    given = {name: value for name, value in wanted.items() if value is not None and name not in _FORMAT_LABELS}
+    if not given and wanted["type"] != "json_schema":
+        return {} if wanted["type"] == "text" else {"json_schema": {"type": "object"}}
+    if isinstance(described := given.get("json_schema"), dict) and len(given) == 1:
+        given = {"schema": described.get("schema")}
+    if wanted["type"] == "text" or given.keys() != {"schema"} or not isinstance(schema := given["schema"], dict):
+        raise refusal
     if len(json.dumps(schema)) > MAX_SCHEMA_BYTES:
         raise ApiError(400, f"The schema is larger than {MAX_SCHEMA_BYTES} bytes.", "response_format")
     return {"json_schema": schema}

@@ -63,11 +63,15 @@ class RunFolder:
         self.record = read_json(self._file)
         if self.record.get("format_version") != FORMAT_VERSION:
             raise InputError(f"{self._file} is from a newer ovspec, or damaged. Upgrade ovspec, or start again.")
+        stored = self.record.get("options", {})
+        is_whole = stored is None or (isinstance(stored, dict) and stored.keys() == asdict(TrainOptions()).keys())
+        if not (is_whole and {"target", "stage"} <= self.record.keys()):
+            raise InputError(f"{self._file} is damaged. Start again, with another -o.")
         if self.record["target"] != target:
             raise InputError(
                 f"{self.output} is a run for {self.record['target']}. Name that model, or choose another -o."
             )
-        if (stored := self.record["options"]) is None:  # it has finished
+        if stored is None:  # it has finished
             return TrainOptions()
         for name, value in given.items():
             if name not in ("minutes", "disk_gb", "learning_rate", "prompts", "from_head") and stored[name] != value:

@@ -196,3 +196,16 @@ def read_weight(value: ov.Output) -> np.ndarray:
     if not model.evaluate([output], []):
         raise PatternError("weights in a format that can be read back")
     return output.data.copy()
+
+
+def evaluate_at(model: ov.Model, value: ov.Output, position: int) -> np.ndarray:
+    """A value that depends on no state, such as the rope's frequencies, for one token at `position`. Flattened."""
+    inputs = []
+    for port in model.inputs:
+        shape = [axis.get_length() if axis.is_static else 1 for axis in port.get_partial_shape()]
+        inputs.append(ov.Tensor(port.get_element_type(), shape))
+        inputs[-1].data[...] = position if "position_ids" in port.get_names() else 0
+    outputs = [ov.Tensor(value.get_element_type(), [0])]
+    if not ov.Model([value], model.get_parameters()).clone().evaluate(outputs, inputs):
+        raise PatternError("a rotary embedding that can be read back")
+    return outputs[0].data.astype(np.float32).ravel()

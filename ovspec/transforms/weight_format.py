@@ -13,10 +13,11 @@ _NAMES = {"u4": "int4", "i4": "int4", "nf4": "nf4", "u8": "int8", "i8": "int8", 
 class StoredWeights:
     name: str  # of the narrowest format among the projections
     asymmetric_int4: bool
+    has_lone_group: bool  # whether a matrix is stored in groups, of which its rows have only one
 
 
 def stored_weights(model: ov.Model) -> StoredWeights:
-    types, asymmetric = [], False
+    types, asymmetric, has_lone_group = [], False, False
     for node in graph.nodes_of(model, "MatMul"):
         if graph.is_projection(node.output(0)):
             value, has_zero_points = node.input_value(1), False
@@ -26,6 +27,8 @@ def stored_weights(model: ov.Model) -> StoredWeights:
                 value = graph.sources(value)[0]
             types.append(value.get_element_type())
             asymmetric |= has_zero_points and types[-1].bitwidth == 4
+            has_lone_group |= len(value.shape) == 3 and value.shape[1] == 1
     if not types:
         raise graph.PatternError("any projection")
-    return StoredWeights(_NAMES.get(min(types, key=lambda element: element.bitwidth).to_string(), "fp32"), asymmetric)
+    narrowest = min(types, key=lambda element: element.bitwidth)
+    return StoredWeights(_NAMES.get(narrowest.to_string(), "fp32"), asymmetric, has_lone_group)

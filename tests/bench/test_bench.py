@@ -6,12 +6,13 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 
 import ovspec
 import support
 from ovspec.bench.contestants import Ours, Timing
-from ovspec.bench.genai import open_pipeline, write_peer_head
+from ovspec.bench.genai import eagle3_chains, open_pipeline, write_peer_head
 from ovspec.bench.race import BenchPrompt, Run, Workload, race
 from ovspec.bench.summary import recommend, summarise
 from ovspec.bundle import Bundle
@@ -118,3 +119,43 @@ def test_a_slower_setting_is_a_loss_and_is_not_recommended():
     )
     assert [(s.speed_up, s.verdict) for s in summaries] == [(1, "even"), (0.5, "loss")]
     assert summaries[1].speed_up_by_category == {"qa": 0.5} and recommend(summaries)[1].setting == "plain"
+
+
+def paired_runs(seconds):
+    def run(label, case, took):
+        timing = Timing([[1, 2]], [[0, took]], took, [ovspec.Stats(1, 0, 0, 1, 0, 0, 0, (), ())])
+        return Run(label, 0, case, [BenchPrompt(0, [1], None, 0)], timing, [""], 0, None, "", "")
+
+    return [
+        run(*entry)
+        for case, pair in enumerate(seconds)
+        for entry in [("plain", case, pair[0]), ("auto", case, pair[1])]
+    ]
+
+
+@pytest.mark.parametrize("seconds", [[(1.1, 1)], [(2, 1)], [(1.3, 1), (1.01, 1), (1.1, 1)]])
+def test_a_gain_that_the_runs_do_not_show_is_not_recommended(seconds):
+    summaries = summarise(paired_runs(seconds))
+    assert summaries[1].verdict == "unsure" and recommend(summaries) == {1: None}
+
+
+def test_with_three_pairs_the_range_still_holds_the_truth_95_times_in_100():
+    trials = np.exp(np.random.default_rng(0).normal(0, 0.1, (400, 3, 2)))
+    ranges = [summarise(paired_runs(seconds))[1].speed_up_interval for seconds in trials]
+    assert 0.92 < np.mean([low < 1 < high for low, high in ranges]) < 0.98
+
+
+def test_the_peers_chains_are_chains_on_the_npu():
+    assert all(
+        c["branching_factor"] == 1 and c["tree_depth"] == c["num_assistant_tokens"] for c in eagle3_chains("NPU")
+    )
+
+
+def test_a_draft_model_reads_each_copy_of_a_prompt_anew(zoo, tmp_path, monkeypatch):
+    target = zoo.target("llama", "fp32")
+    engine = ovspec.Engine(ovspec.convert(target, tmp_path / "b", draft_model=target), draft_tokens=1, max_batch_size=1)
+    runner, read = engine._speculator.model.runner, []
+    run = runner.run
+    monkeypatch.setattr(runner, "run", lambda feeds, *rows: read.append(len(feeds[0].tokens)) or run(feeds, *rows))
+    Ours("auto", engine).run([list(range(10, 110))] * 3, 4, True)
+    assert sum(read) > 300

@@ -4,11 +4,13 @@ import subprocess
 import sys
 
 import pytest
+from typer.testing import CliRunner
 
 import ovspec
 import support
-from ovspec import InputError
+from ovspec import InputError, tokenizer
 from ovspec.prompt_file import read_prompts
+from ovspec_cli.main import app
 from ovspec_cli.terminal import harmless
 from support import run_command
 
@@ -174,3 +176,64 @@ def test_a_damaged_cache_entry_is_listed_and_can_be_removed(tmp_path, manifest):
 
 def test_text_cannot_drive_the_terminal():
     assert harmless("a\x1b[2J\x07\tb\n") == "a\\x1b[2J\\x07\tb\n"
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["generat\x1b[2J"], ["genrate"], ["generate", "--temprature\x1b]0;x\x07"], ["generate", "a", "\x1b[2J"]],
+)
+def test_a_usage_error_is_plain_and_suggests_once(arguments):
+    done = run_command(*arguments)
+    assert done.returncode == 2 and "Error:" in done.stderr and "--help" in done.stderr
+    assert not {"\x1b", "\x07"} & set(done.stderr) and done.stderr.count("Did you mean") <= 1
+    assert arguments != ["genrate"] or "Did you mean 'generate'" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("document", "prompts"),
+    [
+        ([{"prompt": "a"}, {"turns": ["b", "c"]}], ["a", "b"]),
+        (["a", "b"], ["a", "b"]),
+        ({"prompt": "a"}, ["a"]),
+        ([{"role": "user", "content": "a"}], [[{"role": "user", "content": "a"}]]),
+    ],
+)
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_prompt_file_may_be_one_json_document(tmp_path, document, prompts, indent):
+    (tmp_path / "p.json").write_text(json.dumps(document, indent=indent), encoding="utf-8-sig")
+    assert [entry.prompt for entry in read_prompts(tmp_path / "p.json")] == prompts
+
+
+def test_a_text_prompt_stays_whole_whatever_it_looks_like(tmp_path):
+    """With work that grew as the square of the blank lines, this would take hours."""
+    for text in ("[1, 2, 3]", "[INST] Hi", "a" + "\n" * 1_000_000 + "b"):
+        (tmp_path / "p.txt").write_text(text, encoding="utf-8")
+        assert [entry.prompt for entry in read_prompts(tmp_path / "p.txt")] == [text]
+
+
+@pytest.mark.parametrize(
+    ("command", "size"), [("generate", 50_000_000), ("generate", 4_000_000), ("detect", 4_000_000)]
+)
+def test_a_huge_input_is_refused_from_its_size(tiny, command, size):
+    done = run_command(
+        command,
+        "-m",
+        tiny,
+        "--watermark-key",
+        1,
+        *["--temperature", 1] * (command == "generate"),
+        stdin="ab " * (size // 3),
+    )
+    assert done.returncode == 2 and ("characters" in done.stderr or "16 MB" in done.stderr)
+
+
+def test_a_prompt_is_encoded_once(tiny, monkeypatch):
+    texts, encode = [], tokenizer._encode
+    monkeypatch.setattr(
+        tokenizer, "_encode", lambda backend, text, *more: texts.append(text) or encode(backend, text, *more)
+    )
+    assert (
+        CliRunner().invoke(app, ["generate", "-m", str(tiny), "-n", "1", "--system", "Be brief.", "Hello"]).exit_code
+        == 0
+    )
+    assert len(texts) == 1

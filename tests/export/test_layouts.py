@@ -111,6 +111,26 @@ def test_layout(zoo, tmp_path, name):
         )
 
 
+@pytest.mark.parametrize(("kind", "window"), [("sliding_attention", 12), ("full_attention", 2048)])
+def test_a_speculators_head_with_a_window_matches_pytorch_past_it(zoo, tmp_path, kind, window):
+    config = speculators({"sliding_window": 12, "layer_types": [kind]}, **{TAPS: [1, 3, 5]})
+    tensors, prompt = renamed(head_tensors()), list(range(10, 40))
+    head = write_head(tmp_path / "head", config, tensors)
+    bundle, reference = ovspec.convert(zoo.target("llama", "fp32"), tmp_path / "b", eagle3=head), zoo.reference("llama")
+    for runner, options in support.RUNNERS.items():
+        spy = DraftSpy(ovspec.Engine(bundle, exact=True, drafter="eagle3", draft_tokens=3, **options), prompt, 10)
+        error = spy.largest_error(reference, tensors, (1, 3, 5), sliding_window=window)
+        assert error < (0.1 if runner == "npu" else 2e-3)
+
+    # Training unrolls the same window, and writes it back.
+    write_checkpoint(read_checkpoint(head), tmp_path / "copy", {})
+    copy = read_checkpoint(tmp_path / "copy").head
+    embeds, features = torch.randn(30, WIDTH), torch.randn(30, 3 * WIDTH)
+    *_, third = copy.unroll(embeds[None], features[None], 3)
+    wanted = support.reference_head(tensors, embeds[1:24], features, 21, sliding_window=window)
+    np.testing.assert_allclose(copy.lm_head(third.normed)[0, 20].detach(), wanted, atol=0.05)
+
+
 def test_both_tap_conventions_name_the_same_layers(tmp_path):
     outputs = read_checkpoint(write_head(tmp_path / "a", head_config(eagle_config={TAPS: [1, 13, 24]})))
     inputs = read_checkpoint(write_head(tmp_path / "b", speculators(**{TAPS: [2, 14, 25]}), renamed(head_tensors())))
@@ -142,7 +162,7 @@ def test_a_written_checkpoint_reads_back(tmp_path, name):
         (None, head_tensors() | {"norm.weight": torch.full((WIDTH,), torch.nan)}, "NaN"),
         (head_config(architectures=["DFlashDraftModel"]), None, "DFlashDraftModel"),
         (head_config(num_hidden_layers=2), None, "num_hidden_layers"),
-        (head_config(sliding_window=128), None, "sliding_window"),
+        (head_config(layer_types=["linear_attention"]), None, "layer_types"),
         (head_config(made_up_flag=True), None, "made_up_flag"),
         (head_config(intermediate_size=100), None, "shape"),
     ],

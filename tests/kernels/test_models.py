@@ -136,7 +136,10 @@ HEADS = {
     "standard": ({}, {}),
     "a norm before fc": ({"norm_before_fc": True, "norm_before_residual": True}, norms("input_norm", width=192)),
     "a norm on each tap": ({"fc_norm": True, "norm_output": True}, norms("fc_norm.0", "fc_norm.1", "fc_norm.2")),
-    "head norms": ({}, norms("midlayer.self_attn.q_norm", "midlayer.self_attn.k_norm", width=16)),
+    "head norms, a window": (
+        {"sliding_window": 9},
+        norms("midlayer.self_attn.q_norm", "midlayer.self_attn.k_norm", width=16),
+    ),
 }
 
 

@@ -109,10 +109,10 @@ def test_a_faulty_instruction_set_is_caught_by_the_portable_one():
 
 
 def test_a_graph_with_an_unknown_node_runs_on_openvino(model, tmp_path):
-    changed = shutil.copytree(model, tmp_path / "changed")
+    changed = shutil.copytree(model / "target", tmp_path / "changed")
     original = graph.read_graph(model / "target")
     graph.rewire(graph.nodes_of(original, "Swish")[3].input(0), ops.tanh)
-    ov.save_model(original, changed / "target" / "openvino_model.xml", compress_to_fp16=False)
+    ov.save_model(original, changed / "openvino_model.xml", compress_to_fp16=False)
     assert answer(changed)[0] == "OpenVINO, since its graph has a Tanh in an unknown role"
 
 

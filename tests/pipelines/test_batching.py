@@ -2,6 +2,7 @@ import gc
 import random
 import tracemalloc
 
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -131,8 +132,10 @@ def test_a_shared_prefix_is_not_read_again(zoo, runner):
     assert cached == [0, 96 if runner == "paged" else 100]
 
 
-def test_memory_is_flat_over_1000_requests(tiny):
-    engine, chance = ovspec.Engine(tiny, cache_tokens=1024), random.Random(0)
+@pytest.mark.parametrize("weights", ["fp32", "int8"])  # on OpenVINO, and on the kernels
+def test_memory_is_flat_over_1000_requests(zoo, tiny, weights):
+    engine = ovspec.Engine(tiny if weights == "fp32" else zoo.target("llama", weights), cache_tokens=1024)
+    chance = random.Random(0)
 
     def held_after(count):
         for _ in range(count // 10):
@@ -141,9 +144,39 @@ def test_memory_is_flat_over_1000_requests(tiny):
             ]:
                 request.result()
         gc.collect()
-        return tracemalloc.get_traced_memory()[0]
+        return tracemalloc.get_traced_memory()[0], psutil.Process().memory_info().rss
 
     tracemalloc.start()
     settled, later = held_after(200), held_after(800)
     tracemalloc.stop()
-    assert later - settled < 100_000
+    assert later[0] - settled[0] < 100_000
+    assert later[1] - settled[1] < 12_000_000  # one block of cache lost for each request would be 40 MB
+
+
+def test_a_prompt_that_gets_no_memory_fails_alone(tiny, monkeypatch):
+    engine = ovspec.Engine(tiny, exact=True, drafter="none")
+    grow = engine._runner.pool._grow
+
+    def nearly_full(blocks):
+        if blocks > 10:
+            raise MemoryError
+        grow(blocks)
+
+    monkeypatch.setattr(engine._runner.pool, "_grow", nearly_full)
+    large, small = engine.add_request([7] * 350), engine.add_request(PROMPT, max_new_tokens=5, ignore_eos=True)
+    assert len(small.result().token_ids) == 5
+    with pytest.raises(InferenceError, match="no memory"):
+        large.result()
+    assert not engine.has_pending_requests()
+
+
+def test_an_internal_failure_is_not_blamed_on_the_caller(zoo, monkeypatch):
+    def exhausted(*_):
+        raise MemoryError
+
+    engine = zoo.engine("llama", "paged")
+    requests = [engine.add_request(PROMPT, logit_processors=[exhausted]), engine.add_request(PROMPT)]
+    monkeypatch.setattr(requests[1]._job._text, "add", lambda token: {}[token])
+    for request in requests:
+        with pytest.raises(InferenceError):
+            request.result()

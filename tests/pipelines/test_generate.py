@@ -6,7 +6,7 @@ import ovspec
 import support
 from ovspec import InputError
 from ovspec.pipelines.text_stream import TextStream
-from support import CONTEXT, EOS, OTHER_EOS, drive, scripted
+from support import CONTEXT, EOS, OTHER_EOS, drive, forcing, scripted
 
 PROMPT = list(range(10, 30))
 
@@ -19,16 +19,6 @@ def engine(zoo, runner):
 @pytest.fixture(scope="module")
 def pipe(tiny):
     return ovspec.Pipeline(tiny, exact=True)
-
-
-def forcing(prompt, answer):
-    """Options under which the model says `answer`."""
-
-    def force(tokens, logits):
-        logits[answer[min(len(tokens) - len(prompt), len(answer) - 1)]] += 100
-        return logits
-
-    return {"logit_processors": [force]}
 
 
 def without_near_ties(model, count):
@@ -46,7 +36,9 @@ def without_near_ties(model, count):
 def test_the_text_is_transformers_whatever_the_drafts(zoo, kind, runner):
     """Mistral's window is 24 here, so this also runs past a sliding window after rejections."""
     engine = zoo.engine(kind, runner, drafter="eagle3", draft_tokens=4)
-    prompt, wanted = without_near_ties(zoo.reference(kind), 40)
+    prompt, wanted = PROMPT, support.reference_greedy(zoo.reference(kind), PROMPT, 40)
+    if runner == "npu":
+        prompt, wanted = without_near_ties(zoo.reference(kind), 40)
     assert engine.add_request(prompt, max_new_tokens=40).result().token_ids == wanted
     for wrong_from in (None, 0, 2):
         result = drive(engine, engine.add_request(prompt, max_new_tokens=40), scripted(wanted, 5, wrong_from))

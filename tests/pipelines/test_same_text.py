@@ -1,6 +1,7 @@
 """The promise, for every combination of decoding options."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given, settings
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 import ovspec
 import support
 from ovspec import InputError
+from ovspec.pipelines.request import Job
 
 
 def favour_by_length(tokens, logits):
@@ -118,3 +120,49 @@ def test_two_sessions_in_turns_both_keep_their_cache(pipes):
     assert sessions[1].token_ids[2:] == pipe.generate([11, 20], max_new_tokens=12, ignore_eos=True).token_ids
     for session in sessions:
         session.reset()
+
+
+def test_a_session_or_stream_that_is_dropped_frees_its_blocks(tiny):
+    pipe = ovspec.Pipeline(tiny, exact=True)
+    session, stream = pipe.session(ignore_eos=True), pipe.stream([5, 6], ignore_eos=True)
+    session.prefill([10, 11])
+    session.decode_one(), next(stream)
+    assert pipe._engine.blocks_in_use > 0
+    del session, stream
+    assert pipe._engine.blocks_in_use == 0
+
+    held = [pipe.session(ignore_eos=True)]  # and now in the middle of another request's step
+    held[0].prefill([10, 11])
+    held[0].decode_one()
+    pipe.generate([7], max_new_tokens=3, logit_processors=[lambda _, logits: held.clear() or logits])
+    assert pipe._engine.blocks_in_use == 0
+
+
+def test_a_stop_during_prefill_ends_it_at_the_next_chunk(tiny, monkeypatch):
+    pipe = ovspec.Pipeline(tiny, exact=True, drafter="none")
+    session, passes, run = pipe.session(max_new_tokens=3), [], pipe._engine._runner.run
+    monkeypatch.setattr(pipe._engine._scheduler, "_budget", 32)
+    monkeypatch.setattr(pipe._engine._runner, "run", lambda *step: passes.append(session.stop()) or run(*step))
+    session.prefill([9] * 300)
+    step = session.decode_one()
+    assert (len(passes), step.finish_reason, step.token_id, session.position) == (1, "cancelled", None, 300)
+    monkeypatch.undo()
+    session.prefill([8])
+    assert stepped(session)[0] == pipe.generate([9] * 300 + [8], max_new_tokens=3).token_ids
+
+
+def test_threads_stream_from_one_pipeline_and_pause_only_between_steps(tiny, monkeypatch):
+    pipe, options = ovspec.Pipeline(tiny, exact=True), {"max_new_tokens": 25, "ignore_eos": True}
+    wanted = [pipe.generate([first], **options).text for first in range(10, 14)]
+    held_the_lock = []
+
+    def record(job, name, value):
+        if name == "is_paused" and value:
+            held_the_lock.append(pipe._engine._lock._is_owned())
+        object.__setattr__(job, name, value)
+
+    monkeypatch.setattr(Job, "__setattr__", record)
+    with ThreadPoolExecutor(4) as threads:
+        texts = threads.map(lambda first: "".join(c.text for c in pipe.stream([first], **options)), range(10, 14))
+        assert list(texts) == wanted
+    assert held_the_lock and all(held_the_lock)

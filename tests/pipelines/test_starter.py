@@ -53,10 +53,12 @@ def test_at_default_settings_drafts_and_batching_change_no_bit(engines):
         return [[entry.logprob for entry in result.logprobs] for result in results]
 
     wanted = logprobs(answers(engines(drafter="none"), logprobs=0))
-    assert logprobs(answers(engines(), logprobs=0)) == wanted
-    engines().clear_cache()
-    together = [engines().add_request(prompt, max_new_tokens=48, logprobs=0) for prompt in PROMPTS]
+    alone = answers(engines(), logprobs=0)
+    assert logprobs(alone) == wanted and sum(result.stats.accepted for result in alone) > 20
+    engine = engines(draft_tokens=2)  # `auto` may rightly draft nothing for a batch
+    together = [engine.add_request(prompt, max_new_tokens=48, logprobs=0) for prompt in PROMPTS]
     assert logprobs(request.result() for request in together) == wanted
+    assert all(request.result().stats.accepted for request in together)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,9 @@
 import json
 import random
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import jsonschema
 import pytest
@@ -49,6 +52,7 @@ def test_drafts_past_the_closing_brace(zoo, runner):
         engine, engine.add_request("Go", json_schema=ONE_FIELD), support.scripted([*wanted.token_ids, 50, 51, 52], 7)
     )
     assert (result.text, result.finish_reason) == (wanted.text, "stop")
+    assert result.stats.drafted > result.stats.accepted > 0
     jsonschema.validate(json.loads(result.text), ONE_FIELD)
 
 
@@ -72,6 +76,8 @@ def test_a_schedule_that_falls_to_zero_and_rises(tiny):
         re.fullmatch(pattern, request.result().text) for pattern, request in zip(patterns, requests, strict=True)
     )
     assert len(unguided.result().token_ids) == 5
+    first, last = requests[0].result().stats, requests[-1].result().stats
+    assert 9 < first.drafted < 3 * first.target_passes and last.drafted == 0
 
 
 def test_lark_and_the_limit(zoo):
@@ -105,3 +111,52 @@ def test_the_grammar_starts_after_the_reasoning(zoo):
     )
     assert thought.startswith("<think>") and len(thought) > 10 and answer in ("yes", "no")
     assert engine.add_request("Go", regex="yes|no", think=False, logit_bias={start: 100}).result().text in ("yes", "no")
+
+
+def test_a_stop_string_never_leaves_a_guided_answer_incomplete(zoo):
+    engine = zoo.engine("llama", "paged")
+    assert engine.add_request("Go", json_schema={"const": [1, 2]}, stop=[","]).result().text == "[1, 2]"
+    assert engine.add_request("Go", regex="ab,cd(,e)*", stop=[","]).result().text == "ab,cd"
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        {"name": "n", "strict": True, "schema": ONE_FIELD},
+        {"type": "json_schema", "json_schema": {"name": "n", "schema": ONE_FIELD}},
+        {"type": "function", "function": {"name": "n", "description": "d", "parameters": ONE_FIELD}},
+    ],
+)
+def test_a_wrapped_schema_is_obeyed(zoo, wrapped):
+    result = zoo.engine("llama", "paged").add_request("Go", json_schema=wrapped, max_new_tokens=30).result()
+    jsonschema.validate(json.loads(result.text), ONE_FIELD)
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        ({"json_schema": {"name": "string", "age": "integer"}}, "no keyword"),
+        ({"json_schema": support.chained_schema(1100)}, "levels deep"),
+        ({"json_schema": support.chained_schema(1100, lambda link: {"anyOf": [link]})}, "levels deep"),
+        ({"grammar": "start: r0\n" + "".join(f'r{i}: "a" r{i + 1}\n' for i in range(999))}, "levels deep"),
+        ({"grammar": "start: " + "(" * 999 + '"a"' + ")" * 999}, "levels deep"),
+        ({"regex": "a" * 300_000}, "limit"),
+    ],
+    ids=range(6),
+)
+def test_a_constraint_past_a_limit_is_refused(zoo, bad, message):
+    with pytest.raises(InputError, match=message):
+        zoo.engine("llama", "paged").add_request("Go", **bad)
+
+
+def test_recursion_and_a_modest_chain_are_within_the_limits(zoo):
+    tree = {"type": "array", "maxItems": 1, "items": {"$ref": "#/$defs/tree"}}
+    for schema in ({"$ref": "#/$defs/tree", "$defs": {"tree": tree}}, support.chained_schema(50)):
+        assert zoo.engine("llama", "paged").add_request("Go", json_schema=schema, max_new_tokens=3).result().text
+
+
+def test_no_constraint_can_end_the_process(zoo):
+    fuzzer = Path(__file__).with_name("fuzz_grammars.py")
+    done = subprocess.run([sys.executable, fuzzer, zoo.source("llama")], capture_output=True, encoding="utf-8")
+    assert done.returncode == 0, done.stdout[-300:] + done.stderr[-300:]
+    assert done.stdout.count("taken") > 10 and done.stdout.count("refused") > 10

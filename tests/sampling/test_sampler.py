@@ -23,6 +23,8 @@ def picks(count=300, logits=LOGITS, tokens=(0,), **options):
         ({"temperature": 1}, {0, 1, 2, 3, 4}),
         ({"temperature": 1e-30}, {1}),
         ({"top_k": 2}, {1, 3}),
+        ({"top_k": np.uint8(2)}, {1, 3}),
+        ({"logit_bias": {np.uint8(1): np.float16(-9)}, "temperature": np.int8(0)}, {3}),
         ({"top_p": 0.75}, {1, 3, 4}),
         ({"top_p": 0.01}, {1}),
         ({"min_p": 0.2}, {1, 2, 3, 4}),
@@ -58,6 +60,7 @@ def test_the_models_defaults_apply_only_when_asked_for():
         {"top_k": 1.5},
         {"max_new_tokens": 0},
         {"stop": [""]},
+        {"stop": ["\ud800"]},
         {"regex": "a", "grammar": "b"},
         {"raw": True, "system": "x"},
         {"watermark_context_width": 2},
@@ -75,6 +78,7 @@ def test_frequencies_fit_the_targets_softmax_at_every_position(zoo):
     options = {"temperature": 0.8, "top_k": 3, "max_new_tokens": 3, "ignore_eos": True}
     requests = [engine.add_request(prompt, seed=seed, **options) for seed in range(count)]
     seen = Counter(tuple(request.result().token_ids) for request in requests)
+    assert sum(request.result().stats.drafted for request in requests) > count / 2
     chances = {(): 1.0}
     for _ in range(3):
         tops = {text: model(torch.tensor([[*prompt, *text]])).logits[0, -1].topk(3) for text in chances}
@@ -94,6 +98,7 @@ def test_logprobs_are_the_models_own(zoo, runner):
         [10, 11], max_new_tokens=5, temperature=1.5, seed=0, logprobs=2, ignore_eos=True
     ).result()
     wanted = zoo.reference("llama")(torch.tensor([[10, 11, *result.token_ids]])).logits[0, 1:-1].log_softmax(-1)
+    assert len(result.logprobs) == 5
     for entry, token, row in zip(result.logprobs, result.token_ids, wanted, strict=True):
         assert entry.token_id == token and entry.logprob == pytest.approx(row[token].item(), abs=0.03)
         assert [top for top, _ in entry.top] == row.topk(2).indices.tolist()

@@ -12,9 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+from fastapi.testclient import TestClient
 
 import ovspec
 import support
+from ovspec.sampling.sampler import Sampler
+from ovspec.serve.app import Settings, create_app
 from ovspec.serve.server import exposure_warning
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -118,6 +121,9 @@ def test_response_format_and_reasoning(server, pipe):
     }
     as_object = server.chat(response_format={"type": "json_object"}, max_tokens=4, extra_body=no_thinking)
     assert as_object.choices[0].message.content.startswith("{")
+    for kind in ("json_object", "json_schema"):
+        beside_the_type = {"type": kind, "schema": {"enum": [[7]]}}
+        assert server.chat(response_format=beside_the_type, extra_body=no_thinking).choices[0].message.content == "[7]"
     start, end, letter = map(pipe.tokenizer.token_id, ("<think>", "</think>", "q"))
     bias = {str(start): 100, str(letter): 70, str(end): 40}
     message = server.chat(response_format=schema, logit_bias=bias, presence_penalty=90).choices[0].message
@@ -149,6 +155,9 @@ MALFORMED = [
             {"logit_bias": {"99999": 1}},
             {"logit_bias": {"5": "x"}},
             {"top_logprobs": 2},
+            {"response_format": {"type": "text", "schema": {"enum": [1]}}},
+            {"response_format": {"type": "json_object", "regex": "a"}},
+            {"response_format": {"type": "json_object", "schema": support.chained_schema(1100)}},
             {"chat_template_kwargs": {"messages": []}},
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "banana"}}}},
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"enum": list(range(20000))}}}},
@@ -167,6 +176,18 @@ MALFORMED = [
 def test_bad_requests_get_400_in_openais_shape(server, index):
     status, body = server.send("/v1/chat/completions", MALFORMED[index])
     assert status == 400 and json.loads(body)["error"].keys() == {"message", "type", "param", "code"}
+
+
+def test_an_internal_failure_is_a_500(zoo, monkeypatch):
+    def exhausted(*_):
+        raise MemoryError
+
+    engine = ovspec.Engine(zoo.bundle("qwen3"), drafter="none")
+    with TestClient(create_app(engine, Settings("tiny")), raise_server_exceptions=False) as client:
+        for owner, name in ((Sampler, "pick"), (engine, "_prepare")):
+            monkeypatch.setattr(owner, name, exhausted)
+            response = client.post("/v1/chat/completions", json={"messages": HELLO, "temperature": 1})
+            assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
 
 
 def test_guards(server):
@@ -227,8 +248,12 @@ def test_a_watermarking_server_with_a_short_queue_drains(starter):
     with serving(starter, "--watermark-key", 1234, "--max-queue", 1) as server:
         with pytest.raises(openai.BadRequestError, match="n=1"):
             server.chat(n=2)
+        for stripping in ({"temperature": 1e-9}, {"temperature": 0}, {"min_p": 1}, {"top_p": 1e-6}, {"top_k": 2}):
+            with pytest.raises(openai.BadRequestError, match="watermarks"):
+                server.chat(extra_body=stripping)
+        at_the_limits = {"temperature": 0.5, "top_p": 0.8, "top_k": 10, "min_p": 0.1, "ignore_eos": True}
         story = [{"role": "user", "content": "Tell me a story."}]
-        stream = server.chat(story, max_tokens=150, stream=True, extra_body={"ignore_eos": True})
+        stream = server.chat(story, max_tokens=250, stream=True, extra_body=at_the_limits)
         deltas = [next(stream)]
         with pytest.raises(openai.RateLimitError):
             server.chat()

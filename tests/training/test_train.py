@@ -49,14 +49,16 @@ def test_a_short_run_is_stopped_resumed_and_converted(zoo, tmp_path):
     assert read(head / "config.json")["eagle_config"]["eagle_aux_hidden_state_layer_ids"] == [1, 2, 2]
     learned = read(head / "training" / "run.json")["curve"][-1]["by_depth"][0]
     bundle = ovspec.convert(target, tmp_path / "bundle", eagle3=head)
-    assert learned > 5 / support.VOCAB
-    assert engine_acceptance(bundle, head) == pytest.approx(learned, abs=0.03)
+    measured = engine_acceptance(bundle, head)
+    assert min(learned, measured) > 5 / support.VOCAB  # the margin below would let a head that learned nothing pass
+    assert measured == pytest.approx(learned, abs=0.03)
 
 
 def test_continuing_at_learning_rate_0_changes_nothing(starter, tmp_path):
     prompts = tmp_path / "prompts.jsonl"
     prompts.write_text("".join(f'{{"prompt": "Name {n} rivers."}}\n' for n in range(2, 9)), encoding="utf-8")
     head = ovspec.train(starter, tmp_path / "head", from_head="starter", learning_rate=0, minutes=0.02, prompts=prompts)
+    assert read(head / "training" / "run.json")["curve"][-1]["tokens"] > 0
     before, after = (load_file(folder / "model.safetensors") for folder in (catalog.data("starter-head"), head))
     torch.testing.assert_close(after, before, atol=1e-7, rtol=1e-3)
     bundle = Bundle.open(ovspec.convert(starter, tmp_path / "bundle", eagle3=head))
@@ -84,6 +86,10 @@ def test_an_occupied_or_missing_run_is_refused(tiny, tmp_path):
     (tmp_path / "mine.txt").touch()
     with pytest.raises(InputError, match="not empty"):
         ovspec.train(tiny, tmp_path)
+    (tmp_path / "training").mkdir()
+    (tmp_path / "training" / "run.json").write_text('{"format_version": 1, "options": []}', encoding="utf-8")
+    with pytest.raises(InputError, match="damaged"):
+        ovspec.train(tiny, tmp_path, resume=True)
 
 
 def test_the_openings_reach_long_contexts_and_many_kinds(tiny):

@@ -1,0 +1,96 @@
+"""Keeps a schema, regex or grammar from overflowing the stack in llguidance, which would end the whole process."""
+
+import re
+import threading
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+from urllib.parse import unquote
+
+MAX_CHARACTERS = 256_000
+MAX_DEPTH = 200  # of objects and lists through every $ref, of rules within rules, or of brackets
+# For what the depth check cannot see, such as a schema inside a Lark grammar. Only the part in use takes memory.
+_STACK_BYTES = 200 * 2**20
+
+_LARK_RULE = re.compile(r"^[ \t]*[?!]?([\w-]+)[^\n:]{0,200}:", re.MULTILINE)
+_LARK_LITERAL = re.compile(r'"(?:[^"\\\n]|\\.)*"?')
+
+_Result = TypeVar("_Result")
+_stack_size_lock = threading.Lock()
+
+
+def check_size(text: str) -> None:
+    """These checks raise `ValueError`, with a message that goes on from "The grammar cannot be used:"."""
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"it has {len(text)} characters, and the limit is {MAX_CHARACTERS}.")
+
+
+def check_schema_depth(schema: dict[str, Any]) -> None:
+    nodes: dict[Hashable, Any] = {id(schema): schema}
+
+    def children(key: Hashable) -> Iterable[Hashable]:
+        node = nodes[key]
+        values = node
+        if isinstance(node, dict):
+            values = [*node.values(), _resolve(schema, node.get("$ref"))]
+        found = {id(value): value for value in values if isinstance(value, dict | list)}
+        nodes.update(found.items())
+        return found
+
+    _check_depth(id(schema), children)
+
+
+def _resolve(schema: dict[str, Any], reference: object) -> Any:
+    """What a JSON pointer within the schema names, or None."""
+    if not isinstance(reference, str) or "#/" not in reference:
+        return None
+    node: Any = schema
+    for part in unquote(reference.partition("#/")[2]).split("/"):
+        name = part.replace("~1", "/").replace("~0", "~")
+        try:
+            node = node[int(name)] if isinstance(node, list) else node[name]
+        except (LookupError, TypeError, ValueError):
+            return None
+    return node
+
+
+def check_lark_depth(grammar: str) -> None:
+    bare = _LARK_LITERAL.sub('""', grammar)
+    _, *parts = _LARK_RULE.split(bare)
+    bodies: dict[Hashable, str] = dict(zip(parts[0::2], parts[1::2], strict=True))
+    _check_depth("start", lambda rule: bodies.keys() & re.findall(r"[\w-]+", bodies.get(rule, "")))
+    depth = 0
+    for bracket in re.findall(r"\\.|[][(){}]", bare):
+        depth = depth + 1 if bracket in "([{" else max(depth - (bracket in ")]}"), 0)
+        if depth > MAX_DEPTH:
+            raise _too_deep()
+
+
+def _check_depth(root: Hashable, children: Callable[[Hashable], Iterable[Hashable]]) -> None:
+    heights: dict[Hashable, int] = {}
+
+    def visit(node: Hashable, depth: int) -> int:
+        if node not in heights and depth <= MAX_DEPTH:
+            heights[node] = 0  # so that recursion back to it ends here
+            for child in children(node):
+                heights[node] = max(heights[node], 1 + visit(child, depth + 1))
+        if depth + heights.get(node, 0) > MAX_DEPTH:
+            raise _too_deep()
+        return heights[node]
+
+    visit(root, 1)
+
+
+def _too_deep() -> ValueError:
+    return ValueError(f"with its references followed, it is nested more than {MAX_DEPTH} levels deep. Flatten it.")
+
+
+def on_a_deep_stack(work: Callable[[], _Result]) -> _Result:
+    with ThreadPoolExecutor(1) as thread:
+        with _stack_size_lock:  # the size is the process's, for whichever thread starts next
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                result = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return result.result()

@@ -1,0 +1,133 @@
+"""Check ovspec under Windows Python, and its NPU graphs on Intel's real compiler, from Linux and with no NPU.
+
+    python workflows/check_windows.py FOLDER
+
+OpenVINO's Windows wheel has the NPU compiler, which needs no device, and Wine runs it. FOLDER keeps Wine, Python and
+the bundles for the next time. Run this after any change to the NPU's graphs or to native code.
+It needs the `native` extra.
+"""
+
+import argparse
+import http.client
+import json
+import re
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+from wine import ROOT, Wine
+
+import ovspec
+from ovspec import catalog
+
+PLATFORMS = ("3720", "4000", "5010")  # Meteor and Arrow Lake, Lunar Lake, Panther Lake
+_QUESTION, _ANSWER = "What is the capital of France?", "Paris"
+
+_COMPILE = """
+import sys
+from pathlib import Path
+import ovspec
+from ovspec.bundle import Bundle
+from ovspec.devices import Device
+from ovspec.runners.compiling import compile_bundle
+from ovspec.runners.graphs import Placement, Plan
+from ovspec.runners.npu import StaticSizes
+
+bundle = Bundle.open(Path(sys.argv[1]))
+npu = Placement(Device("NPU", overrides={"NPU_COMPILER_TYPE": "PLUGIN", "NPU_PLATFORM": sys.argv[2]}), False)
+compiled = compile_bundle(bundle, Plan(npu, npu), StaticSizes.plan(min(int(sys.argv[3]), bundle.config.max_context), 7))
+assert compiled.target and compiled.draft
+"""
+_SELF_CHECK = """
+from ovspec.kernels import checks, library
+for isa in library.runnable_isas():
+    checks.check_instruction_set(library.load_library(isa))
+"""
+
+Finding = tuple[str, bool, str]  # what was checked, whether it passed, and its output
+
+
+def make_bundles(folder: Path) -> dict[str, Path]:
+    """Converted on Linux, as users convert on a larger machine."""
+    sys.path.insert(0, str(ROOT / "tests"))
+    import support
+
+    bundles = {name: folder / name for name in ("starter-int4", "starter-int8", "tiny-qwen3")}
+    for name, bundle in bundles.items():
+        if bundle.exists():
+            continue
+        if name == "tiny-qwen3":
+            source, head = support.write_model(folder / "source", "qwen3"), support.write_head(folder / "head")
+            ovspec.convert(source, bundle, eagle3=head, device="NPU")
+        else:
+            ovspec.convert(catalog.starter().target, bundle, eagle3=True, device="NPU" if "int4" in name else "CPU")
+    return bundles
+
+
+def check_cpu(wine: Wine, bundle: Path) -> Iterator[Finding]:
+    status, output = wine.run("-c", _SELF_CHECK)
+    yield "the kernels' self-check", status == 0, output
+    model = ("-m", wine.path(bundle))
+    for route in (["--kernels", "ovspec"], ["--kernels", "openvino"], ["--emulate-npu", "--max-context", "256"]):
+        status, output = wine.run("-m", "ovspec", "generate", *model, *route, "--draft-tokens", 3, _QUESTION)
+        yield f"generate {' '.join(route)}", status == 0 and _ANSWER in output and "eagle3" in output, output
+    yield check_server(wine, bundle)
+
+
+def check_server(wine: Wine, bundle: Path) -> Finding:
+    log = ""
+    with wine.start("-m", "ovspec", "serve", "-m", wine.path(bundle), "--kernels", "ovspec", "--port", 0) as server:
+        assert server.stdout is not None
+        try:
+            for line in server.stdout:
+                log += line
+                if address := re.search(r"http://127\.0\.0\.1:(\d+)", line):
+                    connection = http.client.HTTPConnection("127.0.0.1", int(address[1]), timeout=120)
+                    body = {"messages": [{"role": "user", "content": _QUESTION}], "temperature": 0, "max_tokens": 20}
+                    connection.request("POST", "/v1/chat/completions", json.dumps(body))
+                    log += connection.getresponse().read().decode("utf-8")
+                    break
+        finally:
+            for child in psutil.Process(server.pid).children(recursive=True):
+                child.kill()
+            server.kill()
+    return "serve", _ANSWER in log, log
+
+
+def check_npu(wine: Wine, bundles: dict[str, Path], platforms: list[str], context: int) -> Iterator[Finding]:
+    for name, bundle in bundles.items():
+        for platform in platforms:
+            status, output = wine.run("-c", _COMPILE, wine.path(bundle), platform, context)
+            yield f"{name} and its head compile for {platform}", status == 0, output
+
+
+def check_cache(wine: Wine) -> Iterator[Finding]:
+    """This also makes the next run compile again."""
+    status, output = wine.run("-m", "ovspec", "cache", "remove", "compiled")
+    yield "cache remove compiled", status == 0 and not any((wine.folder / "cache").glob("*compiled*")), output
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--platforms", nargs="*", choices=PLATFORMS, default=list(PLATFORMS))
+    parser.add_argument("--max-context", type=int, default=4096)
+    args = parser.parse_args()
+    args.folder.mkdir(parents=True, exist_ok=True)
+    wine, bundles = Wine(args.folder.resolve()), make_bundles(args.folder.resolve())
+    cpu = check_cpu(wine, bundles["starter-int8"])
+    failures, started = 0, time.monotonic()
+    for findings in (cpu, check_npu(wine, bundles, args.platforms, args.max_context), check_cache(wine)):
+        for name, has_passed, output in findings:
+            print(f"{'PASS' if has_passed else 'FAIL'}  {name} ({time.monotonic() - started:.0f} s)", flush=True)
+            if not has_passed:
+                failures += 1
+                print(output[-2000:])
+            started = time.monotonic()
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
