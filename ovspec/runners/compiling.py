@@ -1,5 +1,6 @@
 """Compiles a bundle's graphs, through the cache wherever that makes the next start faster."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,9 @@ from ovspec.files import digest, fingerprint
 from ovspec.runners.graphs import Plan, prepare
 from ovspec.runners.npu import StaticSizes
 from ovspec.transforms.weight_format import stored_weights
+
+# How the NPU plugin's partitioner fails, in the words of Windows' and Linux's C++ libraries.
+_PARTITIONER_FAILURE = re.compile("invalid map<|map::at")
 
 
 class DraftCompileError(InferenceError):
@@ -71,9 +75,21 @@ def _compile(model: ov.Model, device: Device, properties: dict[str, Any], role: 
         properties = {"NPUW_DQ": "NO"} | properties  # the plugin's rewrite of such a matmul ends the process
     with progress.stage(f"Compiling the {role} for {device}{wait}"):
         try:
-            return core().compile_model(model, device.name, properties)
+            return _compile_with_retry(model, device, properties)
         except (RuntimeError, TypeError) as error:
             if device.overrides:
                 raise DeviceError(f"{device} refused the {role}: {last_line(error)}. Check the ov-config.") from None
             kind = DraftCompileError if role == "draft" else InferenceError
             raise kind(f"{device} could not compile the {role}: {last_line(error)}") from error
+
+
+def _compile_with_retry(model: ov.Model, device: Device, properties: dict[str, Any]) -> ov.CompiledModel:
+    """The NPU plugin compiles one layer for all that are alike. With some tapped layers, it fails to find those."""
+    try:
+        return core().compile_model(model, device.name, properties)
+    except RuntimeError as error:
+        is_partitioned = device.kind == "NPU" and "NPUW_ONLINE_PIPELINE" not in properties
+        if not (is_partitioned and _PARTITIONER_FAILURE.search(str(error))):
+            raise
+    progress.log.info("The NPU plugin could not split this model by its layers. Compiling it whole takes longer.")
+    return core().compile_model(model, device.name, properties | {"NPUW_ONLINE_PIPELINE": "NONE"})

@@ -135,3 +135,14 @@ def test_weights_with_one_group_a_row_are_kept_from_the_rewrite_that_crashes(zoo
     for weights in ("int4", "int8"):
         compiling._compile(graph.read_graph(zoo.target("llama", weights) / "target"), Device("NPU"), {}, "model")
     assert given == [{"NPUW_DQ": "NO"}, {}]
+
+
+def test_a_model_that_the_plugin_cannot_partition_is_compiled_whole(tiny, monkeypatch):
+    def compile_model(model, device, properties):
+        if "NPUW_ONLINE_PIPELINE" not in properties:
+            raise RuntimeError("invalid map<K, T> key")
+        return properties
+
+    monkeypatch.setattr(compiling, "core", lambda: SimpleNamespace(compile_model=compile_model))
+    compiled = compiling._compile(graph.read_graph(tiny / "target"), Device("NPU"), {}, "model")
+    assert compiled == {"NPUW_ONLINE_PIPELINE": "NONE"}
