@@ -124,16 +124,18 @@ def test_meteor_lakes_workarounds_are_for_it_alone(tiny, platform, is_worked_aro
     """That they make it compile is shown by `workflows/check_windows.py`."""
     npu = Placement(Device("NPU", overrides={"NPU_PLATFORM": platform}), False)
     graphs = prepare(Bundle.open(tiny), Plan(npu, npu))
-    assert all(bool(graph.nodes_of(model, "Split")) == is_worked_around for model in (graphs.target, graphs.draft))
+    for model in (graphs.target, graphs.draft):
+        shapes = [node.get_input_partial_shape(0) for node in graph.nodes_of(model, "Transpose")]
+        assert any(len(shape) == 4 and shape[2] == 2 for shape in shapes) != is_worked_around  # of the 2 KV heads
     chosen = compiling.compile_properties(npu.device, StaticSizes.plan(512, 7), has_hidden_output=True, is_draft=False)
     assert ("NPUW_LLM_PREFILL_ATTENTION_HINT" in chosen) == is_worked_around
 
 
 def test_weights_with_one_group_a_row_are_kept_from_the_rewrite_that_crashes(zoo, monkeypatch):
-    given = []
+    given, bundles = [], [zoo.target("llama", weights) for weights in ("int4", "int8")]
     monkeypatch.setattr(compiling, "core", lambda: SimpleNamespace(compile_model=lambda *call: given.append(call[2])))
-    for weights in ("int4", "int8"):
-        compiling._compile(graph.read_graph(zoo.target("llama", weights) / "target"), Device("NPU"), {}, "model")
+    for bundle in bundles:
+        compiling._compile(graph.read_graph(bundle / "target"), Device("NPU"), {}, "model")
     assert given == [{"NPUW_DQ": "NO"}, {}]
 
 
