@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import openvino as ov
 
+from ovspec.kernels.memory import round_up
 from ovspec.runners.base import Feed
 from ovspec.runners.call import Call
 from ovspec.runners.single import RowBuffer, SingleSequenceRunner
@@ -30,10 +31,10 @@ class StaticSizes:
     @classmethod
     def plan(cls, max_context: int, max_drafts: int) -> "StaticSizes":
         """Up to three quarters of the context for the prefill, in the multiples that the plugin rounds to."""
-        rows = 1 if max_drafts == 0 else _round_up(max_drafts + 1, 8)
+        rows = 1 if max_drafts == 0 else round_up(max_drafts + 1, 8)
         chunk = min(256, max(64, 1 << (max(max_context // 4, 1).bit_length() - 1)))
         prompt = max(chunk, max_context * 3 // 4 // chunk * chunk)
-        return cls(prompt, _round_up(max(max_context + rows - prompt, 1), 64), chunk, rows)
+        return cls(prompt, round_up(max(max_context + rows - prompt, 1), 64), chunk, rows)
 
     def properties(self, *, has_hidden_output: bool, is_draft: bool, emulated: bool) -> dict[str, Any]:
         is_head = is_draft and has_hidden_output
@@ -62,10 +63,6 @@ class StaticSizes:
             # The plugin's rewrite of int4 matmuls is for the NPU's compiler, and can crash the CPU's.
             chosen |= {"NPUW_DEVICES": "CPU", "NPUW_DQ": "NO"}
         return chosen
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
 
 
 class NpuRunner(SingleSequenceRunner):
