@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from ovspec.errors import InputError
-from ovspec.prompt_file import FilePrompt, built_in_prompts, read_prompts
-from ovspec.validation import check_choice, check_integer
+from ovspec.text.prompt_file import FilePrompt, built_in_prompts, read_prompts
+from ovspec.utils.validation import check_choice, check_integer
 
 from . import terminal
 from .options import RUN, Keywords, draft_length, integers, run_keywords, with_options
 
 if TYPE_CHECKING:
-    from ovspec.bench.race import BenchPrompt
+    from ovspec.bench.benchmark import BenchPrompt
 
     from .preflight import Preflight
 
@@ -111,8 +111,8 @@ def bench(
     chat_template = chat_template or is_built_in
     model, run = run_keywords(run)
 
-    from ovspec.bench import genai, llm_bench, race
-    from ovspec.bench.line_up import line_up, open_pair
+    from ovspec.bench import benchmark, genai, llm_bench
+    from ovspec.bench.loading import load_cases, open_pair
     from ovspec.pipelines.options import RunOptions
 
     from .bench_table import show
@@ -137,12 +137,12 @@ def bench(
     prompts = [
         _encode(index, entry, raw if raw and isinstance(entry.prompt, str) else preflight) for index, entry in entries
     ]
-    groups = race.cases(prompts, batch_size, sizes)
+    groups = benchmark.make_batches(prompts, batch_size, sizes)
     has_template = chat_template or not any(isinstance(entry.prompt, str) for _, entry in entries)
-    workload = race.Workload(groups, new_tokens or (128 if is_built_in else 512), not stop_at_eos, has_template)
+    workload = benchmark.Workload(groups, new_tokens or (128 if is_built_in else 512), not stop_at_eos, has_template)
     bundle = open_pair(model, draft_model, preflight.run)
-    contestants, setup = line_up(bundle, preflight.run, lengths, workload, bool(against))
-    runs: list[race.Run] = []
+    cases, setup = load_cases(bundle, preflight.run, lengths, workload, bool(against))
+    runs: list[benchmark.Run] = []
 
     def save() -> None:
         if json_file:
@@ -153,13 +153,15 @@ def bench(
     try:
         with terminal.progress_bar() as update:
             update(0, "Warming up")
-            for done, finished in enumerate(race.race(contestants, workload, iterations, seed, bundle.tokenizer), 1):
+            for done, finished in enumerate(
+                benchmark.run_benchmark(cases, workload, iterations, seed, bundle.tokenizer), 1
+            ):
                 runs += finished
                 update(done / len(groups) / (iterations + 1), f"Iteration {finished[0].iteration} of {iterations}")
                 if text_folder:
                     llm_bench.write_texts(text_folder, next(r for r in finished if r.label == setup.setting), setup)
                 with contextlib.suppress(PermissionError):  # on Windows, while the user has a report open
-                    save()  # after every case, so that even a kill keeps the finished rows
+                    save()  # after every batch, so that even a kill keeps the finished rows
     finally:
         if runs:
             show(runs, setup, plot)
@@ -201,7 +203,7 @@ def _check_outputs(csv_file: Path | None, json_file: Path | None, text_folder: P
 
 
 def _encode(index: int, entry: FilePrompt, preflight: "Preflight") -> "BenchPrompt":
-    from ovspec.bench.race import BenchPrompt
+    from ovspec.bench.benchmark import BenchPrompt
 
     started = time.perf_counter()
     try:

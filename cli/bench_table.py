@@ -6,9 +6,9 @@ from pathlib import Path
 from rich import box
 from rich.table import Table
 
-from ovspec.bench.contestants import PLAIN
+from ovspec.bench.benchmark import Run
+from ovspec.bench.cases import PLAIN
 from ovspec.bench.llm_bench import Setup
-from ovspec.bench.race import Run
 from ovspec.bench.summary import Summary, recommend, summarise
 
 from . import terminal

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from typer import Argument, Typer
 
-from ovspec import cache
-from ovspec.files import format_size
+from ovspec.bundles import cache
+from ovspec.utils.files import format_size
 
 from . import terminal
 
@@ -15,7 +15,7 @@ app = Typer(help="List or remove converted models.", no_args_is_help=True)
 @app.command("list")
 def list_entries() -> None:
     """List the converted models. `compiled` is compiled blobs, packed weights and device timings."""
-    from ovspec.bundle import read_draft_check
+    from ovspec.bundles.bundle import read_draft_check
 
     entries = cache.entries()
     for entry in entries:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from ovspec.errors import InputError
-from ovspec.files import read_standard_input, read_text
+from ovspec.utils.files import read_standard_input, read_text
 
 from . import options, terminal
 
@@ -62,7 +62,7 @@ def _token_lists(text: str) -> list[list[int]] | None:
 def _encode(text: str, model: str | None) -> list[int]:
     from ovspec.conversion.resolve import small_files
     from ovspec.pipelines.options import RunOptions
-    from ovspec.tokenizer import Tokenizer
+    from ovspec.text.tokenizer import Tokenizer
 
     if len(text) > _MAX_CHARACTERS:
         raise InputError(f"The text is over the limit of {_MAX_CHARACTERS} characters. A few pages show the mark.")

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from ovspec.errors import InputError, OvspecError
-from ovspec.files import read_standard_input
-from ovspec.prompt_file import FilePrompt, read_prompts
+from ovspec.text.prompt_file import FilePrompt, read_prompts
+from ovspec.utils.files import read_standard_input
 
 from . import terminal
 from .options import DECODING, RUN, Keywords, decoding_keywords, run_keywords, with_options

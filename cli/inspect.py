@@ -8,8 +8,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from ovspec import __version__, cache, catalog
-from ovspec.files import folder_size, format_size
+from ovspec import __version__
+from ovspec.bundles import cache, catalog
+from ovspec.utils.files import folder_size, format_size
 
 from . import terminal
 
@@ -36,8 +37,8 @@ def inspect(
 def _machine() -> dict[str, Any]:
     import openvino as ov
 
-    from ovspec.devices import available_devices
-    from ovspec.pipelines.route import describe_default_route
+    from ovspec.backends.devices import available_devices
+    from ovspec.backends.kernels.backend import describe_default_route
 
     return {
         "ovspec": __version__,
@@ -50,10 +51,10 @@ def _machine() -> dict[str, Any]:
 
 
 def _model(model: str) -> dict[str, Any]:
-    from ovspec.bundle import Bundle
+    from ovspec.backends.kernels.backend import describe_default_route
+    from ovspec.bundles.bundle import Bundle
     from ovspec.conversion.resolve import locate, weight_format
     from ovspec.pipelines.options import RunOptions
-    from ovspec.pipelines.route import describe_default_route
 
     found = locate(model, RunOptions())
     if not isinstance(found, Path):

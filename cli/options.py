@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from ovspec.errors import InputError
-from ovspec.files import parse_json_object, read_json, read_text
+from ovspec.utils.files import parse_json_object, read_json, read_text
 
 Keywords = dict[str, Any]
 Group = dict[str, Any]

@@ -1,13 +1,13 @@
 """Checks options and prompts against a model's small files, before the long work of converting and compiling."""
 
-from ovspec.bundle import ModelConfig
+from ovspec.bundles.bundle import ModelConfig
 from ovspec.conversion.resolve import small_files
-from ovspec.files import read_optional_json
 from ovspec.pipelines.loading import checked_devices, context_limit
 from ovspec.pipelines.options import RunOptions
 from ovspec.pipelines.prompts import Encoded, Prompt, encode_prompt
 from ovspec.sampling.options import DecodingOptions
-from ovspec.tokenizer import shared_tokenizer
+from ovspec.text.tokenizer import shared_tokenizer
+from ovspec.utils.files import read_optional_json
 
 from .options import Keywords
 

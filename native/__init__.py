@@ -1,1 +1,1 @@
-"""The CPU kernels' C source, and the libraries that installing builds from it. `ovspec.kernels` drives them."""
+"""The CPU kernels' C source, and the libraries that installing builds from it."""

@@ -1,4 +1,4 @@
-// What Python sees: ovspec/kernels/abi.py mirrors these structs. The kernels allocate nothing and check nothing.
+// What Python sees: ovspec/backends/kernels/abi.py mirrors these structs. The kernels allocate nothing and check nothing.
 // Python owns all memory, and checks every size and index before a call.
 #pragma once
 
@@ -24,7 +24,7 @@ typedef struct {
     int64_t stride;
 } Buffer;
 
-// Weights in tiles of TILE outputs, each of them one sequential read. ovspec/kernels/packing.py has the layout.
+// Weights in tiles of TILE outputs, each of them one sequential read. ovspec/backends/kernels/packing.py has the layout.
 typedef struct {
     const uint8_t *tiles;
     const float *bias;          // or null

@@ -5,7 +5,6 @@ from typing import Any
 
 from ovspec.conversion.resolve import open_model
 from ovspec.errors import InputError
-from ovspec.files import PathLike
 from ovspec.pipelines.engine import DEFAULT_NEW_TOKENS, EngineCore
 from ovspec.pipelines.loading import checked_devices, load
 from ovspec.pipelines.options import RunOptions
@@ -14,7 +13,7 @@ from ovspec.pipelines.request import Job
 from ovspec.pipelines.results import Chunk, Result
 from ovspec.pipelines.session import Session
 from ovspec.sampling.options import DecodingOptions
-from ovspec.validation import refuse_options_of
+from ovspec.utils.files import PathLike
 
 
 class Engine(EngineCore):
@@ -23,7 +22,7 @@ class Engine(EngineCore):
     _one_user = False
 
     def __init__(self, model: PathLike | None = None, device: str | None = None, **options: Any) -> None:
-        refuse_options_of(DecodingOptions, options, "is set for each answer. Give it to generate or add_request.")
+        DecodingOptions.refuse_any(options, "is set for each answer. Give it to generate or add_request.")
         run = RunOptions.parse(options | {"device": device})
         checked_devices(run)
         bundle = open_model(model, run)

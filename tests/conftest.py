@@ -4,7 +4,9 @@ import os
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 import ovspec
@@ -19,8 +21,20 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _private_cache(tmp_path_factory):
-    os.environ["OVSPEC_CACHE"] = os.environ.get("OVSPEC_TEST_CACHE") or str(tmp_path_factory.mktemp("cache"))
+def _own_cores(worker_id):
+    """Inference threads wait for work by spinning, so two workers that share cores are slower than one."""
+    if worker_id != "master" and hasattr(psutil.Process, "cpu_affinity"):
+        cores = psutil.Process().cpu_affinity()
+        own = cores[int(worker_id.removeprefix("gw")) :: int(os.environ["PYTEST_XDIST_WORKER_COUNT"])] or cores
+        psutil.Process().cpu_affinity(own)
+        torch.set_num_threads(len(own))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory, worker_id):
+    base = tmp_path_factory.getbasetemp()
+    shared_by_workers = (base if worker_id == "master" else base.parent) / "cache"
+    os.environ["OVSPEC_CACHE"] = os.environ.get("OVSPEC_TEST_CACHE") or str(shared_by_workers)
     os.environ.pop("OVSPEC_WATERMARK_KEY", None)
     os.environ.pop("OVSPEC_API_KEY", None)
 

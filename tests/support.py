@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from ovspec import catalog
+from ovspec.utils.files import shipped
 
 VOCAB, WIDTH, LAYERS, CONTEXT = 400, 64, 6, 384
 EOS, OTHER_EOS = 2, 0
@@ -35,7 +35,7 @@ def write_tokenizer(folder, thinking):
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    backend.train_from_iterator([catalog.data("prompts.jsonl").read_text(encoding="utf-8")], trainer)
+    backend.train_from_iterator([shipped("prompts.jsonl").read_text(encoding="utf-8")], trainer)
     backend.add_tokens(["<think>", "</think>"] if thinking else ["<spare>", "</spare>"])
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>")
     tokenizer.chat_template = TEMPLATE + (THINKING if thinking else "")

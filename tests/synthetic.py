@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 from hypothesis import strategies as st
 
-from ovspec.kernels.binding import Packed
-from ovspec.kernels.library import Library, load_library, runnable_isas
-from ovspec.kernels.model import KernelModel
-from ovspec.kernels.packing import Packer, Weights
-from ovspec.kernels.plan import Decoder, Geometry, HeadParts, Layer, Rope, UnsupportedError
-from ovspec.kernels.threads import ThreadPool
+from ovspec.backends.kernels.binding import Packed
+from ovspec.backends.kernels.library import Library, load_library, runnable_isas
+from ovspec.backends.kernels.model import KernelModel
+from ovspec.backends.kernels.packing import Packer, Weights
+from ovspec.backends.kernels.plan import Decoder, Geometry, HeadParts, Layer, Rope, UnsupportedError
+from ovspec.backends.kernels.threads import ThreadPool
 
 VOCAB, EPSILON, BLOCKS = 83, 1e-5, 24
 

@@ -3,7 +3,7 @@
 import pytest
 from check_device import check
 
-from ovspec.devices import core
+from ovspec.utils.core import core
 
 
 @pytest.mark.parametrize("device", ["NPU", "GPU"])

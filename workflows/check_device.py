@@ -12,9 +12,9 @@ from typing import Any
 
 import ovspec
 from ovspec import Pipeline, Result
-from ovspec.files import PathLike
 from ovspec.pipelines.results import pooled_tokens_per_pass
-from ovspec.prompt_file import built_in_prompts
+from ovspec.text.prompt_file import built_in_prompts
+from ovspec.utils.files import PathLike
 
 NEAR_TIE = 0.25
 
@@ -86,7 +86,7 @@ def main() -> int:
 
     import openvino
 
-    from ovspec.devices import available_devices
+    from ovspec.backends.devices import available_devices
 
     print(f"ovspec {ovspec.__version__}, OpenVINO {openvino.get_version()}, Python {platform.python_version()}")
     print(f"{platform.platform()}\nDevices: {available_devices()}\nModel: {model or 'the starter pair'}, {options}")

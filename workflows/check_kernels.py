@@ -13,12 +13,20 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ovspec.kernels.library import runnable_isas
+from ovspec.backends.kernels.library import runnable_isas
 from ovspec_native.build import C_FLAGS, ISA_FLAGS, compile_library
 
 ROOT = Path(__file__).resolve().parent.parent
 SOURCES = [str(file) for file in sorted((ROOT / "native").glob("*.c"))]
-_TESTS = [sys.executable, "-m", "pytest", "-q", "-s", str(ROOT / "tests" / "kernels" / "test_native.py")]
+_TESTS = [
+    sys.executable,
+    "-m",
+    "pytest",
+    "-q",
+    "-s",
+    "-n0",
+    str(ROOT / "tests" / "backends" / "kernels" / "test_native.py"),
+]
 # QEMU's name for a CPU, and what it should be offered.
 _OLDER_CPUS = {
     "Nehalem": "portable",
@@ -28,7 +36,7 @@ _OLDER_CPUS = {
 }
 _SELF_CHECK = """
 import sys
-from ovspec.kernels import checks, library
+from ovspec.backends.kernels import checks, library
 assert library.runnable_isas() == sys.argv[1].split(), library.runnable_isas()
 checks.check_instruction_set(library.load_library(library.runnable_isas()[0]))
 """

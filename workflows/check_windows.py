@@ -20,7 +20,7 @@ import psutil
 from wine import ROOT, Wine
 
 import ovspec
-from ovspec import catalog
+from ovspec.bundles import catalog
 
 PLATFORMS = ("3720", "4000", "5010")  # Meteor and Arrow Lake, Lunar Lake, Panther Lake
 _QUESTION, _ANSWER = "What is the capital of France?", "Paris"
@@ -29,11 +29,11 @@ _COMPILE = """
 import sys
 from pathlib import Path
 import ovspec
-from ovspec.bundle import Bundle
-from ovspec.devices import Device
-from ovspec.runners.compiling import compile_bundle
-from ovspec.runners.graphs import Placement, Plan
-from ovspec.runners.npu import StaticSizes
+from ovspec.bundles.bundle import Bundle
+from ovspec.backends.devices import Device
+from ovspec.backends.compiling import compile_bundle
+from ovspec.backends.graphs import Placement, Plan
+from ovspec.backends.npu import StaticSizes
 
 bundle = Bundle.open(Path(sys.argv[1]))
 npu = Placement(Device("NPU", overrides={"NPU_COMPILER_TYPE": "PLUGIN", "NPU_PLATFORM": sys.argv[2]}), False)
@@ -41,7 +41,7 @@ compiled = compile_bundle(bundle, Plan(npu, npu), StaticSizes.plan(min(int(sys.a
 assert compiled.target and compiled.draft
 """
 _SELF_CHECK = """
-from ovspec.kernels import checks, library
+from ovspec.backends.kernels import checks, library
 for isa in library.runnable_isas():
     checks.check_instruction_set(library.load_library(isa))
 """

@@ -18,17 +18,17 @@ from pathlib import Path
 import psutil
 from llama_cpp_peer import LlamaCpp
 
-from ovspec.bench.contestants import Contestant
+from ovspec.bench.benchmark import BenchPrompt, Workload, make_batches, run_benchmark
+from ovspec.bench.cases import Case
 from ovspec.bench.genai import write_peer_head
-from ovspec.bench.line_up import line_up
-from ovspec.bench.race import BenchPrompt, Workload, cases, race
+from ovspec.bench.loading import load_cases
 from ovspec.bench.summary import summarise
-from ovspec.bundle import Bundle
+from ovspec.bundles.bundle import Bundle
 from ovspec.conversion.resolve import open_model
 from ovspec.pipelines.options import RunOptions
 from ovspec.pipelines.prompts import encode_prompt
-from ovspec.prompt_file import built_in_prompts, read_prompts
 from ovspec.sampling.options import DecodingOptions
+from ovspec.text.prompt_file import built_in_prompts, read_prompts
 
 PARTS = ("decoding", "first-token", "batch", "start-up")
 _AUTO = "auto"
@@ -59,7 +59,7 @@ def start_up(program: str, *arguments: object) -> tuple[float, float]:
     with psutil.Popen([sys.executable, "-c", program + _WORK, *map(str, arguments)], stdout=subprocess.PIPE) as process:
         while b"first token" not in (line := process.stdout.readline()):
             if not line:
-                raise SystemExit("A contestant failed to start.")
+                raise SystemExit("A case failed to start.")
         seconds = time.perf_counter() - started
         while process.poll() is None:
             peak = max(peak, _peak_bytes(process))
@@ -78,8 +78,8 @@ def _peak_bytes(process: psutil.Process) -> int:
         return 0
 
 
-def print_speeds(contestants: Sequence[Contestant], workload: Workload, bundle: Bundle, iterations: int) -> None:
-    runs = [run for case in race(contestants, workload, iterations, 0, bundle.tokenizer) for run in case]
+def print_speeds(cases: Sequence[Case], workload: Workload, bundle: Bundle, iterations: int) -> None:
+    runs = [run for batch in run_benchmark(cases, workload, iterations, 0, bundle.tokenizer) for run in batch]
     print("| Setting | Tokens/s | ovspec against it (95%) | Tokens per pass | Texts as ovspec's |")
     print("|---|---|---|---|---|")
     summaries = summarise(runs, baseline=_AUTO)
@@ -97,17 +97,17 @@ def print_speeds(contestants: Sequence[Contestant], workload: Workload, bundle: 
     print("A step:", ", ".join(f"{name} {share:.0%}" for name, share in ours.time_split.items()), end="\n\n")
 
 
-def print_first_tokens(contestants: Sequence[Contestant], prompts: Sequence[BenchPrompt], rounds: int) -> None:
+def print_first_tokens(cases: Sequence[Case], prompts: Sequence[BenchPrompt], rounds: int) -> None:
     text = [token for prompt in prompts for token in prompt.tokens] * max(_PROMPT_LENGTHS)
     times: dict[tuple[str, int], list[float]] = {}
     for length in _PROMPT_LENGTHS:
-        for contestant in [*contestants] * rounds:
-            timing = contestant.run([text[:length]], 1, True)
-            times.setdefault((contestant.label, length), []).append(timing.arrivals[0][0])
+        for case in [*cases] * rounds:
+            timing = case.run([text[:length]], 1, True)
+            times.setdefault((case.label, length), []).append(timing.arrivals[0][0])
     print(f"| First token, ms | {' | '.join(map(str, _PROMPT_LENGTHS))} |\n|---|---|---|---|")
-    for contestant in contestants:
-        medians = (1000 * statistics.median(times[contestant.label, length]) for length in _PROMPT_LENGTHS)
-        print(f"| {contestant.label} | {' | '.join(f'{median:.0f}' for median in medians)} |")
+    for case in cases:
+        medians = (1000 * statistics.median(times[case.label, length]) for length in _PROMPT_LENGTHS)
+        print(f"| {case.label} | {' | '.join(f'{median:.0f}' for median in medians)} |")
     print()
 
 
@@ -150,20 +150,20 @@ def main() -> None:
     bundle = open_model(args.model, options)
     prompts = encode_prompts(bundle, args.prompts, args.every)
     if set(args.parts) - {"start-up"}:
-        workload = Workload(cases(prompts, 1, [1]), _NEW_TOKENS, ignore_eos=False, chat_template=True)
-        contestants, setup = line_up(bundle, options, [_AUTO], workload, against_genai=True)
+        workload = Workload(make_batches(prompts, 1, [1]), _NEW_TOKENS, ignore_eos=False, chat_template=True)
+        cases, setup = load_cases(bundle, options, [_AUTO], workload, against_genai=True)
         print(f"{setup.model}, {setup.precision}, on {setup.hardware}\n")
         llama_cpp = [LlamaCpp(args.gguf, bundle.tokenizer.eos_ids, flash) for flash in (False, True) if args.gguf]
-        contestants = [entry for entry in contestants if not re.search(args.skip, entry.label)]
+        cases = [entry for entry in cases if not re.search(args.skip, entry.label)]
         llama_cpp = [entry for entry in llama_cpp if not re.search(args.skip, entry.label)]
         if "decoding" in args.parts:
-            print_speeds([*contestants, *llama_cpp], workload, bundle, iterations=0)
+            print_speeds([*cases, *llama_cpp], workload, bundle, iterations=0)
         if "first-token" in args.parts:  # drafts cannot bring it sooner
-            plain_peers = [peer for peer in contestants if peer.label.startswith("genai plain")]
-            print_first_tokens([contestants[1], *plain_peers, *llama_cpp], prompts, args.rounds)
+            plain_peers = [peer for peer in cases if peer.label.startswith("genai plain")]
+            print_first_tokens([cases[1], *plain_peers, *llama_cpp], prompts, args.rounds)
         if "batch" in args.parts:  # without the peer's SDPA back end, which pads a batch and is not continuous
-            batches = Workload(cases(prompts, 1, [_BATCH]), _NEW_TOKENS, ignore_eos=False, chat_template=True)
-            print_speeds([entry for entry in contestants if "SDPA" not in entry.label], batches, bundle, iterations=0)
+            batches = Workload(make_batches(prompts, 1, [_BATCH]), _NEW_TOKENS, ignore_eos=False, chat_template=True)
+            print_speeds([entry for entry in cases if "SDPA" not in entry.label], batches, bundle, iterations=0)
     if "start-up" in args.parts:
         print_start_up(bundle, args.device, args.rounds)
 

@@ -1,12 +1,12 @@
-"""llama.cpp as a contestant: greedy, with no speculation, through llama-cpp-python's thinnest layer."""
+"""llama.cpp as a case: greedy, with no speculation, through llama-cpp-python's thinnest layer."""
 
 import time
 from collections.abc import Sequence
 
 import numpy as np
 
-from ovspec.bench.contestants import Timing
-from ovspec.kernels.threads import default_thread_count
+from ovspec.backends.kernels.threads import default_thread_count
+from ovspec.bench.cases import Timing
 
 _CONTEXT = 4096
 

@@ -18,11 +18,11 @@ import numpy as np
 import psutil
 
 import ovspec
-from ovspec.kernels.library import choose_library
-from ovspec.kernels.loading import load_decoder
-from ovspec.kernels.threads import default_thread_count
-from ovspec.prompt_file import built_in_prompts
-from ovspec.runners.base import Feed, Runner, Slot
+from ovspec.backends.kernels.library import choose_library
+from ovspec.backends.kernels.loading import load_decoder
+from ovspec.backends.kernels.threads import default_thread_count
+from ovspec.backends.runner import Feed, Runner, Slot
+from ovspec.text.prompt_file import built_in_prompts
 
 PARTS = ("passes", "accuracy", "busy")
 _ROUTES = ("ovspec", "openvino")

@@ -17,12 +17,12 @@ import torch
 from huggingface_hub import snapshot_download
 from torch_target import Conversation, TorchTarget
 
-from ovspec.export.checkpoint import write_checkpoint
-from ovspec.files import read_json, write_json
-from ovspec.tokenizer import Tokenizer
+from ovspec.conversion.export.checkpoint import write_checkpoint
+from ovspec.text.tokenizer import Tokenizer
 from ovspec.training.conversations import Conversations, Script, Writing
 from ovspec.training.objective import Objective
 from ovspec.training.trainer import Recipe, Trainer, feature_rms, new_head, training_device
+from ovspec.utils.files import read_json, write_json
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TAPS = (2, 15, 27)

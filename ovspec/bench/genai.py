@@ -1,4 +1,4 @@
-"""OpenVINO GenAI as a contestant, on the same target, head and prompt ids, at its defaults and at its best."""
+"""OpenVINO GenAI as a case, on the same target, head and prompt ids, at its defaults and at its best."""
 
 import logging
 import tempfile
@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import openvino as ov
 
-from ovspec import progress
-from ovspec.bench.contestants import Timing
-from ovspec.bundle import GRAPH, Bundle
+from ovspec.bench.cases import Timing
+from ovspec.bundles.bundle import GRAPH, Bundle
 from ovspec.errors import InferenceError, InputError, last_line
-from ovspec.files import read_json, write_json
 from ovspec.transforms import graph
 from ovspec.transforms.graph import read_graph
 from ovspec.transforms.share_embedding import needs_embedding, share_embedding
+from ovspec.utils import progress
+from ovspec.utils.files import read_json, write_json
 
 log = logging.getLogger("ovspec")
 
@@ -71,7 +71,7 @@ def open_pipeline(target: Path, device: str, draft: Path | None = None, **proper
     return genai.LLMPipeline(str(target), device, **properties)
 
 
-class Peer:
+class GenAICase:
     def __init__(self, label: str, pipeline: Any, eos_ids: frozenset[int], settings: Mapping[str, int]) -> None:
         self.label, self._pipeline, self._eos_ids, self._settings = label, pipeline, eos_ids, settings
 
@@ -100,12 +100,14 @@ class Peer:
         return Timing([list(row) for row in tokens], [arrivals] if clock else [], time.perf_counter() - started)
 
 
-def peers(bundle: Bundle, device: str, speed: Callable[[Peer], float], threads: int | None = None) -> list[Peer]:
+def peers(
+    bundle: Bundle, device: str, speed: Callable[[GenAICase], float], threads: int | None = None
+) -> list[GenAICase]:
     """Each of the peer's modes at its defaults, and at the best of several settings as `speed` finds them."""
     eos = bundle.tokenizer.eos_ids
-    found: list[Peer] = []
+    found: list[GenAICase] = []
 
-    def entries(mode: str, note: str, choices: Sequence[Mapping[str, int]], **properties: Any) -> Iterator[Peer]:
+    def entries(mode: str, note: str, choices: Sequence[Mapping[str, int]], **properties: Any) -> Iterator[GenAICase]:
         if threads:
             properties["INFERENCE_NUM_THREADS"] = threads
         try:
@@ -115,10 +117,10 @@ def peers(bundle: Bundle, device: str, speed: Callable[[Peer], float], threads: 
             return
         for settings in choices:
             details = ", ".join(filter(None, [note, *(f"{_SHORT[name]} {value}" for name, value in settings.items())]))
-            yield Peer(f"genai {mode} ({details})", pipeline, eos, settings)
+            yield GenAICase(f"genai {mode} ({details})", pipeline, eos, settings)
 
-    def best(candidates: Sequence[Peer]) -> list[Peer]:
-        speeds: dict[Peer, float] = {}
+    def best(candidates: Sequence[GenAICase]) -> list[GenAICase]:
+        speeds: dict[GenAICase, float] = {}
         for _ in range(2):  # in turns, and the better of two, since the machine's speed drifts
             for peer in candidates:
                 try:

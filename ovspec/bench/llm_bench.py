@@ -10,10 +10,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from ovspec.bench.benchmark import Run
 from ovspec.bench.memory import Memory
-from ovspec.bench.race import Run
 from ovspec.bench.summary import measured, recommend, summarise
-from ovspec.files import replacing, write_json
+from ovspec.utils.files import replacing, write_json
 
 # CSV column: the JSON field that holds the same figure.
 _MEASURES = {

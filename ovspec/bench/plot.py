@@ -5,7 +5,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from ovspec.bench.contestants import PLAIN
+from ovspec.bench.cases import PLAIN
 from ovspec.bench.summary import Summary
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ovspec.bench.contestants import PLAIN
-from ovspec.bench.race import Difference, Run
+from ovspec.bench.benchmark import Difference, Run
+from ovspec.bench.cases import PLAIN
 from ovspec.pipelines.results import Stats, pooled_acceptance, pooled_tokens_per_pass
 
 Pairs = Sequence[tuple[Run, Run]]
@@ -60,10 +60,10 @@ def measured(runs: Sequence[Run]) -> list[Run]:
 
 
 def summarise(runs: Sequence[Run], baseline: str = PLAIN) -> list[Summary]:
-    plain = {(run.iteration, run.case): run for run in runs if run.label == baseline}
+    plain = {(run.iteration, run.batch): run for run in runs if run.label == baseline}
     pairs = defaultdict(list)
     for run in measured(runs):
-        pairs[len(run.prompts), run.label].append((run, plain[run.iteration, run.case]))
+        pairs[len(run.prompts), run.label].append((run, plain[run.iteration, run.batch]))
     return [_summary(label, size, paired) for (size, label), paired in pairs.items()]
 
 

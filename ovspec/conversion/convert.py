@@ -8,31 +8,32 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ovspec import __version__, cache, catalog, progress
-from ovspec.bundle import Bundle, ModelConfig, read_draft_check, write_manifest
-from ovspec.checksums import checksums, verify_weights
+from ovspec import __version__
+from ovspec.bundles import cache, catalog
+from ovspec.bundles.bundle import Bundle, ModelConfig, read_draft_check, write_manifest
+from ovspec.bundles.checksums import checksums, verify_weights
 from ovspec.conversion import room, staging, trial
+from ovspec.conversion.export.acceptance import POOR_TOKENS_PER_PASS
+from ovspec.conversion.export.compression import Compression
+from ovspec.conversion.export.decoder import compress_decoder, export_decoder
 from ovspec.conversion.settings import Conversion, ConvertOptions
 from ovspec.conversion.sources import Source, check_weights, is_exported
 from ovspec.errors import DeviceError, InputError, ModelError
-from ovspec.export.acceptance import POOR_TOKENS_PER_PASS
-from ovspec.export.compression import Compression
-from ovspec.export.decoder import compress_decoder, export_decoder
-from ovspec.files import PathLike, folder_size
-from ovspec.tokenizer import Tokenizer, shared_tokenizer
+from ovspec.text.tokenizer import Tokenizer, shared_tokenizer
 from ovspec.transforms.graph import read_graph
 from ovspec.transforms.weight_format import stored_weights
-from ovspec.validation import known_options
+from ovspec.utils import progress
+from ovspec.utils.files import PathLike, folder_size
 
 if TYPE_CHECKING:
-    from ovspec.export.checkpoint import Checkpoint
+    from ovspec.conversion.export.checkpoint import Checkpoint
 
 log = logging.getLogger("ovspec")
 
 
 def convert(model: PathLike, output: PathLike | None = None, **options: Any) -> Path:
     """Write a bundle to `output`, or to the cache, and return its folder. The options are those of the command."""
-    conversion = Conversion.plan(model, ConvertOptions(**known_options(ConvertOptions, options)))
+    conversion = Conversion.plan(model, ConvertOptions(**options))
     if output is None:
         folder = convert_into_cache(conversion)
         _make_default(conversion.target, folder)

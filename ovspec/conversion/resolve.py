@@ -3,17 +3,18 @@
 import os
 from pathlib import Path
 
-from ovspec import cache, catalog, progress
-from ovspec.bundle import Bundle
+from ovspec.bundles import cache, catalog
+from ovspec.bundles.bundle import Bundle
+from ovspec.bundles.manifest import MANIFEST
 from ovspec.conversion.settings import Conversion, ConvertOptions
 from ovspec.conversion.sources import Source
 from ovspec.errors import InputError
-from ovspec.files import PathLike
-from ovspec.manifest import MANIFEST
 from ovspec.pipelines.options import RunOptions
 from ovspec.transforms.graph import read_graph
 from ovspec.transforms.weight_format import stored_weights
-from ovspec.validation import check_type
+from ovspec.utils import progress
+from ovspec.utils.files import PathLike
+from ovspec.utils.validation import check_type
 
 
 def convert_device(run: RunOptions) -> str:
@@ -33,7 +34,7 @@ def locate(
             return (is_bare_export and cache.preferred(Source.find(folder).identity)) or folder
     name = catalog.starter().name if model is None else model
     pair, device = None if Path(name).is_dir() else catalog.find(str(name)), convert_device(run)
-    options = ConvertOptions(bool(pair and with_head), weight_format=run.weight_format, device=device)
+    options = ConvertOptions(eagle3=bool(pair and with_head), weight_format=run.weight_format, device=device)
     conversion = Conversion.plan(pair.target if pair else name, options)
     if model is not None and (preferred := cache.preferred(conversion.target.identity)):
         if not (obstacle := _obstacle(Bundle.open(preferred), run)):

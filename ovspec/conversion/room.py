@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 
 from ovspec.errors import InputError
-from ovspec.files import format_size
+from ovspec.utils.files import format_size
 
 BYTES_PER_WEIGHT = {"fp32": 4.0, "fp16": 2.0, "int8": 1.0, "int4": 0.7}
 

@@ -1,48 +1,48 @@
 """What to convert, and how: the arguments of `convert`, checked and completed from the catalog."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated, Literal
 
-from ovspec import cache, catalog
+from pydantic import InstanceOf, NonNegativeInt, PositiveInt
+
+from ovspec.bundles import cache, catalog
+from ovspec.bundles.manifest import MANIFEST, WeightFormat
+from ovspec.conversion.export.compression import Compression
 from ovspec.conversion.sources import Source
 from ovspec.errors import InputError, ModelError
-from ovspec.export.compression import Compression
-from ovspec.files import PathLike, digest, read_optional_json
-from ovspec.manifest import MANIFEST
-from ovspec.pipelines.options import WEIGHT_FORMATS
-from ovspec.validation import check_choice, check_integer, check_number, check_type
+from ovspec.utils.files import PathLike, digest, read_optional_json
+from ovspec.utils.options import Options, described, number
+from ovspec.utils.validation import check_choice
+
+HiddenLayers = Annotated[Sequence[NonNegativeInt] | None, described("a list of layer numbers")]
+
+_Path = str | InstanceOf[os.PathLike[str]]
+_GROUP_SIZE = described("-1, or a whole number of 1 or more")
 
 
-@dataclass(frozen=True)
-class ConvertOptions:
-    eagle3: PathLike | bool = False
-    draft_model: PathLike | None = None
-    weight_format: str | None = None
+class ConvertOptions(Options):
+    eagle3: Annotated[bool | _Path, described("True, or a head's folder or name")] = False
+    draft_model: Annotated[_Path | None, described("a model's folder or name")] = None
+    weight_format: WeightFormat | None = None
     sym: bool = False
-    group_size: int | None = None
-    ratio: float | None = None
+    group_size: Annotated[Literal[-1] | PositiveInt | None, _GROUP_SIZE] = None
+    # A whole number stays one, since these two are part of a cached bundle's name.
+    ratio: Annotated[int | float | None, number(0, 1, above=True)] = None
+    rope_theta: Annotated[int | float | None, number(1, above=True)] = None
     awq: bool = False
     scale_estimation: bool = False
     device: str = "CPU"
-    hidden_layers: Sequence[int] | None = None
-    rope_theta: float | None = None
-    head_embedding: str | None = None
+    hidden_layers: HiddenLayers = None
+    head_embedding: Literal["target", "own"] | None = None
     force: bool = False
     trust_remote_code: bool = False
 
-    def __post_init__(self) -> None:
-        check_choice("weight_format", self.weight_format, WEIGHT_FORMATS)
-        check_choice("device", str(self.device).upper().partition(".")[0], ("CPU", "GPU", "NPU"))
-        check_choice("head_embedding", self.head_embedding, ("target", "own"))
-        check_number("ratio", self.ratio, 0, 1, above=True)
-        check_number("rope_theta", self.rope_theta, 1, above=True)
-        if self.group_size != -1:
-            check_integer("group_size, unless it is -1,", self.group_size, 1)
-        check_type("hidden_layers", self.hidden_layers, list | tuple, "a list of layer numbers")
-        for layer in self.hidden_layers or ():
-            check_integer("Each of hidden_layers", layer, 0)
+    def _check_together(self) -> None:
+        check_choice("device", self.device.upper().partition(".")[0], ("CPU", "GPU", "NPU"))
         if self.eagle3 and self.draft_model:
             raise InputError("A bundle holds one draft. Give either --eagle3 or --draft-model.")
 

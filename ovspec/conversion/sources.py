@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ovspec import catalog, progress
-from ovspec.bundle import GRAPH
+from ovspec.bundles import catalog
+from ovspec.bundles.bundle import GRAPH
+from ovspec.bundles.manifest import MANIFEST
+from ovspec.conversion.export.quiet import quietly
 from ovspec.errors import ModelError, last_line
-from ovspec.export.quiet import quietly
-from ovspec.files import PathLike, fingerprint, read_optional_json
-from ovspec.manifest import MANIFEST
+from ovspec.utils import progress
+from ovspec.utils.files import PathLike, fingerprint, read_optional_json, shipped
 
 SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", GRAPH)
 _WEIGHTS = (("model*.safetensors",), ("openvino_*.xml", "openvino_*.bin"), ("pytorch_model*.bin",))
@@ -32,7 +33,7 @@ class Source:
         if text.strip() and path.is_dir():
             return cls(path.resolve().name, path / "target" if (path / MANIFEST).is_file() else path)
         if text == catalog.STARTER_HEAD:
-            return cls(text, catalog.data("starter-head"))
+            return cls(text, shipped("starter-head"))
         if path.is_file():
             raise ModelError(f"{given} is a file. Give the folder that holds the model.")
         if isinstance(given, str) and _HUB_ID.fullmatch(text):

@@ -10,10 +10,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ovspec import cache, progress
+from ovspec.bundles import cache
+from ovspec.bundles.manifest import MANIFEST
 from ovspec.errors import InferenceError, InputError, OvspecError, last_line
-from ovspec.files import digest, format_size, remove_tree
-from ovspec.manifest import MANIFEST
+from ovspec.utils import progress
+from ovspec.utils.files import digest, format_size, remove_tree
 
 _NEARLY_FULL = 20_000_000
 

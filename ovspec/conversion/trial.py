@@ -1,11 +1,10 @@
 """Short runs of a bundle that is being written, on the CPU and the built-in prompts."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from ovspec.bundle import Bundle
+from ovspec.bundles.bundle import Bundle
 from ovspec.errors import ModelError
 from ovspec.pipelines.engine import EngineCore
 from ovspec.pipelines.loading import load
@@ -13,9 +12,9 @@ from ovspec.pipelines.options import RunOptions
 from ovspec.pipelines.prompts import encode_prompt
 from ovspec.pipelines.request import Job, Request
 from ovspec.pipelines.results import pooled_acceptance, pooled_tokens_per_pass
-from ovspec.prompt_file import built_in_prompts
 from ovspec.sampling.options import DecodingOptions
-from ovspec.tokenizer import Tokenizer
+from ovspec.text.prompt_file import built_in_prompts
+from ovspec.text.tokenizer import Tokenizer
 
 _ANSWER_TOKENS = 40
 _SAMPLE = "the river rose, and then it fell."
@@ -23,7 +22,7 @@ _SAMPLE = "the river rose, and then it fell."
 
 def _engine(bundle: Bundle, options: RunOptions, taps: tuple[int, ...] = ()) -> EngineCore:
     # The kernels would leave a packed copy in the cache, of a bundle that may be meant for another machine.
-    options = replace(options, kernels="openvino")
+    options = options.replace(kernels="openvino")
     return EngineCore(bundle, load(bundle, options, one_user=False, raw_taps=taps))
 
 
@@ -70,6 +69,6 @@ def calibration_texts(bundle: Bundle) -> list[list[int]]:
 
 def acceptance(bundle: Bundle) -> tuple[float, float]:
     """With three drafts: tokens per pass, and the share of first drafts that were accepted."""
-    engine = _engine(bundle, RunOptions(drafter=str(bundle.draft_kind), draft_tokens=3))
+    engine = _engine(bundle, RunOptions.parse({"drafter": bundle.draft_kind, "draft_tokens": 3}))
     stats = [request.result().stats for request in _start(engine)]
     return pooled_tokens_per_pass(stats), next(iter(pooled_acceptance(stats)), 0.0)

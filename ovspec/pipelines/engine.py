@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ovspec.bundle import Bundle
-from ovspec.drafters.chain import Track
+from ovspec.backends.runner import Feed, Rows
+from ovspec.bundles.bundle import Bundle
 from ovspec.errors import InferenceError, InputError
 from ovspec.pipelines.loading import Loaded
 from ovspec.pipelines.options import RunOptions
@@ -20,11 +20,11 @@ from ovspec.pipelines.prompts import Prompt, encode_prompt
 from ovspec.pipelines.request import Job, Request
 from ovspec.pipelines.results import Chunk
 from ovspec.pipelines.scheduler import Scheduler, Work
-from ovspec.pipelines.text_stream import TextStream
-from ovspec.runners.base import Feed, Rows
 from ovspec.sampling.options import DecodingOptions
 from ovspec.sampling.sampler import Sampler
-from ovspec.validation import refuse_options_of, token_list
+from ovspec.speculation.chain import Track
+from ovspec.text.text_stream import TextStream
+from ovspec.utils.validation import token_list
 
 if TYPE_CHECKING:
     from ovspec.sampling.grammar import Grammars
@@ -188,7 +188,7 @@ class EngineCore:
                 self._lock.release()
 
     def _parse(self, options: dict[str, Any]) -> DecodingOptions:
-        refuse_options_of(RunOptions, options, "is set on loading. Give it to Pipeline(...) or Engine(...).")
+        RunOptions.refuse_any(options, "is set on loading. Give it to Pipeline(...) or Engine(...).")
         return DecodingOptions.parse(options, self._bundle.generation_config)
 
     def _prepare(self, prompt: Prompt, options: DecodingOptions, default_limit: int) -> Job:

@@ -5,30 +5,31 @@ from dataclasses import asdict, dataclass, replace
 
 from pydantic import TypeAdapter
 
-from ovspec import cache, progress
-from ovspec.bundle import Bundle
-from ovspec.checksums import verify_weights
-from ovspec.devices import Device
-from ovspec.drafters.adaptive import Adaptive
-from ovspec.drafters.costs import Calibration, Costs, calibrate
-from ovspec.drafters.model import Eagle3Drafter, ModelDrafter, Project
-from ovspec.drafters.policy import FixedLength, Policy
-from ovspec.drafters.speculator import Speculator
+from ovspec.backends.block_runner import CacheLimits
+from ovspec.backends.call import Call
+from ovspec.backends.compiling import DraftCompileError, compile_bundle, identity
+from ovspec.backends.devices import Device
+from ovspec.backends.graphs import Placement, Plan
+from ovspec.backends.kernels.backend import choose_route
+from ovspec.backends.kernels.library import forced_isa
+from ovspec.backends.kernels.model import KernelModel
+from ovspec.backends.kernels.runner import KernelRunner
+from ovspec.backends.npu import NpuRunner, StaticSizes
+from ovspec.backends.paged import PagedRunner
+from ovspec.backends.runner import Runner
+from ovspec.backends.stateful import StatefulRunner
+from ovspec.bundles import cache
+from ovspec.bundles.bundle import Bundle
+from ovspec.bundles.checksums import verify_weights
 from ovspec.errors import DeviceError, InputError, ModelError
-from ovspec.files import digest, write_json
-from ovspec.kernels.library import forced_isa
-from ovspec.kernels.model import KernelModel
 from ovspec.pipelines.options import RunOptions
-from ovspec.pipelines.route import choose_route
-from ovspec.runners.base import Runner
-from ovspec.runners.block_runner import CacheLimits
-from ovspec.runners.call import Call
-from ovspec.runners.compiling import DraftCompileError, compile_bundle, identity
-from ovspec.runners.graphs import Placement, Plan
-from ovspec.runners.kernels import KernelRunner
-from ovspec.runners.npu import NpuRunner, StaticSizes
-from ovspec.runners.paged import PagedRunner
-from ovspec.runners.stateful import StatefulRunner
+from ovspec.speculation.adaptive import Adaptive
+from ovspec.speculation.costs import Calibration, Costs, calibrate
+from ovspec.speculation.model import Eagle3Drafter, ModelDrafter, Project
+from ovspec.speculation.policy import FixedLength, Policy
+from ovspec.speculation.speculator import Speculator
+from ovspec.utils import progress
+from ovspec.utils.files import digest, write_json
 
 _NPU_CONTEXT = 4096
 _BATCH_SIZE = 64

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ovspec.chat_template import Message, parse_messages
 from ovspec.errors import InputError
 from ovspec.sampling.options import DecodingOptions
-from ovspec.tokenizer import Tokenizer
-from ovspec.validation import token_list
+from ovspec.text.chat_template import Message, parse_messages
+from ovspec.text.tokenizer import Tokenizer
+from ovspec.utils.validation import token_list
 
 Prompt = str | Sequence[Message] | Sequence[int]
 

@@ -6,14 +6,14 @@ from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ovspec.drafters.chain import Track
+from ovspec.backends.runner import Rows
 from ovspec.errors import InferenceError, InputError, OvspecError
 from ovspec.pipelines.results import Chunk, Result, Stats
-from ovspec.pipelines.text_stream import TextStream
-from ovspec.runners.base import Rows
 from ovspec.sampling.options import DecodingOptions
 from ovspec.sampling.sampler import TokenLogprob
-from ovspec.validation import token_list
+from ovspec.speculation.chain import Track
+from ovspec.text.text_stream import TextStream
+from ovspec.utils.validation import token_list
 
 if TYPE_CHECKING:
     from ovspec.pipelines.engine import EngineCore

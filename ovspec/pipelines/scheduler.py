@@ -4,10 +4,10 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ovspec.drafters.chain import Track
+from ovspec.backends.runner import Runner, Slot
 from ovspec.errors import InferenceError
 from ovspec.pipelines.request import Job
-from ovspec.runners.base import Runner, Slot
+from ovspec.speculation.chain import Track
 
 
 @dataclass(slots=True)

@@ -4,14 +4,13 @@ import secrets
 import threading
 import weakref
 from collections.abc import Sequence
-from dataclasses import replace
 
 from ovspec.errors import InputError
 from ovspec.pipelines.engine import EngineCore
 from ovspec.pipelines.request import Job, Request
 from ovspec.pipelines.results import Stats, Step
 from ovspec.sampling.options import DecodingOptions
-from ovspec.validation import token_list
+from ovspec.utils.validation import token_list
 
 
 class Session:
@@ -21,13 +20,13 @@ class Session:
         if options.system is not None or options.template_switches:
             raise InputError("A session takes token ids as they are. Apply the template with `pipe.encode(...)`.")
         self._engine = engine
-        self._options = replace(options, seed=secrets.randbits(63)) if options.seed is None else options
+        self._options = options.replace(seed=secrets.randbits(63)) if options.seed is None else options
         self._tokens: list[int] = []
         self._job: Job | None = None
         self._finish_reason: str | None = None
         self._on_drop: weakref.finalize | None = None  # frees the job's cache if the session is dropped
         self._stop = threading.Event()
-        engine._prepare([0], replace(options, max_new_tokens=1), 1)  # a bad grammar is refused now
+        engine._prepare([0], options.replace(max_new_tokens=1), 1)  # a bad grammar is refused now
 
     @property
     def token_ids(self) -> list[int]:

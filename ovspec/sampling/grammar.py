@@ -13,7 +13,7 @@ from ovspec.errors import InputError, ModelError, last_line
 from ovspec.sampling import grammar_limits as limits
 from ovspec.sampling.json_schema import read_schema
 from ovspec.sampling.options import DecodingOptions
-from ovspec.tokenizer import THINK_END, THINK_START, Tokenizer
+from ovspec.text.tokenizer import THINK_END, THINK_START, Tokenizer
 
 # Free whitespace lets a small model pad for ever, and fixed separators can be drafted for nothing.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

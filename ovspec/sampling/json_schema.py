@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ovspec.files import parse_json_object
 from ovspec.sampling import grammar_limits as limits
+from ovspec.utils.files import parse_json_object
 
 # Where OpenAI's response formats and tools, and Anthropic's tools, keep a schema, and what stands beside it there.
 _WRAPPED_UNDER = ("json_schema", "schema", "function", "parameters", "input_schema")

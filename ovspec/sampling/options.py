@@ -2,57 +2,62 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from pydantic import Field
 
 from ovspec.errors import InputError
-from ovspec.sampling.watermark import DEDUPLICATION, check_key
-from ovspec.validation import check_choice, check_integer, check_number, check_type, is_integer, known_options
+from ovspec.sampling.watermark import MAX_CONTEXT_WIDTH, MAX_KEY
+from ovspec.utils.options import Options, described, integer, number
+from ovspec.utils.validation import LARGEST_NUMBER
 
 LogitProcessor = Callable[[Sequence[int], np.ndarray], np.ndarray]
 
 MAX_LOGPROBS = 20
-_FILTERS = ("top_k", "top_p", "min_p")
+_NEUTRAL_FILTERS = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
+_Bias = Annotated[float, Field(le=LARGEST_NUMBER, allow_inf_nan=True)]  # minus infinity bans a token
+_STOP = described("text, or a list of texts")
+_PROCESSORS = described("a list of functions (token_ids, logits) -> logits")
+_KEY = Field(ge=0, le=MAX_KEY, repr=False, description="a whole number from 0 to 2**64 - 1")
 
-@dataclass(frozen=True)
-class DecodingOptions:
-    max_new_tokens: int | None = None
+
+class DecodingOptions(Options):
+    max_new_tokens: Annotated[int | None, integer(1)] = None
     raw: bool = False
     system: str | None = None
     think: bool | None = None
-    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    stop: Sequence[str] = ()
+    chat_template_kwargs: Mapping[Any, Any] = Field(default_factory=dict)
+    stop: Annotated[Sequence[str], _STOP] = ()
     ignore_eos: bool = False
-    sampling: str = "greedy"
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    logit_processors: Sequence[LogitProcessor] = ()
-    logprobs: int | None = None
-    seed: int | None = None
-    json_schema: Mapping[str, Any] | str | None = None
+    sampling: Literal["greedy", "model"] = "greedy"
+    temperature: Annotated[float, number(0)] = 0.0
+    top_k: Annotated[int, integer(0)] = 0
+    top_p: Annotated[float, number(0, 1, above=True)] = 1.0
+    min_p: Annotated[float, number(0, 1)] = 0.0
+    repetition_penalty: Annotated[float, number(0.01, 100)] = 1.0
+    presence_penalty: Annotated[float, number(-100, 100)] = 0.0
+    frequency_penalty: Annotated[float, number(-100, 100)] = 0.0
+    logit_bias: Mapping[int, _Bias] = Field(default_factory=dict, description="a dict from token ids to numbers")
+    logit_processors: Annotated[Sequence[LogitProcessor], _PROCESSORS] = ()
+    logprobs: Annotated[int | None, integer(0, MAX_LOGPROBS)] = None
+    seed: Annotated[int | None, integer(-(2**63), 2**64 - 1)] = None
+    json_schema: Annotated[Mapping[Any, Any] | str | None, described("a dict, or JSON text")] = None
     regex: str | None = None
     grammar: str | None = None
-    watermark_key: int | None = field(default=None, repr=False)
-    watermark_context_width: int = 4
-    watermark_deduplicate: str = "single_turn"
-    watermark_history: int = 8192
+    watermark_key: Annotated[int | None, _KEY] = None
+    watermark_context_width: Annotated[int, integer(1, MAX_CONTEXT_WIDTH)] = 4
+    watermark_deduplicate: Literal["single_turn", "all", "none"] = "single_turn"
+    watermark_history: Annotated[int, integer(0)] = 8192
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], generation_config: Mapping[str, Any] | None = None) -> "DecodingOptions":
-        chosen = known_options(cls, given)
+        chosen = cls.known(given)
         if chosen.get("sampling") == "model":
             chosen = _model_defaults(generation_config or {}) | chosen
-        if any(chosen.get(name, getattr(cls, name)) != getattr(cls, name) for name in _FILTERS):
+        if any(chosen.get(name, neutral) != neutral for name, neutral in _NEUTRAL_FILTERS.items()):
             chosen.setdefault("temperature", 1.0)  # a filter would do nothing to a greedy pick
         if isinstance(chosen.get("stop"), str):
             chosen["stop"] = [chosen["stop"]]
@@ -62,8 +67,11 @@ class DecodingOptions:
             raise InputError(f"{orphans[0]} has no effect without a watermark_key. Give one, or leave it out.")
         return cls(**chosen)
 
-    def __post_init__(self) -> None:
-        self._check_values()
+    def _check_together(self) -> None:
+        if not all(self.stop):
+            raise InputError("stop must be text, or a list of texts, and none of them empty.")
+        if any(_SURROGATE.search(text) for text in self.stop):
+            raise InputError("A stop string is not valid Unicode, so it could never match. Send it as UTF-8.")
         if sum(value is not None for value in (self.json_schema, self.regex, self.grammar)) > 1:
             raise InputError("Give only one of json_schema, regex and grammar.")
         if self.is_guided and self.ignore_eos:
@@ -76,42 +84,6 @@ class DecodingOptions:
                 "Set a temperature above 0, such as 0.8, and no top_k of 1; or drop the key (OVSPEC_WATERMARK_KEY too)."
             )
 
-    def _check_values(self) -> None:
-        check_integer("max_new_tokens", self.max_new_tokens, 1)
-        check_choice("sampling", self.sampling, ("greedy", "model"))
-        check_number("temperature", self.temperature, 0)
-        check_integer("top_k", self.top_k, 0)
-        check_number("top_p", self.top_p, 0, 1, above=True)
-        check_number("min_p", self.min_p, 0, 1)
-        check_number("repetition_penalty", self.repetition_penalty, 0.01, 100)
-        check_number("presence_penalty", self.presence_penalty, -100, 100)
-        check_number("frequency_penalty", self.frequency_penalty, -100, 100)
-        check_integer("logprobs", self.logprobs, 0, MAX_LOGPROBS)
-        check_integer("seed", self.seed, -(2**63), 2**64 - 1)
-        check_integer("watermark_context_width", self.watermark_context_width, 1, 1024)
-        check_choice("watermark_deduplicate", self.watermark_deduplicate, DEDUPLICATION)
-        check_integer("watermark_history", self.watermark_history, 0)
-        if self.watermark_key is not None:
-            check_key(self.watermark_key)
-        for name in ("raw", "think", "ignore_eos"):
-            check_type(name, getattr(self, name), bool, "True or False")
-        for name in ("system", "regex", "grammar"):
-            check_type(name, getattr(self, name), str, "text")
-        for name in ("chat_template_kwargs", "logit_bias"):
-            check_type(name, getattr(self, name), Mapping, "a dict")
-        check_type("json_schema", self.json_schema, Mapping | str, "a dict, or JSON text")
-        if not isinstance(self.stop, Sequence) or not all(isinstance(text, str) and text for text in self.stop):
-            raise InputError("stop must be text, or a list of texts, and none of them empty.")
-        if any(_SURROGATE.search(text) for text in self.stop):
-            raise InputError("A stop string is not valid Unicode, so it could never match. Send it as UTF-8.")
-        if not isinstance(self.logit_processors, Sequence) or not all(map(callable, self.logit_processors)):
-            raise InputError("logit_processors must be a list of functions (token_ids, logits) -> logits.")
-        for token, bias in self.logit_bias.items():
-            if not is_integer(token) or bias is None:
-                raise InputError(f"logit_bias must map token ids to numbers, not {token!r} to {bias!r}.")
-            if bias != -np.inf:
-                check_number(f"The logit_bias of token {token}", bias, -1e30, 1e30)
-
     @property
     def is_guided(self) -> bool:
         return self.json_schema is not None or self.regex is not None or self.grammar is not None
@@ -122,6 +94,6 @@ class DecodingOptions:
 
 
 def _model_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
-    names = ("temperature", *_FILTERS, "repetition_penalty") if config.get("do_sample") else ("repetition_penalty",)
-    base = {"temperature": 1.0} if config.get("do_sample") else {}
-    return base | {name: config[name] for name in names if config.get(name) is not None}
+    defaults = {"temperature": 1.0} if config.get("do_sample") else {}
+    names = ["repetition_penalty", "temperature", *_NEUTRAL_FILTERS] if defaults else ["repetition_penalty"]
+    return defaults | {name: config[name] for name in names if config.get(name) is not None}

@@ -8,16 +8,17 @@ import numpy as np
 
 from ovspec.errors import InputError
 from ovspec.sampling import noise
-from ovspec.validation import check_integer, check_number, is_integer, token_list
+from ovspec.utils.validation import check_fraction, check_integer, is_integer, token_list
 
-DEDUPLICATION = ("single_turn", "all", "none")
+MAX_KEY = 2**64 - 1
+MAX_CONTEXT_WIDTH = 1024
 
 Context = tuple[int, ...]
 
 
 def check_key(key: object) -> None:
     # The message leaves the value out: a mistyped key is still nearly the secret.
-    if not (is_integer(key) and 0 <= key < 2**64):  # type: ignore[operator]
+    if not (is_integer(key) and 0 <= key <= MAX_KEY):  # type: ignore[operator]
         raise InputError("The watermark key must be a whole number from 0 to 2**64 - 1.")
 
 
@@ -74,8 +75,8 @@ def detect(
 ) -> Detection:
     """How likely an answer's tokens, without their prompt, are to fit the key this well by chance."""
     check_key(watermark_key)
-    check_integer("context_width", context_width, 1, 1024)
-    check_number("threshold", threshold, 0, 1, above=True)
+    check_integer("context_width", context_width, 1, MAX_CONTEXT_WIDTH)
+    check_fraction("threshold", threshold)
     tokens = token_list("token_ids", token_ids, 2**32 - 1)
     seen: set[Context] = set()
     score, count = 0.0, 0

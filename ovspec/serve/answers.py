@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ovspec.pipelines.reasoning import Reasoning
 from ovspec.pipelines.results import Chunk, Result
 from ovspec.serve.logprobs import Share, Shares
-from ovspec.tokenizer import Tokenizer
+from ovspec.text.reasoning import Reasoning
+from ovspec.text.tokenizer import Tokenizer
 
 
 class Choice:

@@ -5,7 +5,7 @@ import json
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response
@@ -20,7 +20,7 @@ from ovspec.pipelines.engine import EngineCore
 from ovspec.pipelines.prompts import Encoded, encode_prompt
 from ovspec.pipelines.request import Job
 from ovspec.serve.completion import Completion
-from ovspec.serve.protocol import MAX_BODY_BYTES, ApiError, Ask, parse_body
+from ovspec.serve.protocol import MAX_BODY_BYTES, ApiError, CompletionRequest, parse_body
 from ovspec.serve.watermarking import marked
 from ovspec.serve.worker import Worker
 
@@ -54,33 +54,33 @@ class _Service:
     async def complete(self, request: Request, *, is_chat: bool) -> Response:
         body = await _read_body(request)
         self._check_queue(1)
-        ask, jobs = await run_in_threadpool(self._prepare, body, is_chat)
+        parsed, jobs = await run_in_threadpool(self._prepare, body, is_chat)
         self._check_queue(len(jobs))
         self._pending += len(jobs)
 
         def release() -> None:
             self._pending -= len(jobs)
 
-        return Completion(ask, jobs, self.worker, self._engine.tokenizer, self._settings.model_name, release)
+        return Completion(parsed, jobs, self.worker, self._engine.tokenizer, self._settings.model_name, release)
 
     def _check_queue(self, count: int) -> None:
         if self._pending + count > self._settings.max_queue:
             raise ApiError(429, f"The queue of {self._settings.max_queue} answers is full. Try again shortly.")
 
-    def _prepare(self, body: bytes, is_chat: bool) -> tuple[Ask, list[Job]]:
-        settings, engine, ask = self._settings, self._engine, parse_body(body, is_chat=is_chat)
-        options = engine._parse(ask.options | {"sampling": settings.sampling})
+    def _prepare(self, body: bytes, is_chat: bool) -> tuple[CompletionRequest, list[Job]]:
+        settings, engine, parsed = self._settings, self._engine, parse_body(body, is_chat=is_chat)
+        options = engine._parse(parsed.options | {"sampling": settings.sampling})
         if settings.watermark_key is not None:
-            if ask.choices > 1:
+            if parsed.choices > 1:
                 raise ApiError(400, "This server watermarks, so every choice would be the same. Use n=1.", "n")
-            options = marked(options, ask.options, settings.watermark_key)
-        seeds = [None if options.seed is None else (options.seed + i) % 2**64 for i in range(ask.choices)]
-        choices = [replace(options, seed=seed) for seed in seeds]
+            options = marked(options, parsed.options, settings.watermark_key)
+        seeds = [None if options.seed is None else (options.seed + i) % 2**64 for i in range(parsed.choices)]
+        choices = [options.replace(seed=seed) for seed in seeds]
         prompts = [
             Encoded(encode_prompt(prompt, options, engine.tokenizer, engine.vocab_size, engine.max_context))
-            for prompt in ask.prompts
+            for prompt in parsed.prompts
         ]
-        return ask, [engine._prepare(prompt, choice, engine.max_context) for prompt in prompts for choice in choices]
+        return parsed, [engine._prepare(prompt, choice, engine.max_context) for prompt in prompts for choice in choices]
 
 
 async def _read_body(request: Request) -> bytes:

@@ -13,9 +13,9 @@ from starlette.types import Receive, Scope, Send
 from ovspec.errors import InputError, OvspecError
 from ovspec.pipelines.request import Job
 from ovspec.serve.answers import Choice, usage
-from ovspec.serve.protocol import ApiError, Ask
+from ovspec.serve.protocol import ApiError, CompletionRequest
 from ovspec.serve.worker import Worker
-from ovspec.tokenizer import Tokenizer
+from ovspec.text.tokenizer import Tokenizer
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
@@ -23,7 +23,7 @@ _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"ca
 class Completion(Response):
     def __init__(
         self,
-        ask: Ask,
+        parsed: CompletionRequest,
         jobs: Sequence[Job],
         worker: Worker,
         tokenizer: Tokenizer,
@@ -31,16 +31,20 @@ class Completion(Response):
         on_end: Callable[[], None],
     ) -> None:
         super().__init__()
-        self._ask, self._jobs, self._worker, self._on_end = ask, jobs, worker, on_end
-        logprobs = ask.options["logprobs"] is not None
-        self._choices = [Choice(i, ask.is_chat, tokenizer, job.track.tokens, logprobs) for i, job in enumerate(jobs)]
-        kind = "text_completion" if not ask.is_chat else "chat.completion.chunk" if ask.stream else "chat.completion"
-        identifier = f"{'chatcmpl' if ask.is_chat else 'cmpl'}-{secrets.token_hex(12)}"
+        self._request, self._jobs, self._worker, self._on_end = parsed, jobs, worker, on_end
+        logprobs = parsed.options["logprobs"] is not None
+        self._choices = [Choice(i, parsed.is_chat, tokenizer, job.track.tokens, logprobs) for i, job in enumerate(jobs)]
+        kind = (
+            "text_completion" if not parsed.is_chat else "chat.completion.chunk" if parsed.stream else "chat.completion"
+        )
+        identifier = f"{'chatcmpl' if parsed.is_chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._envelope = {"id": identifier, "object": kind, "created": int(time.time()), "model": model}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._events = self._worker.submit(self._jobs, self._ask.stream)
-        answering = asyncio.ensure_future(self._stream(send) if self._ask.stream else self._whole(scope, receive, send))
+        self._events = self._worker.submit(self._jobs, self._request.stream)
+        answering = asyncio.ensure_future(
+            self._stream(send) if self._request.stream else self._whole(scope, receive, send)
+        )
         leaving = asyncio.ensure_future(_disconnect(receive))
         try:
             await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -74,12 +78,12 @@ class Completion(Response):
             unfinished -= bool(news[-1].finish_reason)
             delta = _event(self._envelope | {"choices": [self._choices[index].render(news, as_delta=True)]})
             await send({"type": "http.response.body", "body": delta, "more_body": True})
-        if self._ask.include_usage and not unfinished:
+        if self._request.include_usage and not unfinished:
             last = _event(self._envelope | {"choices": [], "usage": self._usage()})
         await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
 
     def _usage(self) -> dict[str, Any]:
-        return usage([job.result for job in self._jobs if job.result], self._ask.choices)
+        return usage([job.result for job in self._jobs if job.result], self._request.choices)
 
 
 def _api_error(error: OvspecError) -> ApiError:

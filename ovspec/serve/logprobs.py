@@ -4,11 +4,11 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ovspec.pipelines.reasoning import Reasoning
 from ovspec.pipelines.results import Chunk
-from ovspec.pipelines.text_stream import Detokenizer
 from ovspec.sampling.sampler import TokenLogprob
-from ovspec.tokenizer import REPLACEMENT, Tokenizer
+from ovspec.text.reasoning import Reasoning
+from ovspec.text.text_stream import Detokenizer
+from ovspec.text.tokenizer import REPLACEMENT, Tokenizer
 
 
 @dataclass

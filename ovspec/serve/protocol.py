@@ -7,7 +7,7 @@ from typing import Any
 
 from ovspec.errors import InputError
 from ovspec.pipelines.prompts import Prompt
-from ovspec.validation import check_integer, check_type, is_integer
+from ovspec.utils.validation import check_integer, check_type, is_integer
 
 MAX_BODY_BYTES = 4_000_000
 MAX_SCHEMA_BYTES = 64_000
@@ -44,7 +44,7 @@ class ApiError(Exception):
 
 
 @dataclass(frozen=True)
-class Ask:
+class CompletionRequest:
     is_chat: bool
     prompts: list[Prompt]
     options: dict[str, Any]
@@ -53,7 +53,7 @@ class Ask:
     include_usage: bool
 
 
-def parse_body(data: bytes, *, is_chat: bool) -> Ask:
+def parse_body(data: bytes, *, is_chat: bool) -> CompletionRequest:
     try:
         body = json.loads(data)
     except (ValueError, RecursionError):
@@ -76,7 +76,7 @@ def parse_body(data: bytes, *, is_chat: bool) -> Ask:
             raise ApiError(
                 400, f"The parameter {name!r} is not supported. Leave it out.", name, "unsupported_parameter"
             )
-    return Ask(is_chat, prompts, options, choices, stream, bool(extras.get("include_usage")))
+    return CompletionRequest(is_chat, prompts, options, choices, stream, bool(extras.get("include_usage")))
 
 
 def _shared_options(fields: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """What a watermarking server lets a request ask. The mark is in the sampler's choices, so some must be left."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from ovspec.sampling.options import DecodingOptions
@@ -26,4 +25,4 @@ def marked(options: DecodingOptions, asked: Mapping[str, Any], key: int) -> Deco
         if asked.get(name, value) != value:
             bound = "at most" if name == "min_p" else "at least"
             raise ApiError(400, f"This server watermarks, which needs a {name} of {bound} {value}.", name)
-    return replace(options, watermark_key=key, **within)
+    return options.replace(watermark_key=key, **within)

@@ -9,8 +9,8 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ovspec.chat_template import Message
-from ovspec.tokenizer import Tokenizer
+from ovspec.text.chat_template import Message
+from ovspec.text.tokenizer import Tokenizer
 from ovspec.training import openings
 
 _CONTENT = "\ue000"

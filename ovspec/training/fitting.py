@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ovspec.bundle import Bundle
-from ovspec.export.acceptance import POOR_TOKENS_PER_PASS
-from ovspec.export.checkpoint import Checkpoint, write_checkpoint
+from ovspec.bundles.bundle import Bundle
+from ovspec.conversion.export.acceptance import POOR_TOKENS_PER_PASS
+from ovspec.conversion.export.checkpoint import Checkpoint, write_checkpoint
 from ovspec.training import report
 from ovspec.training.objective import Objective
 from ovspec.training.settings import RunFolder, TrainOptions

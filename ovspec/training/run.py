@@ -7,24 +7,23 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ovspec.bundle import Bundle, ModelConfig
+from ovspec.bundles.bundle import Bundle, ModelConfig
 from ovspec.conversion import room, staging
 from ovspec.conversion.convert import require_export_libraries
 from ovspec.conversion.resolve import open_model, small_files
 from ovspec.conversion.settings import find_source
 from ovspec.errors import InferenceError, InputError, OvspecError, last_line
-from ovspec.files import PathLike, folder_size, write_json
 from ovspec.pipelines.engine import EngineCore
 from ovspec.pipelines.loading import load
 from ovspec.pipelines.options import RunOptions
 from ovspec.pipelines.prompts import encode_prompt
-from ovspec.prompt_file import read_prompts
 from ovspec.sampling.options import DecodingOptions
-from ovspec.tokenizer import shared_tokenizer
+from ovspec.text.prompt_file import read_prompts
+from ovspec.text.tokenizer import shared_tokenizer
 from ovspec.training.conversations import Conversations
 from ovspec.training.settings import RunFolder, TrainOptions
 from ovspec.transforms.tap_layers import check_taps, default_taps
-from ovspec.validation import known_options
+from ovspec.utils.files import PathLike, folder_size, write_json
 
 log = logging.getLogger("ovspec")
 
@@ -40,7 +39,7 @@ def train(
 ) -> Path:
     """Train an Eagle3 head for `model` into `output`. `on_progress` gets the share done and a line of text."""
     require_export_libraries()
-    given = known_options(TrainOptions, options)
+    given = TrainOptions.known(options)
     for name in given.keys() & {"prompts", "from_head"}:  # so that a resume finds them from any folder
         given[name] = str(Path(given[name]).resolve() if Path(given[name]).exists() else given[name])
     if isinstance(given.get("hidden_layers"), tuple):  # so that it equals what a resume reads back from JSON

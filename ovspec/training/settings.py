@@ -1,37 +1,39 @@
 """A training run's settings, and the folder that lets it be resumed."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from pydantic import BaseModel, ValidationError
+
+from ovspec.conversion.settings import HiddenLayers
 from ovspec.errors import InputError
-from ovspec.files import read_json, write_json
-from ovspec.validation import check_integer, check_number, check_type
+from ovspec.utils.files import read_json, write_json
+from ovspec.utils.options import Options, integer, number
 
 FORMAT_VERSION = 1
 
 
-@dataclass(frozen=True)
-class TrainOptions:
-    minutes: float = 60.0
+class TrainOptions(Options):
+    minutes: Annotated[float, number(0, above=True)] = 60.0
     prompts: str | None = None
     from_head: str | None = None
-    learning_rate: float | None = None
-    disk_gb: float = 20.0
-    hidden_layers: Sequence[int] | None = None
-    draft_vocab_size: int | None = None
+    learning_rate: Annotated[float | None, number(0, 1)] = None
+    disk_gb: Annotated[float, number(0, above=True)] = 20.0
+    hidden_layers: HiddenLayers = None
+    draft_vocab_size: Annotated[int | None, integer(2)] = None
 
-    def __post_init__(self) -> None:
-        check_number("minutes", self.minutes, 0, above=True)
-        check_number("learning_rate", self.learning_rate, 0, 1)
-        check_number("disk_gb", self.disk_gb, 0, above=True)
-        check_integer("draft_vocab_size", self.draft_vocab_size, 2)
-        check_type("hidden_layers", self.hidden_layers, list | tuple, "a list of layer numbers")
-        for layer in self.hidden_layers or ():
-            check_integer("Each of hidden_layers", layer, 0)
+    def _check_together(self) -> None:
         if self.from_head and self.draft_vocab_size:
             raise InputError("A head that is continued keeps its vocabulary. Leave draft_vocab_size out.")
+
+
+class _Record(BaseModel):
+    """What a resume needs of `run.json`."""
+
+    target: str
+    stage: Literal["writing", "training", "finished"]
+    options: TrainOptions | None  # None once it has finished
 
 
 class RunFolder:
@@ -56,29 +58,30 @@ class RunFolder:
             raise InputError(f"{output} already holds a training run. Add --resume to go on, or choose another -o.")
         else:
             options = self._resume(target, given)
-        self.record["options"] = asdict(options)
+        self.record["options"] = dict(options)
         return options
 
     def _resume(self, target: str, given: Mapping[str, Any]) -> TrainOptions:
         self.record = read_json(self._file)
         if self.record.get("format_version") != FORMAT_VERSION:
             raise InputError(f"{self._file} is from a newer ovspec, or damaged. Upgrade ovspec, or start again.")
-        stored = self.record.get("options", {})
-        is_whole = stored is None or (isinstance(stored, dict) and stored.keys() == asdict(TrainOptions()).keys())
-        if not (is_whole and {"target", "stage"} <= self.record.keys()):
-            raise InputError(f"{self._file} is damaged. Start again, with another -o.")
+        try:
+            options = _Record.model_validate(self.record).options
+        except ValidationError:
+            raise InputError(f"{self._file} is damaged. Start again, with another -o.") from None
         if self.record["target"] != target:
             raise InputError(
                 f"{self.output} is a run for {self.record['target']}. Name that model, or choose another -o."
             )
-        if stored is None:  # it has finished
+        if options is None:
             return TrainOptions()
+        stored = dict(options)
         for name, value in given.items():
             if name not in ("minutes", "disk_gb", "learning_rate", "prompts", "from_head") and stored[name] != value:
                 raise InputError(f"This run was started with {name}={stored[name]}. Leave it out when resuming.")
             if name in ("prompts", "from_head") and Path(stored[name] or "").name != Path(value).name:
                 raise InputError(f"This run was started with another {name}. Leave it out when resuming.")
-        return replace(TrainOptions(**stored), **given)
+        return options.replace(**given)
 
     def save(self, **changes: Any) -> None:
         self.record |= changes

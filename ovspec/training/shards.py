@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from ovspec.files import read_json, replacing, write_json
 from ovspec.training.objective import Batch
 from ovspec.transforms.fp16_scaling import FP16_MAX
+from ovspec.utils.files import read_json, replacing, write_json
 
 _HELD_OUT_EVERY, _MOST_HELD_OUT = 12, 48
 _BATCH_TOKENS = 700

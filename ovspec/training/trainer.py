@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ovspec.conversion.export.checkpoint import Checkpoint
+from ovspec.conversion.export.head import Eagle3Head
+from ovspec.conversion.export.head_config import HeadConfig, take_rope
 from ovspec.errors import InferenceError
-from ovspec.export.checkpoint import Checkpoint
-from ovspec.export.head import Eagle3Head
-from ovspec.export.head_config import HeadConfig, take_rope
-from ovspec.files import replacing
 from ovspec.training.muon import Muon
 from ovspec.training.objective import Batch, Objective
+from ovspec.utils.files import replacing
 
 _REPORTS = 12
 _SECONDS_BETWEEN_SAVES = 90

@@ -8,9 +8,9 @@ import numpy as np
 import openvino as ov
 from openvino import opset13 as ops
 
-from ovspec.bundle import GRAPH
-from ovspec.devices import core
+from ovspec.bundles.bundle import GRAPH
 from ovspec.errors import ModelError, last_line
+from ovspec.utils.core import core
 
 # The NPU plugin knows these two by name.
 HIDDEN_IN, HIDDEN_OUT = "hidden_states", "last_hidden_state"

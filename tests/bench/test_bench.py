@@ -11,11 +11,11 @@ import pytest
 
 import ovspec
 import support
-from ovspec.bench.contestants import Ours, Timing
+from ovspec.bench.benchmark import BenchPrompt, Run, Workload, run_benchmark
+from ovspec.bench.cases import OvspecCase, Timing
 from ovspec.bench.genai import eagle3_chains, open_pipeline, write_peer_head
-from ovspec.bench.race import BenchPrompt, Run, Workload, race
 from ovspec.bench.summary import recommend, summarise
-from ovspec.bundle import Bundle
+from ovspec.bundles.bundle import Bundle
 
 
 def test_an_llm_bench_command_line(zoo, tmp_path):
@@ -103,7 +103,9 @@ def test_an_interrupted_run_keeps_its_rows(tiny, tmp_path):
 def test_no_run_profits_from_another_and_a_difference_is_located(zoo):
     plain, other = zoo.engine("llama", "paged", drafter="none"), zoo.engine("qwen2", "paged", drafter="none")
     workload = Workload([[BenchPrompt(0, list(range(10, 110)), None, 0)] * 8], 4, True, True)
-    for same, different in race([Ours("plain", plain), Ours("other", other)], workload, 1, 0, plain.tokenizer):
+    for same, different in run_benchmark(
+        [OvspecCase("plain", plain), OvspecCase("other", other)], workload, 1, 0, plain.tokenizer
+    ):
         assert {stats.cached_prompt_tokens for stats in same.timing.stats} == {0} and same.difference is None
         assert different.difference.position == 0 and different.difference.logit_gap > 0
 
@@ -122,14 +124,14 @@ def test_a_slower_setting_is_a_loss_and_is_not_recommended():
 
 
 def paired_runs(seconds):
-    def run(label, case, took):
+    def run(label, batch, took):
         timing = Timing([[1, 2]], [[0, took]], took, [ovspec.Stats(1, 0, 0, 1, 0, 0, 0, (), ())])
-        return Run(label, 0, case, [BenchPrompt(0, [1], None, 0)], timing, [""], 0, None, "", "")
+        return Run(label, 0, batch, [BenchPrompt(0, [1], None, 0)], timing, [""], 0, None, "", "")
 
     return [
         run(*entry)
-        for case, pair in enumerate(seconds)
-        for entry in [("plain", case, pair[0]), ("auto", case, pair[1])]
+        for batch, pair in enumerate(seconds)
+        for entry in [("plain", batch, pair[0]), ("auto", batch, pair[1])]
     ]
 
 
@@ -157,5 +159,5 @@ def test_a_draft_model_reads_each_copy_of_a_prompt_anew(zoo, tmp_path, monkeypat
     runner, read = engine._speculator.model.runner, []
     run = runner.run
     monkeypatch.setattr(runner, "run", lambda feeds, *rows: read.append(len(feeds[0].tokens)) or run(feeds, *rows))
-    Ours("auto", engine).run([list(range(10, 110))] * 3, 4, True)
+    OvspecCase("auto", engine).run([list(range(10, 110))] * 3, 4, True)
     assert sum(read) > 300

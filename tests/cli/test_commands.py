@@ -8,8 +8,9 @@ from typer.testing import CliRunner
 
 import ovspec
 import support
-from ovspec import InputError, tokenizer
-from ovspec.prompt_file import read_prompts
+from ovspec import InputError
+from ovspec.text import tokenizer
+from ovspec.text.prompt_file import read_prompts
 from ovspec_cli.main import app
 from ovspec_cli.terminal import harmless
 from support import run_command

@@ -11,8 +11,9 @@ import torch
 
 import ovspec
 import support
-from ovspec import DeviceError, InferenceError, InputError, ModelError, cache
-from ovspec.bundle import Bundle
+from ovspec import DeviceError, InferenceError, InputError, ModelError
+from ovspec.bundles import cache
+from ovspec.bundles.bundle import Bundle
 from ovspec.conversion import room
 from ovspec.transforms.graph import read_graph
 from ovspec.transforms.weight_format import stored_weights

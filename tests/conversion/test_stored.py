@@ -10,8 +10,9 @@ import pytest
 
 import ovspec
 import support
-from ovspec import InferenceError, InputError, ModelError, cache, checksums
-from ovspec.bundle import Bundle
+from ovspec import InferenceError, InputError, ModelError
+from ovspec.bundles import cache, checksums
+from ovspec.bundles.bundle import Bundle
 
 
 def edit_json(file, edit):

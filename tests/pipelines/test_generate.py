@@ -5,7 +5,7 @@ import transformers
 import ovspec
 import support
 from ovspec import InputError
-from ovspec.pipelines.text_stream import TextStream
+from ovspec.text.text_stream import TextStream
 from support import CONTEXT, EOS, OTHER_EOS, drive, forcing, scripted
 
 PROMPT = list(range(10, 30))

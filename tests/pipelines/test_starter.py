@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 import ovspec
 import support
 from drafting import DraftSpy
-from ovspec import catalog
-from ovspec.prompt_file import built_in_prompts
+from ovspec.text.prompt_file import built_in_prompts
+from ovspec.utils.files import shipped
 
 PROMPTS = [entry.prompt for entry in built_in_prompts()][:5]
 FIXED = {"drafter": "eagle3", "draft_tokens": 3}
@@ -139,7 +139,7 @@ def test_stepping_speculates(starter):
 
 
 def altered_head(tmp_path, **config):
-    head = shutil.copytree(catalog.data("starter-head"), tmp_path / "head")
+    head = shutil.copytree(shipped("starter-head"), tmp_path / "head")
     stored = json.loads((head / "config.json").read_text(encoding="utf-8"))
     del stored["ovspec"]
     (head / "config.json").write_text(json.dumps(stored | config), encoding="utf-8")

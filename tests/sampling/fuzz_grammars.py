@@ -11,7 +11,7 @@ import numpy as np
 from ovspec import InputError
 from ovspec.sampling.grammar import Grammars
 from ovspec.sampling.options import DecodingOptions
-from ovspec.tokenizer import Tokenizer
+from ovspec.text.tokenizer import Tokenizer
 
 LINKS = [
     lambda to: {"items": to},

@@ -8,9 +8,10 @@ from safetensors.torch import load_file
 
 import ovspec
 import support
-from ovspec import InputError, catalog
-from ovspec.bundle import Bundle
+from ovspec import InputError
+from ovspec.bundles.bundle import Bundle
 from ovspec.training.conversations import Conversations
+from ovspec.utils.files import shipped
 
 
 def read(file):
@@ -59,7 +60,7 @@ def test_continuing_at_learning_rate_0_changes_nothing(starter, tmp_path):
     prompts.write_text("".join(f'{{"prompt": "Name {n} rivers."}}\n' for n in range(2, 9)), encoding="utf-8")
     head = ovspec.train(starter, tmp_path / "head", from_head="starter", learning_rate=0, minutes=0.02, prompts=prompts)
     assert read(head / "training" / "run.json")["curve"][-1]["tokens"] > 0
-    before, after = (load_file(folder / "model.safetensors") for folder in (catalog.data("starter-head"), head))
+    before, after = (load_file(folder / "model.safetensors") for folder in (shipped("starter-head"), head))
     torch.testing.assert_close(after, before, atol=1e-7, rtol=1e-3)
     bundle = Bundle.open(ovspec.convert(starter, tmp_path / "bundle", eagle3=head))
     assert bundle.draft_info["tokens_per_pass"] == pytest.approx(

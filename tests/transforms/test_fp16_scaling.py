@@ -8,17 +8,17 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import ovspec
-from ovspec import catalog
-from ovspec.bundle import Bundle
+from ovspec.backends.devices import Device
+from ovspec.backends.graphs import Placement, Plan, prepare
+from ovspec.bundles.bundle import Bundle
 from ovspec.conversion.trial import answers_with_features
-from ovspec.devices import Device
-from ovspec.runners.graphs import Placement, Plan, prepare
 from ovspec.transforms import graph
 from ovspec.transforms.draft_vocabulary import take_target_ids
 from ovspec.transforms.expose_state import expose_state
 from ovspec.transforms.fp16_scaling import Fp16Scales, scale_for_fp16
 from ovspec.transforms.graph import read_graph
 from ovspec.transforms.share_embedding import share_embedding
+from ovspec.utils.files import shipped
 
 
 def evaluate(model, inputs, fp16):
@@ -79,7 +79,7 @@ def texts(starter):
 def bundle(request, starter, tmp_path_factory):
     if request.param == "starter":
         return Bundle.open(starter)
-    head = shutil.copytree(catalog.data("starter-head"), tmp_path_factory.mktemp("huge") / "head")
+    head = shutil.copytree(shipped("starter-head"), tmp_path_factory.mktemp("huge") / "head")
     tensors = {name: value.clone() for name, value in load_file(head / "model.safetensors").items()}
     for name in ("fc", "midlayer.self_attn.o_proj", "midlayer.mlp.down_proj"):
         tensors[f"{name}.weight"] = tensors[f"{name}.weight"].float() * 8192

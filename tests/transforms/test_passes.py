@@ -5,7 +5,7 @@ from openvino import opset13 as ops
 
 import support
 from ovspec import ModelError
-from ovspec.devices import Device, core
+from ovspec.backends.devices import Device
 from ovspec.transforms import graph
 from ovspec.transforms.argmax import add_argmax
 from ovspec.transforms.draft_vocabulary import take_target_ids
@@ -19,6 +19,7 @@ from ovspec.transforms.share_embedding import share_embedding
 from ovspec.transforms.sliding_window import slide_by_position
 from ovspec.transforms.tap_layers import default_taps, tap_layers
 from ovspec.transforms.weight_format import stored_weights
+from ovspec.utils.core import core
 
 TOKENS = list(range(20, 32))
 FEATURES = np.random.default_rng(0).normal(size=(1, 12, 3 * support.WIDTH)).astype(np.float32)

@@ -1,0 +1,70 @@
+"""The run options that say where and how the models run. `RunOptions` adds those that say how they speculate."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, StringConstraints
+
+from ovspec.errors import InputError
+from ovspec.utils.options import Options, described, integer
+
+MAX_BATCH_SIZE = 256
+MAX_THREADS = 256
+
+_DeviceName = Annotated[str, StringConstraints(strip_whitespace=True, to_upper=True)]
+_DEVICE = described("a name such as CPU, GPU or NPU")
+
+
+class BackendOptions(Options):
+    device: Annotated[_DeviceName, _DEVICE] = "CPU"
+    draft_device: Annotated[_DeviceName | None, _DEVICE] = None
+    emulate_npu: bool = False
+    pipeline: Literal["auto", "stateful", "batching"] = "auto"
+    kernels: Literal["auto", "ovspec", "openvino"] = "auto"
+    threads: Annotated[int | None, integer(1, MAX_THREADS)] = None
+    exact: bool = False
+    ov_config: Mapping[Any, Any] = Field(default_factory=dict)
+    draft_ov_config: Mapping[Any, Any] = Field(default_factory=dict)
+    max_context: Annotated[int | None, integer(2)] = None
+    max_batch_size: Annotated[int | None, integer(1, MAX_BATCH_SIZE)] = None
+    cache_tokens: Annotated[int | None, integer(1)] = None
+
+    @property
+    def uses_npu(self) -> bool:
+        return any(name.startswith("NPU") for name in (self.device, self.draft_device or ""))
+
+    @property
+    def limits_batching(self) -> bool:
+        return bool(self.max_batch_size or self.cache_tokens)
+
+    def openvino_flag(self, *, is_draft: bool) -> str | None:
+        """The option that asks for OpenVINO's CPU plugin for the target or the draft, if any does."""
+        flags = {
+            "--kernels openvino": self.kernels == "openvino",
+            "--pipeline stateful": self.pipeline == "stateful",
+            "--exact": self.exact,
+            "--ov-config": self.ov_config and not is_draft,
+            "--draft-ov-config": self.draft_ov_config and is_draft,
+        }
+        return next((flag for flag, is_given in flags.items() if is_given), None)
+
+    def _check_together(self) -> None:
+        self._check_cpu_options()
+        if self.emulate_npu and not self.uses_npu:
+            raise InputError("emulate_npu has no effect unless a model runs on the NPU. Add --device NPU.")
+        if self.pipeline == "batching" and self.uses_npu:
+            raise InputError(
+                "The NPU runs one sequence at a time. Leave the pipeline on auto, and requests will queue."
+            )
+        if self.limits_batching and (self.pipeline == "stateful" or self.uses_npu):
+            raise InputError("max_batch_size and cache_tokens belong to the batching pipeline, on a CPU or GPU.")
+
+    def _check_cpu_options(self) -> None:
+        if (self.threads or self.kernels == "ovspec") and "CPU" not in (self.device, self.draft_device):
+            name = "threads" if self.threads else "kernels"
+            raise InputError(f"{name} is for a model on the CPU, and none runs there. Drop it, or use --device CPU.")
+        if self.threads and any("INFERENCE_NUM_THREADS" in given for given in (self.ov_config, self.draft_ov_config)):
+            raise InputError("threads and INFERENCE_NUM_THREADS set the same thing. Drop one of them.")
+        flag = self.openvino_flag(is_draft=self.device != "CPU")
+        if self.kernels == "ovspec" and flag:
+            raise InputError(f"{flag} belongs to OpenVINO's CPU plugin. Drop it, or --kernels ovspec.")

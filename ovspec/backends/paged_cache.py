@@ -1,0 +1,53 @@
+"""The tensors behind a paged KV cache: host memory for the CPU, remote tensors for a GPU."""
+
+import math
+from typing import Any
+
+import openvino as ov
+import psutil
+
+from ovspec.backends.call import Call
+from ovspec.backends.devices import Device
+from ovspec.utils.core import core
+
+
+class PagedCache:
+    def __init__(self, call: Call, device: Device) -> None:
+        self._call, self._device = call, device
+        # Types and layouts differ by device and precision, so they are read from the compiled model.
+        self._layouts = {
+            name: (port.get_element_type(), [axis.get_length() for axis in list(port.get_partial_shape())[1:]])
+            for name, port in call.inputs.items()
+            if name.startswith(("key_cache.", "value_cache."))
+        }
+        self._tensors: dict[str, Any] = {}
+        # Keys can be transposed, or carry their scales along this axis. Values do neither.
+        self.block_size: int = self._layouts["value_cache.0"][1][1]
+        self.block_bytes = sum(element.bitwidth * math.prod(shape) // 8 for element, shape in self._layouts.values())
+        self.is_quantised = any(not element.is_real() for element, _ in self._layouts.values())
+
+    def free_bytes(self) -> int:
+        memory = psutil.virtual_memory().available
+        if self._device.kind == "GPU":
+            memory = min(memory, int(core().get_property(self._device.name, "GPU_DEVICE_TOTAL_MEM_SIZE")))
+        return memory
+
+    def grow(self, blocks: int) -> None:
+        """One layer at a time, so that the old and the new cache never both exist in full."""
+        for name, (element, shape) in self._layouts.items():
+            old = self._tensors.get(name)
+            if old is not None and old.get_shape()[0] >= blocks:
+                continue
+            if self._device.kind == "GPU":
+                new = self._call.compiled.get_context().create_tensor(element, ov.Shape([blocks, *shape]), {})
+                if old is not None:
+                    corners = ov.Coordinate([0] * 4), ov.Coordinate(list(old.get_shape()))
+                    ov.RemoteTensor(new, *corners).copy_from(old)
+            else:
+                new = ov.Tensor(element, [blocks, *shape])
+                kept = 0 if old is None else len(old.data)
+                new.data[kept:] = 0
+                if old is not None:
+                    new.data[:kept] = old.data
+            self._call.request.set_tensor(name, new)
+            self._tensors[name] = new

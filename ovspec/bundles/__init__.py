@@ -1,0 +1,1 @@
+"""Converted models on disk: the format, the cache and the catalog."""

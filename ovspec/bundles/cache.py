@@ -1,0 +1,67 @@
+"""The user's cache of converted and compiled models."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from ovspec.errors import InputError
+from ovspec.utils.files import PathLike, digest, folder_size, read_optional_json, remove_tree, write_json
+
+COMPILED = "compiled"
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    path: Path
+    size: int
+
+
+def root() -> Path:
+    return Path(os.environ.get("OVSPEC_CACHE") or platformdirs.user_cache_dir("ovspec", appauthor=False)).expanduser()
+
+
+def models() -> Path:
+    return root() / "models"
+
+
+def compiled() -> Path:
+    return root() / COMPILED
+
+
+def model_named(name: PathLike) -> Path | None:
+    """The converted model that `ovspec cache list` shows under this name. A folder of that name comes first."""
+    is_name = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*", name) and not Path(name).exists()
+    return models() / name if is_name and (models() / name).is_dir() else None
+
+
+def prefer(source: str, bundle: Path) -> None:
+    """Make `bundle` the one that runs when the user names its source."""
+    write_json(models() / f".{digest(source)}.json", {"bundle": bundle.name})
+
+
+def preferred(source: str) -> Path | None:
+    name = read_optional_json(models() / f".{digest(source)}.json").get("bundle")
+    return models() / name if name and isinstance(name, str) and (models() / name).is_dir() else None
+
+
+def entries() -> list[Entry]:
+    folders = [*sorted(models().glob("[!.]*")), compiled()]
+    return [Entry(folder.name, folder, folder_size(folder)) for folder in folders if folder.is_dir()]
+
+
+def remove(name: str) -> Entry:
+    entry = next((entry for entry in entries() if entry.name == name), None)
+    if entry is None:
+        raise InputError(f"The cache has nothing named {name!r}. `ovspec cache list` shows the names.")
+    # Renamed first, so that a removal that fails halfway leaves no entry that looks whole.
+    doomed = entry.path.with_name(f".{name}.removed")
+    remove_tree(doomed, ignore_errors=True)
+    try:
+        remove_tree(entry.path.rename(doomed))
+    except OSError as error:
+        raise InputError(f"Cannot remove {name}: {error.strerror}. Close the programs that use it.") from None
+    return entry

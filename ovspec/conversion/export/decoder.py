@@ -1,0 +1,74 @@
+"""Exports a Hugging Face decoder, the target or a small draft model, through optimum-intel and NNCF."""
+
+import gc
+import logging
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import openvino as ov
+
+from ovspec.bundles.bundle import GRAPH
+from ovspec.conversion.export.compression import Compression, compress
+from ovspec.conversion.export.quiet import quietly
+from ovspec.errors import ModelError, last_line
+
+log = logging.getLogger("ovspec")
+
+
+def export_decoder(source: Path, output: Path, *, fp32: bool, trust_remote_code: bool) -> None:
+    """An ordinary stateful export with its tokenizer, in fp32 or fp16."""
+    with quietly():
+        import torch
+        import transformers
+        from optimum.exporters.openvino import main_export
+        from optimum.intel import OVConfig
+
+        transformers.logging.set_verbosity_error()
+        try:
+            main_export(
+                str(source),
+                output,
+                task="text-generation-with-past",
+                library_name="transformers",
+                ov_config=OVConfig(dtype="fp32" if fp32 else "fp16"),
+                model_loading_kwargs={"torch_dtype": torch.float32} if fp32 else None,
+                trust_remote_code=trust_remote_code,
+                convert_tokenizer=False,
+            )
+            _keep_tokenizer(source, output)
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:  # transformers and optimum raise many kinds
+            raise ModelError(f"{source} could not be exported: {last_line(error)}") from error
+    gc.collect()
+
+
+def _keep_tokenizer(source: Path, output: Path) -> None:
+    """transformers rebuilds a tokenizer as the class that its config names, which corrupts one of another kind."""
+    from optimum.exporters.openvino.convert import export_tokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+        if (source / name).is_file():
+            shutil.copyfile(source / name, output / name)
+    try:
+        export_tokenizer(PreTrainedTokenizerFast.from_pretrained(source), output, task="text-generation-with-past")
+    except Exception as error:  # ovspec does not read these files, and the converter raises many kinds
+        log.warning("The bundle has no tokenizer for other OpenVINO tools: %s", last_line(error))
+
+
+def compress_decoder(folder: Path, compression: Compression, samples: Sequence[list[int]] = ()) -> None:
+    compressed = folder / "compressed.xml"
+    with quietly():
+        model = compress(ov.Core().read_model(folder / GRAPH), compression, samples)
+    if model.has_rt_info(["runtime_options", "KV_CACHE_PRECISION"]):  # optimum-intel sets it for float weights alone
+        kept = ["runtime_options", "ACTIVATIONS_SCALE_FACTOR"]
+        scale = model.get_rt_info(kept).astype(str)
+        del model.get_rt_info()["runtime_options"]
+        model.set_rt_info(scale, kept)
+    ov.save_model(model, compressed, compress_to_fp16=False)
+    del model
+    gc.collect()  # Windows cannot replace a file that is still mapped
+    for suffix in (".xml", ".bin"):
+        compressed.with_suffix(suffix).replace((folder / GRAPH).with_suffix(suffix))

@@ -1,1 +1,0 @@
-"""Runners: the only code that calls an infer request."""

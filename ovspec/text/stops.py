@@ -1,0 +1,62 @@
+"""Stop strings. Text that may yet become one is held back."""
+
+from collections.abc import Callable, Sequence
+
+from ovspec.text.tokenizer import THINK_END, THINK_START, Tokenizer
+
+_FIRST_MARK = 0xD800  # lone surrogates, which no decoded text has
+
+
+class Stops:
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], is_complete: Callable[[str], bool] | None) -> None:
+        """With a grammar, a stop fires only where the answer before it `is_complete`."""
+        self.has_fired = False
+        self._is_complete = is_complete
+        self._answer = ""  # what has been released of it
+        self._held = ""
+        # A special token has no text. Where a stop names one, a mark stands for it until the text is released.
+        named = {token: text for token, text in tokenizer.special_tokens.items() if any(text in s for s in stops)}
+        self._marks = {token: chr(_FIRST_MARK + index) for index, token in enumerate(named)}
+        self._without_marks = dict.fromkeys(map(ord, self._marks.values()))
+        self._all: list[str] = []
+        self._with_tags: list[str] = []
+        for stop in stops:
+            marked = stop
+            for token, text in named.items():
+                marked = marked.replace(text, self._marks[token])
+            self._all += {stop, marked}
+            if THINK_START in stop or THINK_END in stop:
+                self._with_tags += {stop, marked}
+
+    def add(self, token: int, before_answer: str, answer: str, *, is_answering: bool) -> str:
+        """Takes a token's text, and returns what is now certain. Reasoning ends only at a stop that names its tags."""
+        if not self._all:
+            return before_answer + answer
+        mark = self._marks.get(token, "")
+        if not is_answering:
+            return self._release(before_answer + mark, is_answer=False)
+        released = self._release(before_answer, is_answer=False) if before_answer else ""
+        return released if self.has_fired else released + self._release(answer + mark, is_answer=True)
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held.translate(self._without_marks)
+
+    def _release(self, new: str, *, is_answer: bool) -> str:
+        stops = self._all if is_answer else self._with_tags
+        text = self._held + new
+        found = (i for i in range(len(text)) if text.startswith(tuple(stops), i))
+        end = next((i for i in found if self._may_end(text[:i])), None)
+        if end is not None:
+            self.has_fired = True
+            self._held = ""
+        else:
+            end = next((i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in stops)), len(text))
+            self._held = text[end:]
+        released = text[:end].translate(self._without_marks)
+        if is_answer and self._is_complete:
+            self._answer += released
+        return released
+
+    def _may_end(self, unreleased: str) -> bool:
+        return self._is_complete is None or self._is_complete(self._answer + unreleased.translate(self._without_marks))

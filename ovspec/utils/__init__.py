@@ -1,0 +1,1 @@
+"""What every layer needs: files, progress messages, option checks, and OpenVINO's one `Core`."""

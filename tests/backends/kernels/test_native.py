@@ -1,0 +1,202 @@
+"""The native pass alone, on every instruction set that this CPU runs."""
+
+import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import synthetic
+from ovspec import InferenceError
+from ovspec.backends.kernels import workspace
+from ovspec.backends.kernels.batch import SequenceInput
+from ovspec.backends.kernels.binding import Binding
+from ovspec.backends.kernels.checks import check_instruction_set
+from ovspec.backends.kernels.packing import FLOAT_BITS, Weights
+from ovspec.backends.kernels.plan import Span, UnsupportedError
+from synthetic import BLOCKS, VOCAB, Shape, Synthetic, shapes
+
+pytestmark = pytest.mark.parametrize("library", synthetic.libraries().values(), ids=list(synthetic.libraries()))
+
+TABLE, OTHER_TABLE = [7, 20, 3, 12, 0, 23], [1, 2, 4, 5, 6, 8]
+texts = st.builds(
+    lambda seed, length: np.random.default_rng(seed).integers(VOCAB, size=length).tolist(),
+    st.integers(0, 999),
+    st.sampled_from([1, 2, 17, 32, 33, 70, 130]),
+)
+
+
+def logits_of(model, tokens, table=TABLE):
+    return model.forward([SequenceInput(tokens, 0, table, len(tokens))]).logits.copy()
+
+
+def worst_error(found, wanted):
+    return (np.linalg.norm(found - wanted, axis=-1) / np.linalg.norm(wanted, axis=-1)).max()
+
+
+def test_it_passes_its_self_check(library):
+    check_instruction_set(library)
+
+
+@settings(max_examples=40)
+@given(shape=shapes, tokens=texts)
+def test_a_pass_matches_a_plain_forward(library, shape, tokens):
+    source = Synthetic(shape)
+    wanted, streams = source.reference(tokens)
+    outputs = source.model(library, 2, taps=(2, 0, 1)).forward([SequenceInput(tokens, 0, TABLE, 1)])
+    assert worst_error(outputs.logits, wanted[-1:]) < 0.08
+    last, embedded, middle = np.split(outputs.features, 3, -1)
+    assert worst_error(embedded, streams[0]) < 1e-6
+    assert worst_error(middle, streams[1]) < 0.05 and worst_error(last, streams[2]) < 0.08
+
+
+@settings(max_examples=60)
+@given(
+    seed=st.integers(0, 2**32),
+    inputs=st.sampled_from([3, 48, 100, 384, 2048]),
+    outputs=st.lists(st.integers(1, 40), min_size=1, max_size=3),
+    rows=st.sampled_from([1, 2, 3, 4, 5, 6, 7, 13, 100, 300]),
+)
+def test_a_product_is_exact_where_quantising_the_inputs_loses_nothing(library, seed, inputs, outputs, rows):
+    random = np.random.default_rng(seed)
+    parts = [synthetic.random_weights(random, count, inputs) for count in outputs]
+    parts = [(replace(weights, input_scales=None), floats) for weights, floats in parts]
+    floats = random.normal(0, inputs**-0.5, (5, inputs)).astype(np.float16)
+    parts.append((Weights(FLOAT_BITS, floats[:, None], False, np.empty(0), np.empty(0)), floats.astype(float)))
+    x = random.choice([-3.0, 0.0, 3.0], (rows, inputs))
+    found = Synthetic(Shape(hidden=sum(outputs) + 5), parts).model(library, 2).project(x)
+    np.testing.assert_allclose(found, synthetic.apply(parts, x), atol=2e-4)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_largest_weights_and_inputs_overflow_no_sum(library, bits):
+    inputs, ones = 16384, np.ones((8, 1))
+    weights = Weights(bits, np.full((8, 1, inputs * bits // 8), 255, np.uint8), False, ones, 0 * ones)
+    found = Synthetic(Shape(hidden=8), [(weights, None)]).model(library).project(np.outer([1, -1], np.ones(inputs)))
+    np.testing.assert_allclose(found[:, 0], np.array([1, -1]) * inputs * (2**bits - 1), rtol=1e-4)
+
+
+@settings(max_examples=25)
+@given(shape=shapes, tokens=texts, other=texts, chunk=st.sampled_from([1, 3, 16, 50]), threads=st.integers(2, 3))
+def test_chunks_batches_and_threads_change_no_bit(library, shape, tokens, other, chunk, threads):
+    source = Synthetic(shape)
+    wanted, model = logits_of(source.model(library), tokens), source.model(library, threads)
+    for start in range(0, len(tokens), chunk):
+        part = tokens[start : start + chunk]
+        scored = min(len(part), 4)
+        sequences = [SequenceInput(other, 0, OTHER_TABLE, 1), SequenceInput(part, start, TABLE, scored)]
+        found = model.forward(sequences if start % 2 == 0 else sequences[1:]).logits[-scored:]
+        assert np.array_equal(found, wanted[start + len(part) - scored : start + len(part)])
+
+
+@settings(max_examples=25)
+@given(shape=shapes, text=texts, seed=st.integers(0, 999), nodes=st.integers(2, 20), first_pass=st.integers(1, 20))
+def test_a_row_of_a_tree_has_the_bits_of_its_own_chain(library, shape, text, seed, nodes, first_pass):
+    random, model, past = np.random.default_rng(seed), Synthetic(shape).model(library, 2), len(text) - 1
+    tokens = [text[-1], *random.integers(VOCAB, size=nodes - 1).tolist()]
+    parents = [-1, *(int(random.integers(max(node - 4, 0), node)) for node in range(1, nodes))]
+    logits_of(model, text)
+    found = []
+    for start, stop in [(0, min(first_pass, nodes)), (first_pass, nodes)]:  # as a head drafts, level by level
+        if start < stop:
+            slots = [past + parent for parent in parents[:stop]]
+            found += model.forward(
+                [SequenceInput(tokens[start:stop], past + start, TABLE, stop - start, slots)]
+            ).logits.tolist()
+    paths = {-1: text[:-1]}
+    for node, parent in enumerate(parents):
+        paths[node] = [*paths[parent], tokens[node]]
+        assert found[node] == model.forward([SequenceInput(paths[node], 0, OTHER_TABLE, 1)]).logits[0].tolist()
+
+
+def test_the_top_tokens_and_their_probabilities(library):
+    model, sequence = Synthetic(Shape()).model(library, 2), SequenceInput([1, 2, 3, 4, 5], 0, TABLE, 3)
+    outputs = model.forward([sequence], top_k=5)
+    assert np.array_equal(outputs.top_ids, np.argsort(-outputs.logits)[:, :5])
+    assert np.array_equal(outputs.top_scores, -np.sort(-outputs.logits)[:, :5])
+    outputs = model.forward([sequence], top_k=2, probabilities=True)
+    wanted = np.exp(outputs.logits) / np.exp(outputs.logits).sum(-1, keepdims=True)
+    np.testing.assert_allclose(outputs.top_scores, -np.sort(-wanted)[:, :2], rtol=1e-5)
+
+
+def test_nan_reaches_the_rows_that_see_it_and_no_others(library):
+    source = Synthetic(Shape())
+    wanted = logits_of(source.model(library), [1, 2, 3])
+    source.embedding[0][0].scales[9] = np.nan
+    model = source.model(library, 2)
+    outputs = model.forward([SequenceInput([1, 2, 9, 4, 3], 0, TABLE, 5, parents=[1, 2, 1])])
+    assert np.isnan(outputs.top_scores[:, 0]).tolist() == [False, False, True, True, False]
+    assert np.array_equal(outputs.logits[[0, 1, 4]], wanted)
+    assert np.array_equal(logits_of(model, [1, 2, 3]), wanted)  # in the block that held NaN
+
+
+@pytest.mark.parametrize(
+    "sequence",
+    [
+        SequenceInput([VOCAB], 0, [0], 1),
+        SequenceInput([-1], 0, [0], 1),
+        SequenceInput([], 0, [0], 1),
+        SequenceInput([1], 32, [0], 1),
+        SequenceInput([1], -1, [0], 1),
+        SequenceInput([1], 0, [BLOCKS], 1),
+        SequenceInput([1], 0, [-1], 1),
+        SequenceInput([1], 0, [0], 2),
+        SequenceInput([1, 2], 0, [0], 1, parents=[-1, 1]),
+        SequenceInput([1], 0, [0], 1, parents=[-1, 0]),
+    ],
+)
+def test_a_bad_index_never_reaches_native_code(library, sequence):
+    with pytest.raises(InferenceError, match="A pass was given"):
+        Synthetic(Shape()).model(library).forward([sequence])
+
+
+def test_a_plan_that_does_not_fit_its_weights_is_refused(library):
+    packed = Synthetic(Shape()).packed(library)
+    plan, (matrix,) = packed.plan, packed.plan.lm_head
+    matrices = [
+        {"outputs": 500},
+        {"group_size": 0},
+        {"block_size": 1024},
+        {"bits": 2},
+        {"tiles": Span(-64, matrix.tiles.size)},
+    ]
+    geometries = [{"heads": 8}, {"kv_heads": 0}, {"hidden_size": 128}, {"head_size": 8}, {"intermediate_size": 1}]
+    plans = [replace(plan, lm_head=(replace(matrix, **change),)) for change in matrices]
+    plans += [replace(plan, geometry=replace(plan.geometry, **change)) for change in geometries]
+    for bad in [*(replace(packed, plan=plan) for plan in plans), replace(packed, data=packed.data[:-1])]:
+        with pytest.raises(UnsupportedError):
+            Binding(bad)
+
+
+def test_a_failed_allocation_is_an_error_that_loses_nothing(library, monkeypatch):
+    model, allocate, budget = Synthetic(Shape()).model(library), workspace.aligned_zeros, iter(range(2))
+    wanted = logits_of(model, [1, 2, 3])
+
+    def nearly_full(*arguments):
+        if next(budget, None) is None:
+            raise MemoryError
+        return allocate(*arguments)
+
+    monkeypatch.setattr(workspace, "aligned_zeros", nearly_full)
+    with pytest.raises(InferenceError, match="no memory"):
+        logits_of(model, [1] * 100)
+    assert np.array_equal(logits_of(model, [1, 2, 3]), wanted)
+
+
+def test_models_run_side_by_side_and_their_threads_end_with_them(library):
+    source, before = Synthetic(Shape()), set(threading.enumerate())
+    wanted = logits_of(source.model(library), [1, 2, 3])
+    models = [source.model(library, 3) for _ in range(3)]
+    workers = set(threading.enumerate()) - before
+    with ThreadPoolExecutor(3) as callers:
+        runs = list(callers.map(lambda model: [logits_of(model, [1, 2, 3]) for _ in range(100)], models))
+    assert len(workers) == 6 and (np.array(runs) == wanted).all()
+    del models
+    gc.collect()
+    for worker in workers:
+        worker.join(60)
+        assert not worker.is_alive()

@@ -1,0 +1,151 @@
+"""What the NPU's plugin and hardware need of a graph, as far as the emulation shows it."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import ovspec
+import support
+from ovspec import DeviceError, InferenceError
+from ovspec.backends import compiling
+from ovspec.backends.devices import Device
+from ovspec.backends.graphs import Placement, Plan, prepare
+from ovspec.backends.npu import StaticSizes
+from ovspec.backends.runner import Feed
+from ovspec.bundles.bundle import Bundle
+from ovspec.conversion.resolve import locate
+from ovspec.pipelines import loading
+from ovspec.pipelines.options import RunOptions
+from ovspec.transforms import graph
+from ovspec.transforms.symmetric_int8 import make_int8_symmetric
+from ovspec.utils.core import core
+
+NPU = Placement(Device("NPU"), False)
+
+
+@pytest.fixture(scope="module")
+def long_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("long")
+    source = support.write_model(folder / "source", "qwen3", num_hidden_layers=2, max_position_embeddings=4096)
+    return ovspec.convert(source, folder / "bundle", weight_format="fp32")
+
+
+def logits_by_call(engine, text, prompt_length, rows):
+    runner, logits = engine._runner, []
+    slot = runner.open([])
+    runner.reserve(slot, len(text))
+    runner.run([Feed(slot, text[:prompt_length], 1, is_prompt=True)])
+    for start in range(prompt_length, len(text), rows):
+        logits.append(runner.run([Feed(slot, text[start : start + rows], 1, True)])[0].logits[0].copy())
+    return np.array(logits)
+
+
+@pytest.mark.parametrize("prompt_length", [1000, 1001])  # calls that end on the plugin's boundary, and that cross it
+def test_a_long_answer_has_the_cpus_logits_at_every_length(long_model, prompt_length):
+    text = np.random.default_rng(0).integers(3, support.VOCAB, prompt_length + 1200).tolist()
+    engines = [ovspec.Engine(long_model, exact=True, drafter="none", **where) for where in ({}, {"emulate_npu": True})]
+    wanted, found = (logits_by_call(engine, text, prompt_length, 8) for engine in engines)
+    assert np.abs(found - wanted).max() < 0.05
+
+
+def test_the_plugins_rope_table_takes_the_place_of_the_targets_and_the_heads_angles(tiny):
+    """The table is in FP16, so switching it off changes the logits, but only in a graph that it matched."""
+
+    def logits(**properties):
+        options = {"emulate_npu": True, "exact": True, "ov_config": properties, "draft_ov_config": properties}
+        engine = ovspec.Engine(tiny, drafter="eagle3", draft_tokens=1, **options)
+        head = engine._speculator.model.runner
+        hidden = np.random.default_rng(0).normal(size=(30, support.WIDTH)).astype(np.float32)
+        drafted = head.run([Feed(head.open([]), list(range(30)), 1, True, hidden)])[0].logits.copy()
+        return logits_by_call(engine, list(range(40)), 30, 5), drafted
+
+    for with_table, without in zip(logits(), logits(NPUW_LLM_CACHE_ROPE="NO"), strict=True):
+        assert 0 < np.abs(with_table - without).max() < 0.1
+
+
+def zero_points(model):
+    return [node for node in graph.nodes_of(model, "Subtract") if graph.is_weight(node.output(0))]
+
+
+def test_the_npu_gets_only_symmetric_weights(zoo, tmp_path):
+    head = support.write_head(tmp_path / "head")
+    stored = Bundle.open(ovspec.convert(zoo.target("llama", "int8"), tmp_path / "stored", eagle3=head))
+    graphs = prepare(stored, Plan(NPU, NPU))
+    assert zero_points(graph.read_graph(stored.target)) and not zero_points(graphs.target) + zero_points(graphs.draft)
+    converted = ovspec.convert(zoo.source("llama"), tmp_path / "new", device="NPU", ratio=0.5)
+    assert not zero_points(graph.read_graph(converted / "target"))
+
+
+def test_making_weights_symmetric_moves_each_by_half_a_step_at_most(zoo):
+    model = graph.read_graph(zoo.target("llama", "int8") / "target")
+    before = graph.read_weight(graph.lm_head(model).input_value(1))
+    assert make_int8_symmetric(model) == 7 * support.LAYERS + 2
+    after = graph.read_weight(graph.lm_head(model).input_value(1))
+    assert (np.abs(after - before).max(1) < 0.7 * np.abs(before).max(1) / 127).all()
+
+
+def test_the_users_own_bundle_runs_on_the_npu_or_they_are_told_why_not(zoo, tmp_path, monkeypatch, logged):
+    source, on_npu = zoo.source("llama"), RunOptions(device="NPU")
+    monkeypatch.setenv("OVSPEC_CACHE", str(tmp_path / "cache"))
+    own = ovspec.convert(source, weight_format="fp16", eagle3=support.write_head(tmp_path / "head"))
+    assert locate(source, on_npu, explains=True) == own and "not used" not in logged.text
+    asymmetric = ovspec.convert(source, weight_format="int4")
+    assert locate(source, on_npu, explains=True) != asymmetric and "asymmetric int4" in logged.text
+
+
+def test_a_draft_that_does_not_compile_is_left_out_unless_it_was_named(zoo, tiny, runner, monkeypatch, logged):
+    class Picky:
+        get_property = core().get_property
+
+        def compile_model(self, model, *where):
+            if any(graph.HIDDEN_IN in port.get_names() for port in model.inputs):
+                raise RuntimeError("FeasibleAllocation")
+            return core().compile_model(model, *where)
+
+    monkeypatch.setattr(compiling, "core", Picky)
+    pipe = ovspec.Pipeline(tiny, exact=True, draft_tokens=3, **support.RUNNERS[runner])
+    assert "eagle3" not in pipe.description and "FeasibleAllocation" in logged.text
+    wanted = support.reference_greedy(zoo.reference("llama"), [5, 6, 7], 6)
+    assert pipe.generate([5, 6, 7], max_new_tokens=6).token_ids == wanted
+    with pytest.raises(InferenceError, match="compile the draft"):
+        ovspec.Pipeline(tiny, exact=True, drafter="eagle3", **support.RUNNERS[runner])
+
+
+def test_a_gpus_compressed_cache_is_paged_or_refused(tiny, monkeypatch):
+    monkeypatch.setattr(Device, "check", lambda _: None)
+    given = {"device": "GPU", "ov_config": {"KV_CACHE_PRECISION": "u8"}}
+    assert loading._plan(Bundle.open(tiny), RunOptions(**given), one_user=True).target.is_paged
+    with pytest.raises(DeviceError, match="compressed KV cache"):
+        ovspec.Pipeline(tiny, pipeline="stateful", **given)
+
+
+@pytest.mark.parametrize(("platform", "is_worked_around"), [("3720", True), ("4000", False), ("5010", False)])
+def test_meteor_lakes_workarounds_are_for_it_alone(tiny, platform, is_worked_around):
+    """That they make it compile is shown by `workflows/check_windows.py`."""
+    npu = Placement(Device("NPU", overrides={"NPU_PLATFORM": platform}), False)
+    graphs = prepare(Bundle.open(tiny), Plan(npu, npu))
+    for model in (graphs.target, graphs.draft):
+        shapes = [node.get_input_partial_shape(0) for node in graph.nodes_of(model, "Transpose")]
+        assert any(len(shape) == 4 and shape[2] == 2 for shape in shapes) != is_worked_around  # of the 2 KV heads
+    chosen = compiling.compile_properties(npu.device, StaticSizes.plan(512, 7), has_hidden_output=True, is_draft=False)
+    assert ("NPUW_LLM_PREFILL_ATTENTION_HINT" in chosen) == is_worked_around
+
+
+def test_weights_with_one_group_a_row_are_kept_from_the_rewrite_that_crashes(zoo, monkeypatch):
+    given, bundles = [], [zoo.target("llama", weights) for weights in ("int4", "int8")]
+    monkeypatch.setattr(compiling, "core", lambda: SimpleNamespace(compile_model=lambda *call: given.append(call[2])))
+    for bundle in bundles:
+        compiling._compile(graph.read_graph(bundle / "target"), Device("NPU"), {}, "model")
+    assert given == [{"NPUW_DQ": "NO"}, {}]
+
+
+def test_a_model_that_the_plugin_cannot_partition_is_compiled_whole(tiny, monkeypatch):
+    def compile_model(model, device, properties):
+        if "NPUW_ONLINE_PIPELINE" not in properties:
+            raise RuntimeError("invalid map<K, T> key")
+        return properties
+
+    monkeypatch.setattr(compiling, "core", lambda: SimpleNamespace(compile_model=compile_model))
+    compiled = compiling._compile(graph.read_graph(tiny / "target"), Device("NPU"), {}, "model")
+    assert compiled == {"NPUW_ONLINE_PIPELINE": "NONE"}
