@@ -1,32 +1,31 @@
 """Printing an answer as it is written, and the line that sums it up."""
 
-from collections.abc import Sequence
-
 from ovspec.pipelines.engine import EngineCore
-from ovspec.pipelines.request import Request
-from ovspec.pipelines.results import Result, pooled_tokens_per_pass
+from ovspec.pipelines.results import Result
+from ovspec.pipelines.sequence import Sequence
+from ovspec.pipelines.stats import pooled_tokens_per_pass
 
 from . import terminal
 
 
-def follow(engine: EngineCore, request: Request, *, prints: bool = True, colours_drafts: bool = False) -> Result:
+def follow(engine: EngineCore, sequence: Sequence, *, prints: bool = True, colours_drafts: bool = False) -> Result:
     """Step until the request ends. Ctrl-C cancels it, and keeps what it has written."""
     try:
         with terminal.deferring_interrupts() as interrupted:
-            while not request.is_finished:
+            while not sequence.finish_reason:
                 engine.step()
                 if interrupted.is_set():
-                    request.cancel()
-                for chunk in request.take_chunks() if prints else ():
+                    engine.cancel(sequence)
+                for chunk in sequence.take_chunks() if prints else ():
                     terminal.write(chunk.text, "green" if colours_drafts and chunk.from_draft else None)
     finally:
-        request.cancel()
+        engine.cancel(sequence)
         if prints:
             terminal.write("\n")
-    return request.result()
+    return engine.result(sequence)
 
 
-def summary(results: Sequence[Result], engine: EngineCore, seconds: float | None = None) -> str:
+def summary(results: list[Result], engine: EngineCore, seconds: float | None = None) -> str:
     """For one answer, or for several that took `seconds` together."""
     stats, tokens = [result.stats for result in results], sum(len(result.token_ids) for result in results)
     if seconds is None:

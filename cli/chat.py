@@ -54,7 +54,7 @@ def chat(
     show_drafts: Annotated[bool, Option("--show-drafts", help="Colour the tokens that came from drafts.")] = False,
 ) -> None:
     """Chat in the terminal."""
-    from ovspec.api import OneUserEngine
+    from ovspec.api import open_engine
 
     from .answering import follow, summary
     from .preflight import Preflight
@@ -63,7 +63,7 @@ def chat(
     conversation = Conversation(decoding.pop("system", None))
     preflight = Preflight(model, run, decoding)
     preflight.encode(conversation.messages("Hello"))  # a model with no chat template is refused here
-    engine = OneUserEngine(model, **run)
+    engine = open_engine(model, run, one_user=True)
     terminal.note(_HELP + (" Green text came from accepted drafts." if show_drafts else ""), "dim")
     for line in _lines():
         if line in ("/exit", "/quit"):
@@ -76,8 +76,9 @@ def chat(
                 terminal.note(
                     f"The context is full, so the oldest turns were dropped ({2 * dropped} messages).", "yellow"
                 )
-            job = engine._prepare(conversation.messages(line), engine._parse(decoding), engine.max_context)
-            result = follow(engine, engine._submit(job), colours_drafts=show_drafts)
+            options = engine.processor.parse(decoding)
+            sequence = engine.processor.prepare(conversation.messages(line), options, engine.max_context)
+            result = follow(engine, engine.submit(sequence), colours_drafts=show_drafts)
         except KeyboardInterrupt:
             continue
         except OvspecError as error:

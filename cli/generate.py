@@ -3,7 +3,6 @@
 import json
 import sys
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -18,8 +17,8 @@ from .options import DECODING, RUN, Keywords, decoding_keywords, run_keywords, w
 
 if TYPE_CHECKING:
     from ovspec.pipelines.engine import EngineCore
-    from ovspec.pipelines.request import Request
     from ovspec.pipelines.results import Result
+    from ovspec.pipelines.sequence import Sequence
 
 
 @with_options(run=RUN, decoding=DECODING)
@@ -39,7 +38,7 @@ def generate(
         )
     (model, run), decoding = run_keywords(run), decoding_keywords(decoding)
 
-    from ovspec.api import Engine, OneUserEngine
+    from ovspec.api import open_engine
 
     from .answering import follow, summary
     from .preflight import Preflight
@@ -55,12 +54,12 @@ def generate(
     if len(refusals) == len(prompts):
         raise Exit(max(_print_failure(entry, error, as_json) for entry, error in zip(prompts, refusals, strict=True)))
     if len(prompts) > 1:
-        raise Exit(_answer_all(Engine(model, **run), prompts, encoded, decoding, as_json))
-    engine = OneUserEngine(model, **run)
+        raise Exit(_answer_all(open_engine(model, run, one_user=False), prompts, encoded, decoding, as_json))
+    engine = open_engine(model, run, one_user=True)
     try:
         assert not isinstance(encoded[0], OvspecError)
-        request = engine.add_request(encoded[0], **decoding)
-        result = follow(engine, request, prints=not as_json, colours_drafts=show_drafts)
+        sequence = engine.add(encoded[0], **decoding)
+        result = follow(engine, sequence, prints=not as_json, colours_drafts=show_drafts)
     except OvspecError as error:
         raise Exit(_print_failure(prompts[0], error, as_json)) from None
     if as_json:
@@ -83,34 +82,34 @@ def _prompts(prompt: str | None, file: Path | None) -> list[FilePrompt]:
 
 def _answer_all(
     engine: "EngineCore",
-    prompts: Sequence[FilePrompt],
-    encoded: Sequence[list[int] | OvspecError],
+    prompts: list[FilePrompt],
+    encoded: list[list[int] | OvspecError],
     decoding: Keywords,
     as_json: bool,
 ) -> int:
     """Prints in the file's order, each answer as soon as those before it are out. Returns the exit status."""
     from .answering import summary
 
-    requests: list[Request | OvspecError] = []
+    sequences: list[Sequence | OvspecError] = []
     for tokens in encoded:
         try:
-            requests.append(tokens if isinstance(tokens, OvspecError) else engine.add_request(tokens, **decoding))
+            sequences.append(tokens if isinstance(tokens, OvspecError) else engine.add(tokens, **decoding))
         except InputError as error:
-            requests.append(error)
+            sequences.append(error)
     results: list[Result] = []
     status, started = 0, time.perf_counter()
     with terminal.deferring_interrupts() as interrupted:
-        for entry, request in zip(prompts, requests, strict=True):
-            if not isinstance(request, OvspecError):
-                while not (request.is_finished or interrupted.is_set()):
+        for entry, sequence in zip(prompts, sequences, strict=True):
+            if not isinstance(sequence, OvspecError):
+                while not (sequence.finish_reason or interrupted.is_set()):
                     engine.step()
-                request.cancel()
-                if request.error is None:
-                    results.append(result := request.result())
+                engine.cancel(sequence)
+                if sequence.error is None:
+                    results.append(result := engine.result(sequence))
                     terminal.write(f"{json.dumps(result.to_json())}\n" if as_json else f"{result.text}\n\n")
                     continue
-                request = request.error
-            status = max(status, _print_failure(entry, request, as_json))
+                sequence = sequence.error
+            status = max(status, _print_failure(entry, sequence, as_json))
     terminal.note(summary(results, engine, time.perf_counter() - started), "dim")
     return 130 if interrupted.is_set() else status
 

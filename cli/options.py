@@ -46,6 +46,7 @@ RUN = _group(
     ("max_context", int, "N", "Prompt plus answer. Default: the model's limit; 4096 on the NPU."),
     ("drafter", str, "KIND", "auto (default: all that the model has), eagle3, lookup, model or none."),
     ("draft_tokens", str, "auto|N", "Drafts for each pass. auto (default) chooses at every step."),
+    ("draft_shape", str, "SHAPE", "chain, tree, or auto (default): a tree unless the number of drafts is fixed."),
     ("draft_schedule", str, "1:4,4:2", "Drafts by batch size: the smallest key at or above it, else 0."),
     ("weight_format", str, "FORMAT", "fp32, fp16, int8 or int4, when converting on the fly."),
     ("ov_config", str, "JSON|FILE", "OpenVINO properties for the target."),

@@ -1,11 +1,11 @@
 """Checks options and prompts against a model's small files, before the long work of converting and compiling."""
 
+from ovspec.backends.loading import checked_devices, context_limit
 from ovspec.bundles.bundle import ModelConfig
 from ovspec.conversion.resolve import small_files
-from ovspec.pipelines.loading import checked_devices, context_limit
 from ovspec.pipelines.options import RunOptions
-from ovspec.pipelines.prompts import Encoded, Prompt, encode_prompt
 from ovspec.sampling.options import DecodingOptions
+from ovspec.text.prompts import Encoded, Prompt, encode_prompt
 from ovspec.text.tokenizer import shared_tokenizer
 from ovspec.utils.files import read_optional_json
 

@@ -27,7 +27,7 @@ def serve(
     max_queue: Annotated[int, Option(metavar="N", min=1, help="Answers running or waiting, before 429.")] = 256,
 ) -> None:
     """Serve the OpenAI API."""
-    from ovspec.api import Engine
+    from ovspec.api import open_engine
     from ovspec.serve import server
     from ovspec.serve.app import Settings
 
@@ -38,6 +38,6 @@ def serve(
     (model, run), key = run_keywords(run), options.watermark_key(watermark_key)
     Preflight(model, run, {"sampling": sampling})
     with server.bind(host, port) as listener:
-        engine = Engine(model, **run)
-        name = engine._bundle.manifest.get("source") or Path(model or "").resolve().name
+        engine = open_engine(model, run, one_user=False)
+        name = engine.bundle.manifest.get("source") or Path(model or "").resolve().name
         server.serve(engine, Settings(name, api_key, key, sampling, cors_origin or (), max_queue), listener)

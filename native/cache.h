@@ -18,12 +18,15 @@ typedef struct {
 // Whole tiles, so that a size such as 80 needs no code of its own.
 INLINE int64_t padded_head_size(const Model *model) { return round_up(model->head_size, TILE); }
 
+// Where a layer's KV head starts in every block.
+INLINE int64_t head_offset(const Model *model, int64_t layer, int64_t kv_head) {
+    return ((layer * model->kv_heads) + kv_head) * BLOCK_SIZE * (model->head_size + padded_head_size(model));
+}
+
 // The keys of the block that holds a slot of a row's sequence.
 INLINE Half *keys_of(const Stage *stage, const Row *row, int64_t kv_head, int64_t slot) {
-    const Model *model = stage->model;
     Half *block = stage->space->blocks[stage->batch->indices[row->table + (slot / BLOCK_SIZE)]];
-    int64_t head_halves = BLOCK_SIZE * (model->head_size + padded_head_size(model));
-    return block + (((stage->layer * model->kv_heads) + kv_head) * head_halves);
+    return block + head_offset(stage->model, stage->layer, kv_head);
 }
 
 INLINE Half *values_of(const Stage *stage, const Row *row, int64_t kv_head, int64_t slot) {

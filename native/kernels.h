@@ -1,5 +1,5 @@
-// What Python sees: ovspec/backends/kernels/abi.py mirrors these structs. The kernels allocate nothing and check nothing.
-// Python owns all memory, and checks every size and index before a call.
+// What Python sees: ovspec/backends/kernels/abi.py mirrors these structs. The kernels allocate nothing and check
+// nothing. Python owns all memory, and checks every size and index before a call.
 #pragma once
 
 #include "vector.h"
@@ -10,7 +10,7 @@
 #define EXPORT __attribute__((visibility("default")))
 #endif
 
-enum { ABI_VERSION = 1 };  // raise it here and in abi.py with any change to this file or to a layout in memory
+enum { ABI_VERSION = 2 };  // raise it here and in abi.py with any change to this file or to a layout in memory
 enum { BLOCK_SIZE = 32 };  // slots in a block of the KV cache
 enum { QUERY_TILE = 6 };   // queries that share each load of a key or value
 enum { INPUT_STEP = 16 };  // inputs that are quantised and multiplied together
@@ -24,7 +24,8 @@ typedef struct {
     int64_t stride;
 } Buffer;
 
-// Weights in tiles of TILE outputs, each of them one sequential read. ovspec/backends/kernels/packing.py has the layout.
+// Weights in tiles of TILE outputs, each of them one sequential read. ovspec/backends/kernels/packing.py has the
+// layout.
 typedef struct {
     const uint8_t *tiles;
     const float *bias;          // or null
@@ -138,5 +139,7 @@ EXPORT void ovspec_pool_work(Pool *pool, int thread);
 EXPORT void ovspec_pool_close(Pool *pool);
 
 EXPORT void ovspec_forward(const Model *model, const Workspace *space, const Batch *batch);
+// Copies keys and values from each pair's first slot to its second, in order. Slots count through all the blocks.
+EXPORT void ovspec_move_slots(const Model *model, const Workspace *space, const int32_t *pairs, int count);
 // An Eagle3 head's `fc`, from rows of `features` to rows of `stream`. The norms, if any, cover those side by side.
 EXPORT void ovspec_project(const Linear *fc, const Norm *norms, int norm_count, const Workspace *space, int rows);

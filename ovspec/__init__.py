@@ -5,17 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 from ovspec import _telemetry
 from ovspec.errors import DeviceError, InferenceError, InputError, ModelError, OvspecError
+from ovspec.utils.version import __version__ as __version__
 
 _telemetry.disable()
-
-__version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from ovspec.api import Engine, Pipeline
     from ovspec.conversion.convert import convert
     from ovspec.pipelines.request import Request
-    from ovspec.pipelines.results import Chunk, Result, Stats, Step
+    from ovspec.pipelines.results import Chunk, Result, Step
     from ovspec.pipelines.session import Session
+    from ovspec.pipelines.stats import Stats
     from ovspec.sampling.sampler import TokenLogprob
     from ovspec.sampling.watermark import Detection, detect
     from ovspec.training.run import train
@@ -28,7 +28,7 @@ _LAZY = {
     "Request": "ovspec.pipelines.request",
     "Chunk": "ovspec.pipelines.results",
     "Result": "ovspec.pipelines.results",
-    "Stats": "ovspec.pipelines.results",
+    "Stats": "ovspec.pipelines.stats",
     "Step": "ovspec.pipelines.results",
     "Session": "ovspec.pipelines.session",
     "TokenLogprob": "ovspec.sampling.sampler",

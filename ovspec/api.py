@@ -3,75 +3,102 @@
 from collections.abc import Iterator
 from typing import Any
 
+from ovspec.backends.loading import checked_devices
 from ovspec.conversion.resolve import open_model
 from ovspec.errors import InputError
-from ovspec.pipelines.engine import DEFAULT_NEW_TOKENS, EngineCore
-from ovspec.pipelines.loading import checked_devices, load
+from ovspec.pipelines.engine import EngineCore
+from ovspec.pipelines.loading import load_engine
 from ovspec.pipelines.options import RunOptions
-from ovspec.pipelines.prompts import Prompt, encode_prompt
-from ovspec.pipelines.request import Job
+from ovspec.pipelines.request import Request
 from ovspec.pipelines.results import Chunk, Result
+from ovspec.pipelines.sequence import Sequence
 from ovspec.pipelines.session import Session
 from ovspec.sampling.options import DecodingOptions
+from ovspec.text.prompts import Prompt, encode_prompt
 from ovspec.utils.files import PathLike
 
+_ENCODING_OPTIONS = frozenset({"raw", "system", "think", "chat_template_kwargs"})
 
-class Engine(EngineCore):
+
+def open_engine(model: PathLike | None, options: dict[str, Any], *, one_user: bool) -> EngineCore:
+    """For `one_user`, it takes the back end that is fastest for one sequence."""
+    DecodingOptions.refuse_any(options, "is set for each answer. Give it to generate or add_request.")
+    run = RunOptions.parse(options)
+    checked_devices(run)
+    return load_engine(open_model(model, run), run, one_user=one_user)
+
+
+class _Loaded:
+    def __init__(self, core: EngineCore) -> None:
+        self._core = core
+        self.tokenizer = core.tokenizer
+        self.model_path = core.bundle.path
+        self.max_context = core.max_context
+        self.description = core.description
+
+    def clear_cache(self) -> None:
+        """Forget what finished requests left behind."""
+        self._core.clear_prefix_cache()
+
+
+class Engine(_Loaded):
     """Continuous batching: add requests at any time, and call `step`. Run options are keywords."""
 
-    _one_user = False
-
     def __init__(self, model: PathLike | None = None, device: str | None = None, **options: Any) -> None:
-        DecodingOptions.refuse_any(options, "is set for each answer. Give it to generate or add_request.")
-        run = RunOptions.parse(options | {"device": device})
-        checked_devices(run)
-        bundle = open_model(model, run)
-        super().__init__(bundle, load(bundle, run, one_user=self._one_user))
+        super().__init__(open_engine(model, options | {"device": device}, one_user=False))
+        self.vocab_size = self._core.bundle.config.vocab_size
+        self.max_draft_tokens_per_step = self._core.max_drafts
+
+    def add_request(self, prompt: Prompt, **options: Any) -> Request:
+        """Queue a prompt (text, messages or token ids) with its decoding options. Bad ones are refused here."""
+        return Request(self._core, self._core.add(prompt, **options))
+
+    def has_pending_requests(self) -> bool:
+        return self._core.has_work
+
+    def step(self) -> None:
+        """One pass of the target for every request that has room. If it raises, it can be called again."""
+        self._core.step()
+
+    @property
+    def blocks_in_use(self) -> int:
+        """Blocks of the target's and the draft's paged caches that requests hold."""
+        return self._core.blocks_in_use
 
 
-class OneUserEngine(Engine):
-    """The engine behind `Pipeline`, on the runner that is fastest for one sequence."""
-
-    _one_user = True
-
-
-class Pipeline:
+class Pipeline(_Loaded):
     """Generate, stream or step through one answer at a time. Run options are keywords."""
 
     def __init__(self, model: PathLike | None = None, device: str | None = None, **options: Any) -> None:
-        self._engine = engine = OneUserEngine(model, device, **options)
-        self.tokenizer, self.max_context, self.description = engine.tokenizer, engine.max_context, engine.description
-        self.model_path = engine.model_path
+        super().__init__(open_engine(model, options | {"device": device}, one_user=True))
 
     def generate(self, prompt: Prompt, **options: Any) -> Result:
         """Answer text, messages or token ids. Decoding options are keywords."""
-        request = self._engine.add_request(prompt, **options)
+        sequence = self._core.add(prompt, **options)
         try:
-            return request.result()
+            return self._core.result(sequence)
         finally:
-            request.cancel()
+            self._core.cancel(sequence)
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[Chunk]:
         """The answer, a chunk for each token. The last one carries the `Result`."""
-        return self._chunks(self._engine._prepare(prompt, self._engine._parse(options), DEFAULT_NEW_TOKENS))
+        processor = self._core.processor
+        return self._chunks(processor.prepare(prompt, processor.parse(options)))
 
-    def _chunks(self, job: Job) -> Iterator[Chunk]:
+    def _chunks(self, sequence: Sequence) -> Iterator[Chunk]:
         try:
-            while not (chunk := self._engine._next_chunk(job)).finish_reason:
+            while not (chunk := self._core.next_chunk(sequence)).finish_reason:
                 yield chunk
             yield chunk
         finally:
-            self._engine._abandon(job)  # a stream that is dropped gets here through the garbage collector
+            self._core.abandon(sequence)  # a stream that is dropped gets here through the garbage collector
 
     def session(self, **options: Any) -> Session:
-        return Session(self._engine, self._engine._parse(options))
+        return Session(self._core, self._core.processor.parse(options))
 
     def encode(self, prompt: Prompt, **options: Any) -> list[int]:
         """The ids that `generate` would read, given the same `raw`, `system`, `think` or `chat_template_kwargs`."""
-        if others := options.keys() - {"raw", "system", "think", "chat_template_kwargs"}:
+        if others := options.keys() - _ENCODING_OPTIONS:
             raise InputError(f"{sorted(others)[0]} does not change how a prompt is encoded. Leave it out.")
-        return encode_prompt(prompt, self._engine._parse(options), self.tokenizer, self._engine.vocab_size)
-
-    def clear_cache(self) -> None:
-        """Forget the prefixes that earlier prompts left behind."""
-        self._engine.clear_cache()
+        vocab_size = self._core.bundle.config.vocab_size
+        return encode_prompt(prompt, self._core.processor.parse(options), self.tokenizer, vocab_size)

@@ -44,7 +44,7 @@ class Zoo:
 
     def __init__(self, root):
         self.root = root
-        for name in ("source", "reference", "target", "bundle", "engine"):
+        for name in ("source", "reference", "target", "head", "bundle", "engine"):
             setattr(self, name, functools.cache(getattr(self, f"_{name}")))
 
     def _source(self, kind):
@@ -56,9 +56,11 @@ class Zoo:
     def _target(self, kind, weights):
         return ovspec.convert(self.source(kind), self.root / f"{kind}-{weights}", weight_format=weights)
 
+    def _head(self):
+        return support.write_head(self.root / "head")
+
     def _bundle(self, kind):
-        head = support.write_head(self.root / "head")
-        return ovspec.convert(self.target(kind, "fp32"), self.root / f"{kind}-eagle3", eagle3=head)
+        return ovspec.convert(self.target(kind, "fp32"), self.root / f"{kind}-eagle3", eagle3=self.head())
 
     def _engine(self, kind, runner, **options):
         return ovspec.Engine(self.bundle(kind), exact=True, **support.RUNNERS[runner], **options)

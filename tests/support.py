@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import subprocess
 import sys
 
@@ -20,6 +21,7 @@ RUNNERS = {
     "paged": {"pipeline": "batching"},
     "npu": {"emulate_npu": True},
 }
+HELLO = [{"role": "user", "content": "Hello"}]
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
 )
@@ -91,6 +93,11 @@ def head_tensors(width=WIDTH, target_width=WIDTH, head_dim=16, heads=4, kv_heads
         "d2t": ids - torch.arange(draft_vocab),
         "t2d": torch.zeros(VOCAB, dtype=bool).index_fill(0, ids, True),
     }
+
+
+def draft_ids():
+    """The target's ids of the tokens that the standard head can draft."""
+    return head_tensors()["t2d"].nonzero()[:, 0].tolist()
 
 
 def head_config(**changes):
@@ -184,11 +191,24 @@ def reference_greedy(model, prompt, count):
     return tokens[:-1] if tokens[-1] in (eos if isinstance(eos, list) else [eos]) else tokens
 
 
+def without_near_ties(model, count, prompt_length=20):
+    """A prompt and transformers' answer, chosen by the reference alone: the emulated NPU's rounding can flip a tie."""
+    for first in range(10, 100):
+        prompt = list(range(first, first + prompt_length))
+        answer = reference_greedy(model, prompt, count)
+        best, second = model(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1].topk(2).values.T
+        if len(answer) == count and (best - second).min() > 0.02:
+            return prompt, answer
+    raise AssertionError("Every prompt has a near-tie.")
+
+
 def drive(engine, request, propose):
-    """Finish a request, with `propose(tokens so far)` as its drafter."""
+    """Finish a request, with `propose(tokens so far)` as its drafter. That gives tokens, or tokens and parents."""
     while not request.is_finished:
         if request.is_decoding:
-            request.set_draft_tokens(propose(request.token_ids)[: engine.max_draft_tokens_per_step])
+            drafts = propose(request.token_ids)
+            lists = drafts if isinstance(drafts, tuple) else (drafts,)
+            request.set_draft_tokens(*(values[: engine.max_draft_tokens_per_step] for values in lists))
         engine.step()
     return request.result()
 
@@ -199,6 +219,26 @@ def scripted(answer, length, wrong_from=None):
     def propose(written):
         drafts = answer[len(written) : len(written) + length]
         return [t if wrong_from is None or i < wrong_from else (t + 1) % VOCAB for i, t in enumerate(drafts)]
+
+    return propose
+
+
+def scripted_trees(answer, seed, size=7):
+    """A drafter of random trees: with the answer down the first branch, down later siblings alone, or nowhere."""
+    chance = random.Random(seed)
+
+    def propose(written):
+        kind, rest = chance.choice(["first", "later", "later", "wrong"]), answer[len(written) :]
+        tokens, parents, tip = [], [], -1
+        for right in rest[: 0 if kind == "wrong" else chance.randint(1, size // 2)]:
+            siblings = [(right + 1) % VOCAB, right] if kind == "later" else [right]
+            tokens += siblings
+            parents += [tip] * len(siblings)
+            tip = len(tokens) - 1
+        while len(tokens) < size:
+            parents.append(chance.randrange(-1, len(tokens)))
+            tokens.append(chance.randrange(VOCAB))
+        return tokens, parents
 
     return propose
 

@@ -9,11 +9,12 @@ from pathlib import Path
 import numpy as np
 from hypothesis import strategies as st
 
+from ovspec.backends.errors import UnsupportedError
 from ovspec.backends.kernels.binding import Packed
 from ovspec.backends.kernels.library import Library, load_library, runnable_isas
 from ovspec.backends.kernels.model import KernelModel
 from ovspec.backends.kernels.packing import Packer, Weights
-from ovspec.backends.kernels.plan import Decoder, Geometry, HeadParts, Layer, Rope, UnsupportedError
+from ovspec.backends.kernels.plan import Decoder, Geometry, HeadParts, Layer, Rope
 from ovspec.backends.kernels.threads import ThreadPool
 
 VOCAB, EPSILON, BLOCKS = 83, 1e-5, 24

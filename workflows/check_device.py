@@ -12,7 +12,7 @@ from typing import Any
 
 import ovspec
 from ovspec import Pipeline, Result
-from ovspec.pipelines.results import pooled_tokens_per_pass
+from ovspec.pipelines.stats import pooled_tokens_per_pass
 from ovspec.text.prompt_file import built_in_prompts
 from ovspec.utils.files import PathLike
 

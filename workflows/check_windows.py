@@ -25,21 +25,40 @@ from ovspec.bundles import catalog
 PLATFORMS = ("3720", "4000", "5010")  # Meteor and Arrow Lake, Lunar Lake, Panther Lake
 _QUESTION, _ANSWER = "What is the capital of France?", "Paris"
 
+# The NPU's back end, up to where it would need the device.
 _COMPILE = """
 import sys
+from dataclasses import replace
 from pathlib import Path
 import ovspec
-from ovspec.bundles.bundle import Bundle
+from ovspec.backends.base import ModelSpec
 from ovspec.backends.devices import Device
-from ovspec.backends.compiling import compile_bundle
-from ovspec.backends.graphs import Placement, Plan
-from ovspec.backends.npu import StaticSizes
+from ovspec.backends.graphs import Graphs
+from ovspec.backends.npu.backend import NpuBackend
+from ovspec.backends.options import BackendOptions
+from ovspec.bundles.bundle import Bundle
 
-bundle = Bundle.open(Path(sys.argv[1]))
-npu = Placement(Device("NPU", overrides={"NPU_COMPILER_TYPE": "PLUGIN", "NPU_PLATFORM": sys.argv[2]}), False)
-compiled = compile_bundle(bundle, Plan(npu, npu), StaticSizes.plan(min(int(sys.argv[3]), bundle.config.max_context), 7))
-assert compiled.target and compiled.draft
+folder, platform, context, drafts, shape, drafter = sys.argv[1:]
+bundle, uses_head = Bundle.open(Path(folder)), drafter == "head"
+npu = Device("NPU", overrides={"NPU_COMPILER_TYPE": "PLUGIN", "NPU_PLATFORM": platform})
+context = min(int(context), bundle.config.max_context)
+spec = ModelSpec(bundle, BackendOptions(), npu, context, int(drafts), uses_draft=uses_head)
+target = NpuBackend(spec)
+wired = Graphs(bundle, uses_draft=uses_head, in_fp16=True).wired
+models = [(target, wired.target), (NpuBackend(replace(spec, target=target)), wired.draft)]
+for backend, model in models[: 1 + uses_head]:
+    backend.transform(model, with_trees=shape == "trees")
+    backend.compile(model, backend.properties(model))
 """
+# A bundle, the drafts, their shape, and who makes them.
+_NPU_CASES = (
+    ("starter-int4", 7, "trees", "head"),
+    ("starter-int8", 15, "trees", "head"),
+    ("tiny-qwen3", 7, "trees", "head"),
+    ("tiny-qwen3", 7, "chains", "head"),
+    ("tiny-qwen3", 7, "trees", "lookup"),
+    ("tiny-mistral", 7, "trees", "head"),  # which has a sliding window
+)
 _SELF_CHECK = """
 from ovspec.backends.kernels import checks, library
 for isa in library.runnable_isas():
@@ -54,12 +73,13 @@ def make_bundles(folder: Path) -> dict[str, Path]:
     sys.path.insert(0, str(ROOT / "tests"))
     import support
 
-    bundles = {name: folder / name for name in ("starter-int4", "starter-int8", "tiny-qwen3")}
+    bundles = {name: folder / name for name in dict.fromkeys(case[0] for case in _NPU_CASES)}
     for name, bundle in bundles.items():
         if bundle.exists():
             continue
-        if name == "tiny-qwen3":
-            source, head = support.write_model(folder / "source", "qwen3"), support.write_head(folder / "head")
+        if name.startswith("tiny-"):
+            source = support.write_model(folder / f"{name}-source", name.removeprefix("tiny-"))
+            head = support.write_head(folder / "head")
             ovspec.convert(source, bundle, eagle3=head, device="NPU")
         else:
             ovspec.convert(catalog.starter().target, bundle, eagle3=True, device="NPU" if "int4" in name else "CPU")
@@ -71,7 +91,8 @@ def check_cpu(wine: Wine, bundle: Path) -> Iterator[Finding]:
     yield "the kernels' self-check", status == 0, output
     model = ("-m", wine.path(bundle))
     for route in (["--kernels", "ovspec"], ["--kernels", "openvino"], ["--emulate-npu", "--max-context", "256"]):
-        status, output = wine.run("-m", "ovspec", "generate", *model, *route, "--draft-tokens", 3, _QUESTION)
+        trees = ("--draft-tokens", 7, "--draft-shape", "tree")
+        status, output = wine.run("-m", "ovspec", "generate", *model, *route, *trees, _QUESTION)
         yield f"generate {' '.join(route)}", status == 0 and _ANSWER in output and "eagle3" in output, output
     yield check_server(wine, bundle)
 
@@ -97,10 +118,12 @@ def check_server(wine: Wine, bundle: Path) -> Finding:
 
 
 def check_npu(wine: Wine, bundles: dict[str, Path], platforms: list[str], context: int) -> Iterator[Finding]:
-    for name, bundle in bundles.items():
+    for name, drafts, shape, drafter in _NPU_CASES:
         for platform in platforms:
-            status, output = wine.run("-c", _COMPILE, wine.path(bundle), platform, context)
-            yield f"{name} and its head compile for {platform}", status == 0, output
+            status, output = wine.run(
+                "-c", _COMPILE, wine.path(bundles[name]), platform, context, drafts, shape, drafter
+            )
+            yield f"{name} compiles for {platform}, with {shape} of {drafts} from its {drafter}", status == 0, output
 
 
 def check_cache(wine: Wine) -> Iterator[Finding]:

@@ -26,9 +26,9 @@ from ovspec.bench.summary import summarise
 from ovspec.bundles.bundle import Bundle
 from ovspec.conversion.resolve import open_model
 from ovspec.pipelines.options import RunOptions
-from ovspec.pipelines.prompts import encode_prompt
 from ovspec.sampling.options import DecodingOptions
 from ovspec.text.prompt_file import built_in_prompts, read_prompts
+from ovspec.text.prompts import encode_prompt
 
 PARTS = ("decoding", "first-token", "batch", "start-up")
 _AUTO = "auto"

@@ -18,10 +18,12 @@ import numpy as np
 import psutil
 
 import ovspec
+from ovspec.api import open_engine
 from ovspec.backends.kernels.library import choose_library
 from ovspec.backends.kernels.loading import load_decoder
 from ovspec.backends.kernels.threads import default_thread_count
-from ovspec.backends.runner import Feed, Runner, Slot
+from ovspec.backends.runner import Runner, SequenceCache, SequenceInput
+from ovspec.pipelines.engine import EngineCore
 from ovspec.text.prompt_file import built_in_prompts
 
 PARTS = ("passes", "accuracy", "busy")
@@ -45,26 +47,30 @@ def median_seconds(calls: Mapping[object, Callable[[], object]]) -> dict[object,
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
-def prefilled(runner: Runner, tokens: list[int], room: int) -> Slot:
-    slot = runner.open([])
-    assert slot is not None and runner.reserve(slot, len(tokens) + room)
-    runner.run([Feed(slot, tokens, 1, is_prompt=True)])
-    return slot
+def plain_engine(model: str | None, **options: object) -> EngineCore:
+    return open_engine(model, {"drafter": "none", **options}, one_user=False)
 
 
-def run_pass(runner: Runner, slot: Slot, rows: int) -> None:
-    runner.reserve(slot, _CONTEXT + rows)
-    runner.run([Feed(slot, range(rows), rows)])
-    runner.keep(slot, _CONTEXT)
+def prefilled(runner: Runner, tokens: list[int], room: int) -> SequenceCache:
+    cache = runner.open([], prompt_length=len(tokens))
+    assert cache is not None and runner.reserve(cache, len(tokens) + room)
+    runner.forward([SequenceInput(cache, tokens, 1)])
+    return cache
+
+
+def run_pass(runner: Runner, cache: SequenceCache, rows: int) -> None:
+    runner.reserve(cache, _CONTEXT + rows)
+    runner.forward([SequenceInput(cache, list(range(rows)), rows)])
+    runner.rewind(cache, _CONTEXT)
 
 
 def print_passes(model: str | None) -> None:
     calls: dict[object, Callable[[], object]] = {}
     for route in _ROUTES:
-        engine = ovspec.Engine(model, kernels=route, drafter="none")
-        slot = prefilled(engine._runner, list(range(_CONTEXT)), max(_ROWS))
-        calls |= {(route, rows): partial(run_pass, engine._runner, slot, rows) for rows in _ROWS}
-    weights = load_decoder(engine._bundle.target, choose_library()).data
+        engine = plain_engine(model, kernels=route)
+        cache = prefilled(engine.runner, list(range(_CONTEXT)), max(_ROWS))
+        calls |= {(route, rows): partial(run_pass, engine.runner, cache, rows) for rows in _ROWS}
+    weights = load_decoder(engine.bundle.target, choose_library()).data
     words = weights[: len(weights) // _WORDS_IN_LINE * _WORDS_IN_LINE].view(np.uint64)
     shares = np.array_split(words, default_thread_count())
     with ThreadPoolExecutor(len(shares)) as threads:  # one word of each line fetches all of it
@@ -79,16 +85,16 @@ def print_passes(model: str | None) -> None:
         print(f"| {route} | {cells} | {limit / seconds[route, 1]:.0%} |")
 
 
-def log_probabilities(engine: ovspec.Engine, texts: list[tuple[list[int], list[int]]]) -> np.ndarray:
+def log_probabilities(engine: EngineCore, texts: list[tuple[list[int], list[int]]]) -> np.ndarray:
     """At each position of each answer."""
-    runner, rows = engine._runner, []
+    runner, rows = engine.runner, []
     for prompt, answer in texts:
-        slot = prefilled(runner, prompt[:-1], len(answer))
-        feed = Feed(slot, prompt[-1:] + answer[:-1], len(answer), wants_logits=True)
-        logits = runner.run([feed])[0].logits
+        cache = prefilled(runner, prompt[:-1], len(answer))
+        entry = SequenceInput(cache, prompt[-1:] + answer[:-1], len(answer), wants_logits=True)
+        logits = runner.forward([entry])[0].logits
         assert logits is not None
         rows.append(logits - np.logaddexp.reduce(logits.astype(np.float64), -1, keepdims=True))
-        runner.release(slot)
+        runner.release(cache)
     return np.concatenate(rows)
 
 
@@ -96,10 +102,10 @@ def print_accuracy(model: str | None) -> None:
     writer = ovspec.Engine(model, drafter="none")
     requests = [writer.add_request(entry.prompt, max_new_tokens=_NEW_TOKENS) for entry in built_in_prompts()]
     texts = [(request.prompt_token_ids, request.result().token_ids) for request in requests]
-    exact = log_probabilities(ovspec.Engine(model, drafter="none", exact=True), texts)
+    exact = log_probabilities(plain_engine(model, exact=True), texts)
     print(f"\n| Against --exact, {len(exact)} tokens | Mean KL divergence | Same top token |\n|---|---|---|")
     for route in _ROUTES:
-        found = log_probabilities(ovspec.Engine(model, drafter="none", kernels=route), texts)
+        found = log_probabilities(plain_engine(model, kernels=route), texts)
         divergence = (np.exp(exact) * (exact - found)).sum(-1).mean()
         print(f"| {route} | {divergence:.6f} | {(found.argmax(-1) == exact.argmax(-1)).mean():.1%} |")
 

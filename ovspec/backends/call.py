@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import openvino as ov
 
-from ovspec.backends.runner import Feed, Rows
+from ovspec.backends.runner import DRAFT_TOP_K, SequenceInput, SequenceOutput
 from ovspec.errors import InferenceError, last_line
 from ovspec.transforms.argmax import BEST, LOGIT_ROWS, SCORE
 from ovspec.transforms.graph import HIDDEN_IN, HIDDEN_OUT
 from ovspec.transforms.select_rows import SCORED_ROWS
+from ovspec.utils.top_k import top_k
 
 
 class Call:
@@ -23,7 +24,8 @@ class Call:
         self._outputs = {name: outputs[name] for name in ("logits", BEST, SCORE, HIDDEN_OUT) if name in outputs}
         self.is_head = HIDDEN_IN in self.inputs
         self.gives_features = HIDDEN_OUT in outputs and not self.is_head
-        self._is_draft, self._target_ids = is_draft, target_ids
+        self._is_draft = is_draft
+        self._target_ids = target_ids
         self._tensors: dict[str, tuple[ov.Tensor, np.ndarray]] = {}
 
     def put(self, name: str, values: Any, shape: tuple[int, ...] | None = None) -> None:
@@ -52,49 +54,58 @@ class Call:
             raise InferenceError(f"The device failed to run the model: {last_line(error)}") from error
         return time.perf_counter() - started
 
-    def select(self, feeds: Sequence[Feed]) -> None:
+    def select(self, inputs: Sequence[SequenceInput]) -> None:
         """Tell the graph which rows to score, and which of those to return whole."""
         scored: list[int] = []
         whole: list[int] = []
         end = 0
-        for feed in feeds:
-            end += len(feed.tokens)
-            if feed.wants_logits:
-                whole += range(len(scored), len(scored) + feed.scored)
-            scored += range(end - feed.scored, end)
+        for entry in inputs:
+            end += len(entry.tokens)
+            if entry.wants_logits:
+                whole += range(len(scored), len(scored) + entry.num_scored)
+            scored += range(end - entry.num_scored, end)
         if SCORED_ROWS in self.inputs:
             self.put(SCORED_ROWS, scored)
         if LOGIT_ROWS in self.inputs:
             self.put(LOGIT_ROWS, whole)
 
-    def rows(self, feeds: Sequence[Feed]) -> list[Rows]:
-        total = sum(feed.scored for feed in feeds)
-        on_device = LOGIT_ROWS in self.inputs
-        logits = self.get("logits") if not on_device or any(feed.wants_logits for feed in feeds) else np.empty(0)
-        if on_device:
-            best, scores = self.get(BEST).ravel().tolist(), self.get(SCORE).ravel().tolist()
+    def outputs(self, inputs: Sequence[SequenceInput]) -> list[SequenceOutput]:
+        total = sum(entry.num_scored for entry in inputs)
+        picks_on_device = LOGIT_ROWS in self.inputs
+        if picks_on_device:
+            logits = self.get("logits") if any(entry.wants_logits for entry in inputs) else np.empty(0)
+            top_tokens, top_scores = self.get(BEST).tolist(), self.get(SCORE).tolist()
         else:
-            logits = _last(logits, total)
-            best, scores = self._argmax(logits)
-        state = _last(self.get(HIDDEN_OUT), total) if self.is_head else None
-        rows, start, whole = [], 0, 0
-        for feed in feeds:
-            mine = slice(start, start + feed.scored)
-            own_logits = None
-            if feed.wants_logits:
-                own_logits = logits[whole : whole + feed.scored] if on_device else logits[mine]
-                whole += feed.scored
-            rows.append(Rows(best[mine], scores[mine], own_logits, None if state is None else state[mine]))
-            start = mine.stop
-        return rows
+            logits = _last(self.get("logits"), total)
+            top_tokens, top_scores = self._top_k(logits) if self._is_draft else _argmax(logits)
+        states = _last(self.get(HIDDEN_OUT), total) if self.is_head else None
+        outputs = []
+        start = 0
+        for entry in inputs:
+            count = entry.num_scored
+            rows = slice(start, start + count)
+            own_logits = logits[:count] if entry.wants_logits else None
+            if entry.wants_logits or not picks_on_device:
+                logits = logits[count:]
+            state = None if states is None else states[rows]
+            outputs.append(SequenceOutput(top_tokens[rows], top_scores[rows], own_logits, state))
+            start = rows.stop
+        return outputs
 
-    def _argmax(self, logits: np.ndarray) -> tuple[list[int], list[float]]:
-        best = logits.argmax(-1)  # which finds a NaN first
-        scores = logits[np.arange(len(best)), best]
-        if self._is_draft:
-            with np.errstate(invalid="ignore"):
-                scores = 1 / np.exp(logits - scores[:, None], dtype=np.float32).sum(-1)
-        return (best if self._target_ids is None else self._target_ids[best]).tolist(), scores.tolist()
+    def _top_k(self, logits: np.ndarray) -> tuple[list[list[int]], list[list[float]]]:
+        top_tokens = []
+        top_scores = []
+        for row in logits:
+            tokens, probabilities = top_k(row, DRAFT_TOP_K)
+            top_tokens.append((tokens if self._target_ids is None else self._target_ids[tokens]).tolist())
+            top_scores.append(probabilities.tolist())
+        return top_tokens, top_scores
+
+
+def _argmax(logits: np.ndarray) -> tuple[list[list[int]], list[list[float]]]:
+    best = logits.argmax(-1)  # which finds a NaN first
+    scores = logits[np.arange(len(best)), best]
+    return best[:, None].tolist(), scores[:, None].tolist()
 
 
 def _last(rows: np.ndarray, count: int) -> np.ndarray:

@@ -8,6 +8,7 @@ from typing import Any
 
 import openvino as ov
 
+from ovspec.backends.options import BackendOptions
 from ovspec.errors import DeviceError
 from ovspec.utils.core import core
 
@@ -36,6 +37,9 @@ class Device:
 
     def __str__(self) -> str:
         return "NPU (emulated on the CPU)" if self.emulated else self.name
+
+    def hardware(self) -> str:
+        return str(core().get_property("CPU" if self.emulated else self.name, "FULL_DEVICE_NAME")).strip()
 
     def check(self) -> None:
         if not re.fullmatch(r"CPU|(GPU|NPU)(\.\d+)?", self.name):
@@ -66,11 +70,15 @@ class Device:
         return not re.search(r"[4-9]\d{3}", str(platform))
 
     @property
+    def quantises_cache(self) -> bool:
+        precisions = [value for name, value in self.overrides.items() if str(name).endswith("_CACHE_PRECISION")]
+        names = [value.to_string() if isinstance(value, ov.Type) else str(value) for value in precisions]
+        return any(name.lower() in ("u8", "i8", "u4", "i4") for name in names)
+
+    @property
     def compresses_state(self) -> bool:
         """Whether a stateful model's cache cannot be written back, as a GPU's cannot once it is in integers."""
-        precision = self.overrides.get("KV_CACHE_PRECISION", "f16")
-        name = precision.to_string() if isinstance(precision, ov.Type) else str(precision)
-        return self.kind == "GPU" and name.lower() in ("u8", "i8", "u4", "i4")
+        return self.kind == "GPU" and self.quantises_cache
 
     @property
     def computes_in_fp16(self) -> bool:
@@ -93,3 +101,14 @@ class Device:
         if self.threads and self.kind == "CPU":
             chosen["INFERENCE_NUM_THREADS"] = self.threads
         return chosen | dict(self.overrides)
+
+
+def devices_of(options: BackendOptions) -> tuple[Device, Device]:
+    """The target's and the draft's."""
+
+    def device(name: str, overrides: Mapping[str, Any]) -> Device:
+        is_emulated = options.emulate_npu and name.startswith("NPU")
+        return Device(name, is_emulated, options.exact, overrides, options.threads)
+
+    draft_name = options.draft_device or options.device
+    return device(options.device, options.ov_config), device(draft_name, options.draft_ov_config)

@@ -1,20 +1,25 @@
-"""What the engine and the drafters ask of a compiled model and its KV cache."""
+"""What the engine and the drafters ask of a loaded model and its KV cache."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+DRAFT_TOP_K = 5  # the guesses that a draft model gives for each row
+MAX_SCORED_ROWS = 33
+
 
 @dataclass(eq=False, slots=True)
-class Slot:
-    """One sequence's share of a cache. Only its runner changes it, and a failed call may shorten it."""
+class SequenceCache:
+    """One sequence's share of a KV cache. Only its runner changes it, and a failed pass may shorten it."""
 
     tokens: list[int]  # whose rows are cached
     salt: Hashable = None  # whatever else those rows depend on
-    blocks: list[int] = field(default_factory=list)
-    shared_as: list[int] = field(default_factory=list)  # the prefix that each full block is known by
+    prompt_length: int = 0
+    block_table: list[int] = field(default_factory=list)
+    prefix_ids: list[int] = field(default_factory=list)  # the prefix that each full block is known by
 
     @property
     def length(self) -> int:
@@ -22,72 +27,113 @@ class Slot:
 
 
 @dataclass(slots=True)
-class Feed:
-    """Tokens to append to a slot. The last `scored` of them get a row of output."""
+class SequenceInput:
+    """Tokens to append to a cache, each in a row of its own. The last `num_scored` of them get an output."""
 
-    slot: Slot
-    tokens: Sequence[int]
-    scored: int
+    cache: SequenceCache
+    tokens: list[int]
+    num_scored: int
     wants_logits: bool = False
     hidden: np.ndarray | None = None  # a head's input, one row a token
-    is_prompt: bool = False  # many rows that are read together, not an answer's
+    # In a tree: the index of the token that each one follows, or -1 for the last cached one. None in a chain.
+    parents: list[int] | None = None
+
+    def positions(self) -> Sequence[int]:
+        start = self.cache.length
+        if self.parents is None:
+            return range(start, start + len(self.tokens))
+        positions: list[int] = []
+        for parent in self.parents:
+            positions.append(start if parent < 0 else positions[parent] + 1)
+        return positions
+
+    def tree_mask(self) -> np.ndarray:
+        """For each of a tree's tokens, which of them it sees: its ancestors and itself."""
+        assert self.parents is not None
+        mask = np.eye(len(self.tokens), dtype=bool)
+        for row, parent in enumerate(self.parents):
+            if parent >= 0:
+                mask[row] |= mask[parent]
+        return mask
 
 
 @dataclass(slots=True)
-class Rows:
-    """A feed's scored rows. The arrays are valid until the runner's next call."""
+class SequenceOutput:
+    """For each scored row. The arrays are valid until the runner's next pass."""
 
-    best: list[int]  # in the target's ids
-    scores: list[float]  # of `best`: the target gives its logit, a draft its probability
+    top_tokens: list[list[int]]  # best first, in the target's ids. The target gives one, and a draft model several
+    top_scores: list[list[float]]  # the target's logits, or a draft model's probabilities
     logits: np.ndarray | None
-    state: np.ndarray | None
+    state: np.ndarray | None  # a head's, which the row's children read
 
 
 class Runner(ABC):
     max_sequences: int
-    max_scored_rows: int  # for one sequence in one call
-    prefill_chunk: int  # the most rows that one call should take
+    prefill_chunk: int  # the most rows that one pass should take
     capacity: int  # in tokens, for all sequences together
-    reads_prompts_apart = False  # whether a prompt's rows must come two or more at a time, and without an answer's
-    pads_freely = False  # whether a row of padding costs no attention, and leaves nothing in the cache
+    max_scored_rows = MAX_SCORED_ROWS  # for one sequence in one pass
+    max_tree_context = sys.maxsize  # a tree must end within this many rows
+    has_static_rows = False  # whether a pass costs the same, however few of its rows are used
     takes_any_width = False  # whether a change of row count costs nothing, so that no pass is ever padded
-    infer_seconds = 0.0  # all the time spent inside OpenVINO or the kernels
+    target_ids: np.ndarray | None = None  # of each of a head's logits
+    infer_seconds = 0.0  # all the time spent on the model's own work
 
     @property
     def used_blocks(self) -> int:
         return 0
 
     @abstractmethod
-    def open(self, tokens: Sequence[int], salt: Hashable = None) -> Slot | None:
-        """A slot that holds as much of `tokens` as is still cached, or None when there is no room."""
+    def open(self, tokens: Sequence[int], salt: Hashable = None, prompt_length: int = 0) -> SequenceCache | None:
+        """A cache that holds as much of `tokens` as is still known, or None when there is no room."""
 
     @abstractmethod
-    def reserve(self, slot: Slot, length: int) -> bool:
-        """Make room for `slot` to reach `length` rows, if there is any."""
+    def reserve(self, cache: SequenceCache, length: int) -> bool:
+        """Make room for `cache` to reach `length` rows, if there is any."""
+
+    def next_chunk(self, cache: SequenceCache, count: int) -> int:
+        """How many of the next `count` rows may share a pass."""
+        return count
 
     @abstractmethod
-    def run(self, feeds: Sequence[Feed], least_rows: int = 0) -> list[Rows]:
-        """One pass over all the feeds, whose room has been reserved.
+    def forward(self, inputs: Sequence[SequenceInput], pad_to: int = 0) -> list[SequenceOutput]:
+        """One pass over all the inputs, whose room has been reserved.
 
-        A pass is quicker when it has as many rows as the last, so any but a head's may be padded to `least_rows`.
+        A pass may be quicker when it has as many rows as the last, so any but a head's may be padded to `pad_to`.
         """
 
     @abstractmethod
-    def keep(self, slot: Slot, length: int) -> None:
-        """Cut `slot` back to `length` rows, which are final: later sequences may reuse them."""
+    def rewind(self, cache: SequenceCache, length: int) -> None:
+        """Drop the rows from `length` on."""
+
+    def commit(self, cache: SequenceCache, length: int, path: Sequence[int] = ()) -> None:
+        """Keep the first `length` rows and then those of `path`, for good: later sequences may reuse them."""
+        end = length + len(path)
+        if path and path[-1] != end - 1:  # it leaves the tree's first branch, which is already in place
+            self._move_rows(cache, path, length)
+            cache.tokens[length:end] = [cache.tokens[row] for row in path]
+        self.rewind(cache, end)
+        self._publish(cache)
 
     @abstractmethod
-    def release(self, slot: Slot) -> None:
-        """Give the slot up. What was last kept stays cached until its room is needed."""
+    def _move_rows(self, cache: SequenceCache, rows: Sequence[int], start: int) -> None:
+        """Make these rows of the last pass, and their features, the rows from `start` on."""
 
     @abstractmethod
-    def features(self, slot: Slot, start: int, stop: int) -> np.ndarray:
-        """The target's features for cached rows. They live as long as the rows, so a head can always catch up."""
+    def _publish(self, cache: SequenceCache) -> None:
+        """Let `open` find the cache's rows."""
 
     @abstractmethod
-    def forget(self) -> None:
-        """Drop every cached prefix that no open slot uses."""
+    def release(self, cache: SequenceCache) -> None:
+        """Give the cache up. What was last committed stays until its room is needed."""
 
-    def fill(self, slot: Slot, length: int) -> None:
-        """Lengthen `slot` with rows of no meaning, to time a pass at that context."""
-        self.run([Feed(slot, [0] * (length - slot.length), 1)])
+    @abstractmethod
+    def features(self, cache: SequenceCache, start: int, stop: int) -> np.ndarray:
+        """What a head reads of the target's rows. They live as long as the rows, so a head can always catch up."""
+
+    @abstractmethod
+    def clear_prefix_cache(self) -> None:
+        """Drop every cached prefix that no open cache uses."""
+
+    def fill(self, cache: SequenceCache, length: int) -> None:
+        """Lengthen `cache` with rows of no meaning, to time a pass at that context."""
+        self.forward([SequenceInput(cache, [0] * (length - cache.length), 1)])

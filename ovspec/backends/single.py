@@ -6,8 +6,13 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from ovspec.backends.call import Call
-from ovspec.backends.runner import Feed, Rows, Runner, Slot
+from ovspec.backends.runner import Runner, SequenceCache, SequenceInput, SequenceOutput
+from ovspec.transforms.fp16_scaling import FP16_MAX
 from ovspec.transforms.graph import HIDDEN_IN, HIDDEN_OUT
+from ovspec.transforms.tree_mask import TREE_MASK
+from ovspec.utils.sequences import common_prefix_length
+
+_NO_TREE = np.zeros((1, 1), np.float32)
 
 
 class RowBuffer:
@@ -26,68 +31,96 @@ class RowBuffer:
         self.data[start:stop] = rows
 
 
+def additive_tree_mask(entry: SequenceInput) -> np.ndarray | None:
+    return np.where(entry.tree_mask(), np.float32(0), np.float32(-FP16_MAX)) if entry.parents else None
+
+
 class SingleSequenceRunner(Runner):
     max_sequences = 1
 
     def __init__(self, call: Call, max_context: int) -> None:
-        self._call, self.capacity = call, max_context
-        self._slot = Slot([])
+        self.capacity = max_context
+        self._call = call
+        self._cache = SequenceCache([])
         self._is_open = False
-        self._kept = 0
+        self._num_published = 0
         self._features = RowBuffer()
 
     @abstractmethod
-    def _append(self, feed: Feed) -> None:
-        """Run `feed` after the slot's rows, leaving its scored rows in the request's outputs."""
+    def _append(self, entry: SequenceInput) -> None:
+        """Run `entry` after the cached rows, leaving its scored rows in the request's outputs."""
 
     @abstractmethod
     def _cut(self, length: int) -> None:
-        """Hide the slot's rows from `length` on."""
+        """Hide the rows from `length` on."""
 
-    def open(self, tokens: Sequence[int], salt: Hashable = None) -> Slot | None:
+    @abstractmethod
+    def _keep_only(self, rows: Sequence[int], start: int) -> None:
+        """Of the rows from `start` on, hide all but these."""
+
+    def open(self, tokens: Sequence[int], salt: Hashable = None, prompt_length: int = 0) -> SequenceCache | None:
         if self._is_open:
             return None
-        cached = self._slot.tokens[: self._kept] if salt == self._slot.salt else []
-        pairs = enumerate(zip(cached, tokens, strict=False))
-        self.keep(self._slot, next((i for i, (old, new) in pairs if old != new), min(len(cached), len(tokens))))
-        self._slot.salt, self._is_open = salt, True
-        return self._slot
+        cache = self._cache
+        known = cache.tokens[: self._num_published] if salt == cache.salt else []
+        self.commit(cache, common_prefix_length(known, tokens))
+        cache.salt = salt
+        self._is_open = True
+        return cache
 
-    def reserve(self, slot: Slot, length: int) -> bool:
+    def reserve(self, cache: SequenceCache, length: int) -> bool:
         return length <= self.capacity
 
-    def run(self, feeds: Sequence[Feed], least_rows: int = 0) -> list[Rows]:
-        (feed,) = feeds
+    def forward(self, inputs: Sequence[SequenceInput], pad_to: int = 0) -> list[SequenceOutput]:
+        (entry,) = inputs
         try:
-            self._append(feed)
-            feed.slot.tokens += feed.tokens
+            self._append(entry)
+            entry.cache.tokens += entry.tokens
         except BaseException:
-            self.keep(feed.slot, 0)  # some layers may have taken the new rows and others not
+            self.commit(entry.cache, 0)  # some layers may have taken the new rows and others not
             raise
-        return self._call.rows(feeds)
+        return self._call.outputs(inputs)
 
-    def _infer(self, start: int, tokens: Sequence[int], mask: np.ndarray, hidden: np.ndarray | None) -> None:
-        call, count = self._call, len(tokens)
-        call.put("input_ids", tokens, (1, count))
-        call.put("position_ids", range(start, start + count), (1, count))
-        call.put("attention_mask", mask, (1, len(mask)))
-        if hidden is not None:
-            call.put(HIDDEN_IN, hidden, (1, *hidden.shape))
-        self.infer_seconds += call.infer()
-        if call.gives_features:
-            self._features.write(start, call.get(HIDDEN_OUT)[-count:])
-
-    def keep(self, slot: Slot, length: int) -> None:
+    def rewind(self, cache: SequenceCache, length: int) -> None:
         self._cut(length)
-        del slot.tokens[length:]
-        self._kept = length
+        del cache.tokens[length:]
 
-    def release(self, slot: Slot) -> None:
+    def release(self, cache: SequenceCache) -> None:
         self._is_open = False
 
-    def features(self, slot: Slot, start: int, stop: int) -> np.ndarray:
+    def features(self, cache: SequenceCache, start: int, stop: int) -> np.ndarray:
         return self._features.data[start:stop]
 
-    def forget(self) -> None:
+    def clear_prefix_cache(self) -> None:
         if not self._is_open:
-            self.keep(self._slot, 0)
+            self.commit(self._cache, 0)
+
+    def _publish(self, cache: SequenceCache) -> None:
+        self._num_published = cache.length
+
+    def _move_rows(self, cache: SequenceCache, rows: Sequence[int], start: int) -> None:
+        self._keep_only(rows, start)
+        if self._call.gives_features:
+            self._features.write(start, self._features.data[list(rows)])
+
+    def _infer(
+        self,
+        tokens: Sequence[int],
+        positions: Sequence[int],
+        attention_mask: np.ndarray,
+        hidden: np.ndarray | None,
+        tree_mask: np.ndarray | None = None,
+    ) -> None:
+        call = self._call
+        count = len(tokens)
+        call.put("input_ids", tokens, (1, count))
+        call.put("position_ids", positions, (1, count))
+        call.put("attention_mask", attention_mask, (1, len(attention_mask)))
+        if hidden is not None:
+            call.put(HIDDEN_IN, hidden, (1, *hidden.shape))
+        if TREE_MASK in call.inputs:
+            tree_mask = _NO_TREE if tree_mask is None else tree_mask
+            call.put(TREE_MASK, tree_mask, (1, 1, *tree_mask.shape))
+        self.infer_seconds += call.infer()
+        if call.gives_features:
+            self._features.write(positions[0], call.get(HIDDEN_OUT)[-count:])

@@ -1,6 +1,6 @@
-"""The stateful SDPA runner, for CPU and GPU.
+"""Stateful SDPA, on the CPU and GPU: one sequence, whose cache is the model's own state.
 
-Trimming the model's state would copy the whole cache at each rejection. Rejected rows stay in it
+Trimming that state would copy the whole cache at each rejection. Rejected rows stay in it
 instead, hidden by the attention mask, and are squeezed out only once they have piled up.
 """
 
@@ -11,17 +11,49 @@ from dataclasses import replace
 import numpy as np
 import openvino as ov
 
+from ovspec.backends.base import ModelSpec
 from ovspec.backends.call import Call
-from ovspec.backends.runner import Feed, Rows
-from ovspec.backends.single import SingleSequenceRunner
-from ovspec.errors import InferenceError, last_line
+from ovspec.backends.compiled import CompiledBackend
+from ovspec.backends.runner import Runner, SequenceInput, SequenceOutput
+from ovspec.backends.single import SingleSequenceRunner, additive_tree_mask
+from ovspec.errors import DeviceError, InferenceError, last_line
+from ovspec.transforms.select_rows import select_rows
+from ovspec.transforms.sliding_window import slide_by_position
+from ovspec.transforms.tree_mask import add_tree_mask
 
-_SEQUENCE_AXIS = 2
+_ROW_AXIS = 1
+_STATE_ROW_AXIS = 2
 _TOLERATED_HIDDEN_ROWS = 96  # about where attending over them has cost as much as one compaction
+_TOLERATED_HIDDEN_SHARE = 0.25  # of a long cache, whose compaction takes longer
+
+
+class StatefulBackend(CompiledBackend):
+    cache_kind = "stateful"
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__(spec)
+        if spec.device.compresses_state:
+            raise DeviceError(
+                "A GPU's compressed KV cache cannot be rolled back in the stateful pipeline. "
+                "Drop KV_CACHE_PRECISION, or run both models on the GPU with --pipeline batching."
+            )
+
+    @staticmethod
+    def applies(spec: ModelSpec) -> bool:
+        return True
+
+    def transform(self, model: ov.Model, *, with_trees: bool) -> None:
+        if any(self.spec.windows):
+            slide_by_position(model, self.spec.windows)
+        if with_trees:
+            add_tree_mask(model)
+        select_rows(model, _ROW_AXIS, skip_last_mlp=self.spec.is_head)
+
+    def make_runner(self, call: Call) -> Runner:
+        return StatefulRunner(call, self.spec.max_context)
 
 
 class StatefulRunner(SingleSequenceRunner):
-    max_scored_rows = 33
     prefill_chunk = 256
 
     def __init__(self, call: Call, max_context: int) -> None:
@@ -31,45 +63,61 @@ class StatefulRunner(SingleSequenceRunner):
         if "beam_idx" in call.inputs:
             call.put("beam_idx", [0])
 
-    def run(self, feeds: Sequence[Feed], least_rows: int = 0) -> list[Rows]:
-        (feed,) = feeds
-        length = feed.slot.length + len(feed.tokens)
-        padding = [feed.tokens[-1]] * min(least_rows - len(feed.tokens), self.capacity - length)
-        # It is scored too, since it stays in the state and so must be known to be finite.
-        rows = super().run([replace(feed, tokens=[*feed.tokens, *padding], scored=feed.scored + len(padding))])
-        self._cut(length)
-        del feed.slot.tokens[length:]
-        self._has_non_finite_rows = not math.isfinite(sum(rows[0].scores))
-        return rows
+    def forward(self, inputs: Sequence[SequenceInput], pad_to: int = 0) -> list[SequenceOutput]:
+        (entry,) = inputs
+        length = entry.cache.length + len(entry.tokens)
+        padding = min(pad_to - len(entry.tokens), self.capacity - length)
+        outputs = super().forward([_padded(entry, padding) if padding > 0 else entry])
+        self.rewind(entry.cache, length)
+        self._has_non_finite_rows = not math.isfinite(sum(scores[0] for scores in outputs[0].top_scores))
+        return outputs
 
-    def _append(self, feed: Feed) -> None:
-        length = feed.slot.length
-        hidden_rows = len(self._mask) - length
-        # A mask cannot hide NaN, because zero times NaN is NaN.
-        if hidden_rows > (0 if self._has_non_finite_rows else max(_TOLERATED_HIDDEN_ROWS, length // 4)):
-            try:
-                self._compact()
-            except RuntimeError as error:
-                raise InferenceError(
-                    f"The device cannot rewrite its KV cache ({last_line(error)}). Use --pipeline batching."
-                ) from error
-        self._mask = np.concatenate([self._mask, np.ones(len(feed.tokens), np.int64)])
-        self._call.select([feed])
-        self._infer(length, feed.tokens, self._mask, feed.hidden)
+    def _append(self, entry: SequenceInput) -> None:
+        length = entry.cache.length
+        tolerated = max(_TOLERATED_HIDDEN_ROWS, length * _TOLERATED_HIDDEN_SHARE)
+        if self._has_non_finite_rows:  # a mask cannot hide NaN, because zero times NaN is NaN
+            tolerated = 0
+        if len(self._mask) - length > tolerated:
+            self._compact()
+        tree_mask = additive_tree_mask(entry)
+        if tree_mask is not None:
+            over_the_past = np.zeros((len(tree_mask), len(self._mask)), np.float32)
+            tree_mask = np.concatenate([over_the_past, tree_mask], 1)
+        self._mask = np.concatenate([self._mask, np.ones(len(entry.tokens), np.int64)])
+        self._call.select([entry])
+        self._infer(entry.tokens, entry.positions(), self._mask, entry.hidden, tree_mask)
 
     def _cut(self, length: int) -> None:
         if length == 0:
             self._call.request.reset_state()
             self._mask = self._mask[:0]
-        elif length < self._slot.length:
-            self._mask[np.flatnonzero(self._mask)[length] :] = 0
+        elif length < self._cache.length:
+            self._mask[np.flatnonzero(self._mask)[length:]] = 0
+
+    def _keep_only(self, rows: Sequence[int], start: int) -> None:
+        live = np.flatnonzero(self._mask)
+        self._mask[live[start:]] = 0
+        self._mask[live[list(rows)]] = 1
 
     def _compact(self) -> None:
         live = np.flatnonzero(self._mask)
-        for state in self._call.request.query_state():
-            current = state.state
-            rows = np.take(current.data, live, _SEQUENCE_AXIS)
-            compacted = ov.Tensor(current.element_type, rows.shape)
-            compacted.data[...] = rows
-            state.state = compacted
+        try:
+            for state in self._call.request.query_state():
+                current = state.state
+                rows = np.take(current.data, live, _STATE_ROW_AXIS)
+                compacted = ov.Tensor(current.element_type, rows.shape)
+                compacted.data[...] = rows
+                state.state = compacted
+        except RuntimeError as error:
+            raise InferenceError(
+                f"The device cannot rewrite its KV cache ({last_line(error)}). Use --pipeline batching."
+            ) from error
         self._mask = self._mask[live]
+
+
+def _padded(entry: SequenceInput, count: int) -> SequenceInput:
+    """The padding is scored too, since it stays in the state and so must be known to be finite."""
+    last = len(entry.tokens) - 1
+    tokens = entry.tokens + [entry.tokens[last]] * count
+    parents = entry.parents and entry.parents + [last] * count
+    return replace(entry, tokens=tokens, parents=parents, num_scored=entry.num_scored + count)

@@ -1,4 +1,4 @@
-"""What can be raced, and ovspec's own entries. All are timed from outside, by when their tokens arrive."""
+"""What a benchmark compares, and ovspec's own cases. All are timed from outside, by when their tokens arrive."""
 
 import itertools
 import time
@@ -9,8 +9,8 @@ from typing import Protocol
 import numpy as np
 
 from ovspec.pipelines.engine import EngineCore, TimeSplit
-from ovspec.pipelines.results import Stats
-from ovspec.speculation.policy import FixedLength
+from ovspec.pipelines.stats import Stats
+from ovspec.speculation.budget import FixedBudget
 
 PLAIN = "plain"
 
@@ -37,32 +37,36 @@ class Case(Protocol):
 class OvspecCase:
     _salts = itertools.count()
 
-    def __init__(self, label: str, engine: EngineCore, policy: FixedLength | None = None) -> None:
-        self.label, self.engine = label, engine
-        self._policy = policy or engine._speculator.policy
+    def __init__(self, label: str, engine: EngineCore, budget: FixedBudget | None = None) -> None:
+        """Cases that differ only in their `budget` share an engine."""
+        self.label = label
+        self.engine = engine
+        self._budget = budget or engine.speculator.budget
 
     def run(self, prompts: Sequence[list[int]], new_tokens: int, ignore_eos: bool) -> Timing:
         engine = self.engine
-        engine.clear_cache()
-        engine._speculator.policy, engine._time = self._policy, TimeSplit()
+        engine.clear_prefix_cache()
+        engine.speculator.budget = self._budget
+        engine.time_split = TimeSplit()
         arrivals: list[list[float]] = [[] for _ in prompts]
-        inferred, first_infer = sum(engine._infer_seconds()), None
+        inferred_before = sum(engine.infer_seconds())
+        first_infer = None
         started = time.perf_counter()
-        requests = [engine.add_request(p, max_new_tokens=new_tokens, ignore_eos=ignore_eos) for p in prompts]
-        for request in requests:
-            request._job.track.salt = next(self._salts)  # not even copies in one batch share their prefill
-        while engine.has_pending_requests():
+        sequences = [engine.add(prompt, max_new_tokens=new_tokens, ignore_eos=ignore_eos) for prompt in prompts]
+        for sequence in sequences:
+            sequence.salt = next(self._salts)  # not even copies in one batch share their prefill
+        while engine.has_work:
             engine.step()
             now = time.perf_counter() - started
-            for request, times in zip(requests, arrivals, strict=True):
-                times += [now] * len(request.take_chunks())
+            for sequence, times in zip(sequences, arrivals, strict=True):
+                times += [now] * len(sequence.take_chunks())
             if first_infer is None and arrivals[0]:
-                first_infer = sum(engine._infer_seconds()) - inferred
+                first_infer = sum(engine.infer_seconds()) - inferred_before
         seconds = time.perf_counter() - started
-        later_infer = sum(engine._infer_seconds()) - inferred - (first_infer or 0)
-        stats = [request.result().stats for request in requests]
-        tokens = [request._job.track.tokens[len(prompt) :] for request, prompt in zip(requests, prompts, strict=True)]
-        return Timing(tokens, arrivals, seconds, stats, replace(engine._time), first_infer, later_infer)
+        later_infer = sum(engine.infer_seconds()) - inferred_before - (first_infer or 0)
+        stats = [engine.result(sequence).stats for sequence in sequences]
+        tokens = [sequence.tokens[sequence.prompt_length :] for sequence in sequences]
+        return Timing(tokens, arrivals, seconds, stats, replace(engine.time_split), first_infer, later_infer)
 
     def logit_gap(self, prompt: list[int], position: int, rival: int) -> float:
         """By how much this case's token at `position` beat `rival`."""
@@ -72,6 +76,7 @@ class OvspecCase:
             gaps.append(float(logits.max() - logits[rival]))
             return logits
 
-        self.engine.clear_cache()
-        self.engine.add_request(prompt, max_new_tokens=position + 1, ignore_eos=True, logit_processors=[watch]).result()
+        engine = self.engine
+        engine.clear_prefix_cache()
+        engine.result(engine.add(prompt, max_new_tokens=position + 1, ignore_eos=True, logit_processors=[watch]))
         return gaps[-1]

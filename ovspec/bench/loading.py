@@ -1,4 +1,4 @@
-"""Loads the engines that a benchmark races."""
+"""Loads the engines that a benchmark compares."""
 
 import time
 from collections.abc import Sequence
@@ -6,24 +6,23 @@ from collections.abc import Sequence
 import openvino as ov
 import psutil
 
-from ovspec import __version__
-from ovspec.backends.graphs import is_small
+from ovspec.backends.devices import devices_of
 from ovspec.bench import genai
 from ovspec.bench.benchmark import Workload
 from ovspec.bench.cases import PLAIN, Case, OvspecCase
 from ovspec.bench.llm_bench import Setup
 from ovspec.bench.memory import watching_memory
 from ovspec.bundles import catalog
-from ovspec.bundles.bundle import Bundle, is_head_config
+from ovspec.bundles.bundle import Bundle, is_head_config, is_small
 from ovspec.conversion.convert import convert_into_cache
 from ovspec.conversion.resolve import convert_device, open_model, weight_format
 from ovspec.conversion.settings import Conversion, ConvertOptions, find_source
 from ovspec.pipelines.engine import EngineCore
-from ovspec.pipelines.loading import load
+from ovspec.pipelines.loading import load_engine
 from ovspec.pipelines.options import RunOptions
-from ovspec.speculation.policy import FixedLength
-from ovspec.utils.core import core
+from ovspec.speculation.budget import FixedBudget
 from ovspec.utils.files import read_json
+from ovspec.utils.version import __version__
 
 _TUNING_TOKENS = 64
 _TUNING_BATCHES = 6
@@ -53,20 +52,19 @@ def load_cases(
     with watching_memory(0.02) as load_memory:
         started = time.perf_counter()
         loaded_for = options.replace(draft_tokens="auto" if "auto" in lengths else max(fixed))
-        engine = EngineCore(bundle, load(bundle, loaded_for, one_user=one_user, least_drafts=max(fixed, default=0)))
+        engine = load_engine(bundle, loaded_for, one_user=one_user, least_drafts=max(fixed, default=0))
         load_seconds = time.perf_counter() - started
-    ours = [OvspecCase(_label(options, length), engine, _policy(options, length)) for length in lengths]
+    ours = [OvspecCase(_label(options, length), engine, _budget(engine, options, length)) for length in lengths]
     longest = max(workload.groups, key=lambda group: sum(len(prompt.tokens) for prompt in group))
     with watching_memory(0.02) as run_memory:
         ours[0].run([prompt.tokens for prompt in longest], workload.new_tokens, workload.ignore_eos)
-    plain = options.replace(drafter="none", draft_tokens=0, draft_schedule=None, draft_ov_config={})
+    plain = options.replace(drafter="none", draft_tokens=0, draft_schedule=None, draft_shape=None, draft_ov_config={})
     plain = plain.replace(draft_device=None, emulate_npu=options.emulate_npu and options.device.startswith("NPU"))
-    cases: list[Case] = [OvspecCase(PLAIN, EngineCore(bundle, load(bundle, plain, one_user=one_user))), *ours]
+    cases: list[Case] = [OvspecCase(PLAIN, load_engine(bundle, plain, one_user=one_user)), *ours]
     if against_genai:
         batches = _TUNING_BATCHES if is_small(bundle.target) else _LARGE_MODEL_TUNING_BATCHES
         cases += genai.peers(bundle, options.device, lambda peer: _speed(peer, workload, batches), options.threads)
-    name = "CPU" if options.emulate_npu else options.device
-    hardware = f"{core().get_property(name, 'FULL_DEVICE_NAME').strip()}, {psutil.cpu_count()} CPU threads"
+    hardware = f"{devices_of(options)[0].hardware()}, {psutil.cpu_count()} CPU threads"
     setup = Setup(
         model=str(bundle.manifest.get("source") or bundle.target.resolve().name),
         framework=f"ovspec({__version__}) ov({ov.get_version()})",
@@ -91,9 +89,12 @@ def _label(options: RunOptions, length: int | str) -> str:
     return "auto" if length == "auto" else f"{length} draft{'' if length == 1 else 's'}"
 
 
-def _policy(options: RunOptions, length: int | str) -> FixedLength | None:
-    lengths = options.replace(draft_tokens=length).fixed_lengths
-    return None if lengths is None else FixedLength(lengths)
+def _budget(engine: EngineCore, options: RunOptions, length: int | str) -> FixedBudget | None:
+    """None for the engine's own, which chooses."""
+    options = options.replace(draft_tokens=length)
+    if options.fixed_lengths is None:
+        return None
+    return FixedBudget(options.fixed_lengths, is_tree=options.wants_trees and engine.speculator.budget.is_tree)
 
 
 def _speed(peer: Case, workload: Workload, batches: int) -> float:

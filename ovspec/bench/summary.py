@@ -9,7 +9,7 @@ import numpy as np
 
 from ovspec.bench.benchmark import Difference, Run
 from ovspec.bench.cases import PLAIN
-from ovspec.pipelines.results import Stats, pooled_acceptance, pooled_tokens_per_pass
+from ovspec.pipelines.stats import Stats, pooled_acceptance, pooled_tokens_per_pass
 
 Pairs = Sequence[tuple[Run, Run]]
 

@@ -14,7 +14,12 @@ from ovspec.utils.files import read_json, read_optional_json, write_json
 
 GRAPH = "openvino_model.xml"
 
+_MOST_SMALL_BYTES = 600_000_000
 _SUPPORTED_TYPES = ("llama", "qwen2", "qwen3", "mistral", "phi3")
+
+
+def is_small(folder: Path) -> bool:
+    return (folder / GRAPH).with_suffix(".bin").stat().st_size <= _MOST_SMALL_BYTES
 
 
 def is_head_config(raw: Mapping[str, Any]) -> bool:
@@ -93,6 +98,10 @@ class Bundle:
     @staticmethod
     def is_runnable(folder: Path) -> bool:
         return (folder / MANIFEST).is_file() or (folder / GRAPH).is_file()
+
+    @property
+    def path(self) -> Path:
+        return self.target.parent if self.manifest else self.target
 
     @property
     def draft_info(self) -> Mapping[str, Any]:

@@ -8,7 +8,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ovspec import __version__
 from ovspec.bundles import cache, catalog
 from ovspec.bundles.bundle import Bundle, ModelConfig, read_draft_check, write_manifest
 from ovspec.bundles.checksums import checksums, verify_weights
@@ -24,6 +23,7 @@ from ovspec.transforms.graph import read_graph
 from ovspec.transforms.weight_format import stored_weights
 from ovspec.utils import progress
 from ovspec.utils.files import PathLike, folder_size
+from ovspec.utils.version import __version__
 
 if TYPE_CHECKING:
     from ovspec.conversion.export.checkpoint import Checkpoint

@@ -1,19 +1,19 @@
 """Short runs of a bundle that is being written, on the CPU and the built-in prompts."""
 
-from collections.abc import Sequence
+from collections import abc
 
 import numpy as np
 
 from ovspec.bundles.bundle import Bundle
 from ovspec.errors import ModelError
 from ovspec.pipelines.engine import EngineCore
-from ovspec.pipelines.loading import load
+from ovspec.pipelines.loading import load_engine
 from ovspec.pipelines.options import RunOptions
-from ovspec.pipelines.prompts import encode_prompt
-from ovspec.pipelines.request import Job, Request
-from ovspec.pipelines.results import pooled_acceptance, pooled_tokens_per_pass
+from ovspec.pipelines.sequence import Sequence
+from ovspec.pipelines.stats import pooled_acceptance, pooled_tokens_per_pass
 from ovspec.sampling.options import DecodingOptions
 from ovspec.text.prompt_file import built_in_prompts
+from ovspec.text.prompts import encode_prompt
 from ovspec.text.tokenizer import Tokenizer
 
 _ANSWER_TOKENS = 40
@@ -23,15 +23,15 @@ _SAMPLE = "the river rose, and then it fell."
 def _engine(bundle: Bundle, options: RunOptions, taps: tuple[int, ...] = ()) -> EngineCore:
     # The kernels would leave a packed copy in the cache, of a bundle that may be meant for another machine.
     options = options.replace(kernels="openvino")
-    return EngineCore(bundle, load(bundle, options, one_user=False, raw_taps=taps))
+    return load_engine(bundle, options, one_user=False, raw_taps=taps)
 
 
-def _start(engine: EngineCore, answer_tokens: int = _ANSWER_TOKENS, **options: float) -> list[Request]:
-    requests = []
+def _start(engine: EngineCore, answer_tokens: int = _ANSWER_TOKENS, **options: float) -> list[Sequence]:
+    sequences = []
     for entry in built_in_prompts():
-        tokens = encode_prompt(entry.prompt, DecodingOptions(), engine.tokenizer, engine.vocab_size)
-        requests.append(engine.add_request(tokens[-engine.max_context // 2 :], max_new_tokens=answer_tokens, **options))
-    return requests
+        tokens = encode_prompt(entry.prompt, DecodingOptions(), engine.tokenizer, engine.bundle.config.vocab_size)
+        sequences.append(engine.add(tokens[-engine.max_context // 2 :], max_new_tokens=answer_tokens, **options))
+    return sequences
 
 
 def check_round_trip(tokenizer: Tokenizer, name: str) -> None:
@@ -45,30 +45,32 @@ def check_round_trip(tokenizer: Tokenizer, name: str) -> None:
 
 def first_token(bundle: Bundle) -> None:
     """Raises if the model does not compile, or gives NaN."""
-    _engine(bundle, RunOptions(drafter="none")).add_request("Hello", raw=True, max_new_tokens=1).result()
+    engine = _engine(bundle, RunOptions(drafter="none"))
+    engine.result(engine.add("Hello", raw=True, max_new_tokens=1))
 
 
-def answers_with_features(bundle: Bundle, taps: Sequence[int]) -> list[tuple[list[int], int, np.ndarray]]:
+def answers_with_features(bundle: Bundle, taps: abc.Sequence[int]) -> list[tuple[list[int], int, np.ndarray]]:
     """For each prompt: all its tokens, where the answer starts, and the taps of every token but the last."""
-    engine, answers = _engine(bundle, RunOptions(drafter="none"), tuple(taps)), []
-
-    def keep(job: Job, features: np.ndarray) -> None:
-        answers.append((job.track.tokens, job.track.prompt_length, features[:, : -bundle.config.hidden_size].copy()))
-
-    engine._on_features = keep
-    for request in _start(engine):
-        request.result()
+    engine = _engine(bundle, RunOptions(drafter="none"), tuple(taps))
+    sequences = _start(engine)
+    for sequence in sequences:
+        sequence.wants_features = True
+    answers = []
+    for sequence in sequences:
+        engine.result(sequence)
+        assert sequence.features is not None
+        answers.append((sequence.tokens, sequence.prompt_length, sequence.features[:, : -bundle.config.hidden_size]))
     return answers
 
 
 def calibration_texts(bundle: Bundle) -> list[list[int]]:
     engine = _engine(bundle, RunOptions(drafter="none"))
-    requests = [request for seed in range(4) for request in _start(engine, 128, temperature=0.9, seed=seed)]
-    return [request.prompt_token_ids + request.result().token_ids for request in requests]
+    sequences = [sequence for seed in range(4) for sequence in _start(engine, 128, temperature=0.9, seed=seed)]
+    return [sequence.tokens[: sequence.prompt_length] + engine.result(sequence).token_ids for sequence in sequences]
 
 
 def acceptance(bundle: Bundle) -> tuple[float, float]:
     """With three drafts: tokens per pass, and the share of first drafts that were accepted."""
     engine = _engine(bundle, RunOptions.parse({"drafter": bundle.draft_kind, "draft_tokens": 3}))
-    stats = [request.result().stats for request in _start(engine)]
+    stats = [engine.result(sequence).stats for sequence in _start(engine)]
     return pooled_tokens_per_pass(stats), next(iter(pooled_acceptance(stats)), 0.0)

@@ -1,1 +1,1 @@
-"""Requests, the scheduler, the one engine loop, and the session front end."""
+"""The engine, its scheduler and its record of a request, and what callers see of them."""

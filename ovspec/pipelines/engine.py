@@ -1,35 +1,25 @@
-"""The one loop: schedule, draft, verify, commit. Plain decoding is zero drafts; prefill is many uncached tokens."""
+"""The one loop: schedule, propose, run the target, accept, commit.
 
-import threading
+Plain decoding is no drafts, and prefill is many uncached tokens.
+"""
+
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
-import numpy as np
-
-from ovspec.backends.runner import Feed, Rows
-from ovspec.bundles.bundle import Bundle
+from ovspec.backends.base import ModelSpec
+from ovspec.backends.costs import Load
+from ovspec.backends.runner import Runner
 from ovspec.errors import InferenceError, InputError
-from ovspec.pipelines.loading import Loaded
-from ovspec.pipelines.options import RunOptions
-from ovspec.pipelines.prompts import Prompt, encode_prompt
-from ovspec.pipelines.request import Job, Request
-from ovspec.pipelines.results import Chunk
-from ovspec.pipelines.scheduler import Scheduler, Work
-from ovspec.sampling.options import DecodingOptions
-from ovspec.sampling.sampler import Sampler
-from ovspec.speculation.chain import Track
-from ovspec.text.text_stream import TextStream
-from ovspec.utils.validation import token_list
-
-if TYPE_CHECKING:
-    from ovspec.sampling.grammar import Grammars
-
-DEFAULT_NEW_TOKENS = 512
+from ovspec.pipelines.processor import Processor
+from ovspec.pipelines.results import Chunk, Result
+from ovspec.pipelines.scheduler import Scheduler
+from ovspec.pipelines.sequence import Sequence
+from ovspec.speculation.speculator import Speculator
+from ovspec.speculation.tree import DraftTree
+from ovspec.text.prompts import Prompt
+from ovspec.utils.step_lock import StepLock
 
 
 @dataclass
@@ -42,203 +32,158 @@ class TimeSplit:
 
 
 class EngineCore:
-    def __init__(self, bundle: Bundle, loaded: Loaded) -> None:
-        self.tokenizer = bundle.tokenizer
-        self.model_path = bundle.target.parent if bundle.manifest else bundle.target
-        self.vocab_size = bundle.config.vocab_size
-        self.max_context = loaded.max_context
-        self.max_draft_tokens_per_step = loaded.max_drafts
-        self.description = loaded.description
-        self._bundle, self._runner, self._speculator = bundle, loaded.runner, loaded.speculator
-        self._scheduler = Scheduler(loaded.runner, loaded.speculator.release)
-        self._time = TimeSplit()
-        self._on_features: Callable[[Job, np.ndarray], None] | None = None
-        self._lock = threading.RLock()
-        self._is_stepping = False
-        self._lock_depth = 0
-        self._abandoned: deque[Job] = deque()
+    """`Engine`, `Pipeline`, sessions, the server, the benchmark and training all drive this. It is thread-safe."""
 
-    def add_request(self, prompt: Prompt, **options: Any) -> Request:
-        """Queue a prompt (text, messages or token ids) with its decoding options. Bad ones are refused here."""
-        return self._submit(self._prepare(prompt, self._parse(options), DEFAULT_NEW_TOKENS))
-
-    def has_pending_requests(self) -> bool:
-        return self._scheduler.has_work
+    def __init__(self, spec: ModelSpec, runner: Runner, speculator: Speculator, description: str) -> None:
+        self.bundle = spec.bundle
+        self.tokenizer = spec.bundle.tokenizer
+        self.max_context = spec.max_context
+        self.max_drafts = spec.max_drafts
+        self.description = description
+        self.runner = runner
+        self.speculator = speculator
+        self.processor = Processor(spec.bundle, spec.max_context, runner.capacity)
+        self.scheduler = Scheduler(runner, speculator.release)
+        self.time_split = TimeSplit()
+        self._draft_runners = [drafter.runner for drafter in speculator.drafters if drafter.runner]
+        self._lock = StepLock()
 
     def step(self) -> None:
-        """One pass of the target for every request that has room. If it raises, it can be called again."""
-        with self._between_steps():
-            self._is_stepping = True
-            try:
-                self._step()
-            finally:
-                self._is_stepping = False
-
-    @property
-    def blocks_in_use(self) -> int:
-        """Blocks of the target's and the draft's paged caches that requests hold."""
-        model = self._speculator.model
-        return self._runner.used_blocks + (model.runner.used_blocks if model else 0)
-
-    def clear_cache(self) -> None:
-        """Forget the prefixes that finished requests left behind."""
-        with self._between_steps():
-            self._runner.forget()
-            if self._speculator.model:
-                self._speculator.model.runner.forget()
-
-    def _step(self) -> None:
-        started, inferred = time.perf_counter(), self._infer_seconds()
-        plan, spare = self._scheduler.plan()
-        if not plan:
-            return
-        least_rows = self._draft(plan)
-        if not self._scheduler.fit_drafts(plan, spare):
-            least_rows = 0  # padding would only take the place of the drafts that were shed
-        drafted = time.perf_counter()
-        try:
-            outputs = self._runner.run([_feed(work) for work in plan], least_rows)
-            for work, rows in zip(plan, outputs, strict=True):
-                self._commit(work, rows)
-        finally:  # even after Ctrl-C, no slot may keep a row that its text lacks
-            for work in plan:
-                self._settle(work)
-        self._speculator.observe(max(sum(work.rows for work in plan), least_rows), time.perf_counter() - drafted)
-        if all(work.count == 1 for work in plan):
-            verify, draft = (now - before for now, before in zip(self._infer_seconds(), inferred, strict=True))
-            self._time.verify += verify
-            self._time.draft += draft
-            self._time.total += time.perf_counter() - started
-
-    def _draft(self, plan: list[Work]) -> int:
-        """Give the work its drafts. Returns the row count that the pass should be padded to."""
-        drafting: list[Work] = []
-        wanted: list[tuple[Track, int]] = []
-        for work in plan:
-            job = work.job
-            limit = min(self.max_draft_tokens_per_step, job.limit - job.written - 1)
-            if job.written and work.count == job.uncached:
-                if job.proposal is not None:
-                    work.drafts = job.proposal[:limit]
-                elif work.count == 1:
-                    drafting.append(work)
-                    wanted.append((job.track, limit))
-        other_rows = sum(work.rows for work in plan) - len(wanted)
-        proposals, least_rows = self._speculator.propose(wanted, len(plan), other_rows)
-        for work, drafts in zip(drafting, proposals, strict=True):
-            work.drafts = drafts
-        return least_rows
-
-    def _commit(self, work: Work, rows: Rows) -> None:
-        job = work.job
-        if job.uncached > 0:
-            return  # more of its prompt is to come
-        try:
-            if job.only_reads:
-                job.finish("length")
-            else:
-                job.accept(work.drafts, rows)
-        except Exception as error:  # one bad request, or its caller's processor, fails alone
-            job.fail(error)
-        except BaseException:
-            job.fail(InferenceError("This request was interrupted in the middle of a token. Start it again."))
-            raise
-
-    def _settle(self, work: Work) -> None:
-        job = work.job
-        self._runner.keep(work.slot, min(work.slot.length, job.final_rows))
-        if job.finish_reason:
-            if self._on_features and not job.error:
-                self._on_features(job, self._runner.features(work.slot, 0, work.slot.length))
-            self._scheduler.remove(job)
-            if isinstance(job.error, InferenceError):
-                self._runner.forget()  # its cached rows may hold NaN
-
-    def _infer_seconds(self) -> tuple[float, float]:
-        model = self._speculator.model
-        return self._runner.infer_seconds, model.runner.infer_seconds if model else 0.0
-
-    @contextmanager
-    def _between_steps(self) -> Iterator[None]:
+        """One pass of the target for every sequence that has room. If it raises, it can be called again."""
         with self._lock:
-            if self._is_stepping:
-                raise InputError("The engine cannot be changed from inside its own step, as from a logit processor.")
-            self._lock_depth += 1
-            try:
-                yield
-            finally:
-                while self._lock_depth == 1 and self._abandoned:
-                    self._cancel(self._abandoned.popleft())
-                self._lock_depth -= 1
+            started = time.perf_counter()
+            target_before, draft_before = self.infer_seconds()
+            batch = self._step()
+            if all(sequence.num_scheduled == 1 for sequence in batch):
+                target_after, draft_after = self.infer_seconds()
+                self.time_split.verify += target_after - target_before
+                self.time_split.draft += draft_after - draft_before
+                self.time_split.total += time.perf_counter() - started
 
-    def _cancel(self, job: Job) -> None:
-        if not job.finish_reason:
-            job.finish("cancelled")
-            self._scheduler.remove(job)
-
-    def _abandon(self, job: Job) -> None:
-        """Cancel a job as soon as that is safe. Finalisers call this, so it may come in the middle of anything."""
-        self._abandoned.append(job)
-        if self._lock.acquire(blocking=False):
-            try:
-                if self._lock_depth == 0:
-                    with self._between_steps():
-                        pass
-            finally:
-                self._lock.release()
-
-    def _parse(self, options: dict[str, Any]) -> DecodingOptions:
-        RunOptions.refuse_any(options, "is set on loading. Give it to Pipeline(...) or Engine(...).")
-        return DecodingOptions.parse(options, self._bundle.generation_config)
-
-    def _prepare(self, prompt: Prompt, options: DecodingOptions, default_limit: int) -> Job:
-        """Everything that can refuse a request. It changes nothing, so it needs no lock."""
-        tokens = encode_prompt(prompt, options, self.tokenizer, self.vocab_size, self.max_context)
-        token_list("logit_bias", list(options.logit_bias), self.vocab_size)
-        capacity = self._runner.capacity
-        room = min(self.max_context - len(tokens), capacity + 1 - len(tokens))
-        limit = min(options.max_new_tokens or min(default_limit, room), self.max_context - len(tokens))
-        if not 0 < limit <= room:
-            raise InputError(
-                f"This request needs room for {len(tokens) + max(limit, 1)} tokens, and the KV cache holds {capacity}. "
-                "Shorten the prompt or max_new_tokens, or raise cache_tokens."
-            )
-        guide = self._grammars.start(options, tokens) if options.is_guided else None
-        track = Track(tokens, len(tokens), Sampler(options, len(tokens), guide))
-        is_complete = guide.is_complete if guide else None
-        text = TextStream(self.tokenizer, options.stop, tokens, continues_prompt=options.raw, is_complete=is_complete)
-        return Job(track, options, limit, text, self.tokenizer.eos_ids)
-
-    def _submit(self, job: Job) -> Request:
-        with self._between_steps():
-            job.is_paused = False
-            if not job.finish_reason:  # another thread's step may just have ended it
-                self._scheduler.add(job)
-        return Request(self, job)
-
-    def _next_chunk(self, job: Job) -> Chunk:
-        """Step for a caller who pulls tokens. In between the job is paused, so that no other waits for it."""
+    def _step(self) -> list[Sequence]:
+        batch = self.scheduler.schedule()
+        if not batch:
+            return batch
+        load, pad_to = self._propose(batch)
+        inputs = [sequence.next_input() for sequence in batch]
         try:
-            while not job.chunks and not job.error:
-                self._submit(job)
+            started = time.perf_counter()
+            outputs = self.runner.forward(inputs, pad_to)
+            seconds = time.perf_counter() - started
+            for sequence, output in zip(batch, outputs, strict=True):
+                sequence.accept(output)
+            self.speculator.learn(load, pad_to, seconds)
+        finally:  # even after Ctrl-C, no cache may keep a row that its text lacks
+            for sequence in batch:
+                self._commit(sequence)
+        return batch
+
+    def _propose(self, batch: list[Sequence]) -> tuple[Load, int]:
+        """Give the batch its drafts. Returns the pass without the drafters' rows, and its row count with them."""
+        drafting = []
+        num_rows = context = 0
+        for sequence in batch:
+            is_caught_up = sequence.num_generated and sequence.num_scheduled == sequence.num_uncached
+            if is_caught_up and sequence.proposal:
+                sequence.drafts = self._fit_proposal(sequence, sequence.proposal)
+            elif is_caught_up and sequence.num_scheduled == 1:
+                drafting.append(sequence)
+            num_rows += sequence.num_scheduled + sequence.drafts.num_drafts
+            context += len(sequence.tokens)
+        load = Load(len(batch), num_rows, context)
+        trees, pad_to = self.speculator.propose(drafting, load)
+        for sequence in drafting:
+            sequence.drafts = trees.get(sequence, sequence.drafts)
+        # Padding would only take the place of drafts that were shed.
+        return load, pad_to if self.scheduler.fit_drafts(batch) else 0
+
+    def _fit_proposal(self, sequence: Sequence, tree: DraftTree) -> DraftTree:
+        is_alone = sequence.num_scheduled == 1  # a tree cannot follow other new tokens
+        fits_tree = is_alone and len(sequence.tokens) + tree.num_drafts <= self.runner.max_tree_context
+        nodes = tree.ranked() if fits_tree else tree.likeliest_path()
+        return tree.subtree(node for node in nodes if tree.depths[node] < sequence.num_remaining)
+
+    def _commit(self, sequence: Sequence) -> None:
+        cache = sequence.cache
+        assert cache is not None
+        self.runner.commit(cache, *sequence.rows_to_keep())
+        if not sequence.finish_reason:
+            return
+        if sequence.wants_features and not sequence.error:
+            sequence.features = self.runner.features(cache, 0, cache.length).copy()
+        self.scheduler.remove(sequence)
+        if isinstance(sequence.error, InferenceError):
+            self.runner.clear_prefix_cache()  # its rows may hold NaN
+
+    def add(self, prompt: Prompt, **options: Any) -> Sequence:
+        return self.submit(self.processor.prepare(prompt, self.processor.parse(options)))
+
+    def submit(self, sequence: Sequence) -> Sequence:
+        """Queue a prepared sequence, or let a paused one go on."""
+        with self._lock:
+            sequence.is_paused = False
+            if not sequence.finish_reason:  # another thread's step may just have ended it
+                self.scheduler.add(sequence)
+        return sequence
+
+    def set_proposal(self, sequence: Sequence, tree: DraftTree) -> None:
+        """The caller's drafts, in place of the drafters' for one step. An empty tree withdraws them."""
+        with self._lock:
+            if not sequence.num_generated or sequence.finish_reason:
+                raise InputError("Only a request that is decoding takes drafts. Check request.is_decoding first.")
+            sequence.proposal = tree if tree.num_drafts else None
+
+    def cancel(self, sequence: Sequence) -> None:
+        with self._lock:
+            self.scheduler.cancel(sequence)
+
+    def abandon(self, sequence: Sequence) -> None:
+        """Cancel it as soon as that is safe, without waiting. Finalisers call this, in the middle of anything."""
+        self._lock.defer(partial(self.scheduler.cancel, sequence))
+
+    def fail_batch(self, error: Exception) -> None:
+        """Give up on the sequences whose step keeps failing, so that the others get their turn."""
+        with self._lock:
+            for sequence in list(self.scheduler.running or self.scheduler.waiting):
+                sequence.fail(InferenceError(str(error)))
+                self.scheduler.remove(sequence)
+
+    def result(self, sequence: Sequence) -> Result:
+        """Step until it has ended."""
+        while not sequence.finish_reason:
+            self.step()
+        if sequence.error:
+            raise sequence.error
+        assert sequence.result is not None
+        return sequence.result
+
+    def next_chunk(self, sequence: Sequence) -> Chunk:
+        """Step for a caller who pulls tokens. In between the sequence is paused, so that no other waits for it."""
+        try:
+            while not sequence.chunks and not sequence.error:
+                self.submit(sequence)
                 self.step()
         finally:
             with self._lock:  # another thread's step must see one state from its start to its end
-                job.is_paused = True
-        if job.error and not job.chunks:
-            raise job.error
-        return job.chunks.popleft()
+                sequence.is_paused = True
+        if sequence.error and not sequence.chunks:
+            raise sequence.error
+        return sequence.chunks.popleft()
 
-    @cached_property
-    def _grammars(self) -> "Grammars":
-        from ovspec.sampling.grammar import Grammars
+    def clear_prefix_cache(self) -> None:
+        with self._lock:
+            self.runner.clear_prefix_cache()
+            for drafter in self.speculator.drafters:
+                drafter.clear_prefix_cache()
 
-        return Grammars(self.tokenizer, self.vocab_size)
+    @property
+    def has_work(self) -> bool:
+        return self.scheduler.has_work
 
+    @property
+    def blocks_in_use(self) -> int:
+        return sum(runner.used_blocks for runner in (self.runner, *self._draft_runners))
 
-def _feed(work: Work) -> Feed:
-    track, start = work.job.track, work.slot.length
-    tokens = track.tokens
-    fed = tokens[start : start + work.count] + work.drafts
-    wants_logits = track.sampler.needs_logits and start + work.count == len(tokens)
-    return Feed(work.slot, fed, len(work.drafts) + 1, wants_logits, is_prompt=start + 1 < track.prompt_length)
+    def infer_seconds(self) -> tuple[float, float]:
+        """All the time that the target and the draft model have taken."""
+        return self.runner.infer_seconds, sum(runner.infer_seconds for runner in self._draft_runners)

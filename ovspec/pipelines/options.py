@@ -22,6 +22,7 @@ class RunOptions(BackendOptions):
     drafter: Literal["auto", "eagle3", "lookup", "model", "none"] = "auto"
     draft_tokens: Annotated[Literal["auto"] | _DraftCount, _DRAFT_TOKENS] = "auto"
     draft_schedule: Annotated[Mapping[PositiveInt, NonNegativeInt] | None, _SCHEDULE] = None
+    draft_shape: Literal["auto", "chain", "tree"] = "auto"
     weight_format: WeightFormat | None = None
 
     @classmethod
@@ -38,8 +39,16 @@ class RunOptions(BackendOptions):
             return {sys.maxsize: self.draft_tokens}
         return self.draft_schedule
 
+    @property
+    def wants_trees(self) -> bool:
+        if self.draft_shape == "auto":
+            return self.drafter != "none" and self.fixed_lengths is None
+        return self.draft_shape == "tree"
+
     def _check_together(self) -> None:
         super()._check_together()
+        if self.draft_shape != "auto" and self.drafter == "none" and self.draft_tokens == 0:
+            raise InputError("draft_shape has no effect without drafts. Drop it, or choose a drafter.")
         if self.draft_schedule is None:
             return
         if not self.draft_schedule or self.drafter == "none":

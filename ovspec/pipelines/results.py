@@ -1,36 +1,10 @@
 """What a caller gets back."""
 
-import itertools
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from ovspec.pipelines.stats import Stats
 from ovspec.sampling.sampler import TokenLogprob
-
-
-@dataclass(frozen=True)
-class Stats:
-    target_passes: int  # without prefill
-    drafted: int
-    accepted: int
-    tokens_per_pass: float
-    ttft_ms: float
-    decode_tokens_per_s: float
-    cached_prompt_tokens: int
-    tried_by_depth: tuple[int, ...]  # drafts whose predecessors were all accepted
-    accepted_by_depth: tuple[int, ...]
-
-
-def pooled_tokens_per_pass(stats: Sequence[Stats]) -> float:
-    passes = sum(s.target_passes for s in stats)
-    return sum(s.tokens_per_pass * s.target_passes for s in stats) / passes if passes else 1.0
-
-
-def pooled_acceptance(stats: Sequence[Stats]) -> list[float]:
-    """By depth, as far as any draft was tried."""
-    tried = map(sum, itertools.zip_longest(*(s.tried_by_depth for s in stats), fillvalue=0))
-    accepted = map(sum, itertools.zip_longest(*(s.accepted_by_depth for s in stats), fillvalue=0))
-    return [hits / count for hits, count in zip(accepted, tried, strict=True) if count]
 
 
 @dataclass(frozen=True)

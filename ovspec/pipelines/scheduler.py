@@ -2,140 +2,127 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
-from ovspec.backends.runner import Runner, Slot
+from ovspec.backends.runner import Runner
 from ovspec.errors import InferenceError
-from ovspec.pipelines.request import Job
-from ovspec.speculation.chain import Track
+from ovspec.pipelines.sequence import Sequence
 
-
-@dataclass(slots=True)
-class Work:
-    job: Job
-    slot: Slot
-    count: int  # of the job's uncached tokens
-    drafts: list[int] = field(default_factory=list)
-
-    @property
-    def rows(self) -> int:
-        return self.count + len(self.drafts)
+_ROWS_KEPT_FOR_DRAFTS = 4  # for each other sequence, while a prompt is read
 
 
 class Scheduler:
-    def __init__(self, runner: Runner, on_release: Callable[[Track], None]) -> None:
-        self.running: list[Job] = []  # oldest first
-        self.waiting: OrderedDict[Job, None] = OrderedDict()
-        self._runner, self._on_release = runner, on_release
-        self._budget = runner.prefill_chunk
+    def __init__(self, runner: Runner, on_release: Callable[[Sequence], None]) -> None:
+        self.running: list[Sequence] = []  # oldest first
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.token_budget = runner.prefill_chunk
+        self._runner = runner
+        self._on_release = on_release
 
     @property
     def has_work(self) -> bool:
-        return bool(self.waiting) or any(not job.is_paused for job in self.running)
+        return bool(self.waiting) or any(not sequence.is_paused for sequence in self.running)
 
-    def add(self, job: Job) -> None:
-        if job not in self.running:
-            self.waiting[job] = None
+    def add(self, sequence: Sequence) -> None:
+        if sequence.cache is None:
+            self.waiting[sequence] = None
 
-    def remove(self, job: Job) -> None:
-        self.waiting.pop(job, None)
-        if job.track.slot is not None:
-            self.running.remove(job)
-            self._on_release(job.track)
-            self._runner.release(job.track.slot)
-            job.track.slot = None
+    def remove(self, sequence: Sequence) -> None:
+        self.waiting.pop(sequence, None)
+        if sequence.cache is not None:
+            self.running.remove(sequence)
+            self._on_release(sequence)
+            self._runner.release(sequence.cache)
+            sequence.cache = None
 
-    def plan(self) -> tuple[list[Work], int]:
-        """This step's work without drafts, and the rows that are left for them."""
+    def cancel(self, sequence: Sequence) -> None:
+        if not sequence.finish_reason:
+            sequence.finish("cancelled")
+            self.remove(sequence)
+
+    def schedule(self) -> list[Sequence]:
+        """This step's batch, each with its number of tokens and no drafts yet."""
         if not self.has_work:
-            return [], 0
+            return []
         if self._reserve_or_preempt():
             self._admit()
-        active = [job for job in self.running if not job.is_paused]
-        spare = self._budget - len(active)
-        kept_for_drafts = min(4 * (len(active) - 1), spare // 2)
-        plan = []
-        for job in active:
-            assert job.track.slot is not None
-            count = min(job.uncached, 1 + max(spare - kept_for_drafts, 0))
-            unread = job.track.prompt_length - job.track.slot.length
-            if unread > 1 and self._runner.reads_prompts_apart:
-                count = min(count, unread) - (count == unread - 1)
-                if count < 2:
-                    continue
-            spare -= count - 1
-            plan.append(Work(job, job.track.slot, count))
-        return plan, spare
+        active = [sequence for sequence in self.running if not sequence.is_paused]
+        spare = self.token_budget - len(active)
+        spare -= min(_ROWS_KEPT_FOR_DRAFTS * (len(active) - 1), spare // 2)
+        batch = []
+        for sequence in active:
+            assert sequence.cache is not None
+            if count := self._runner.next_chunk(sequence.cache, min(sequence.num_uncached, 1 + max(spare, 0))):
+                sequence.schedule(count)
+                batch.append(sequence)
+                spare -= count - 1
+        return batch
 
-    def fit_drafts(self, plan: list[Work], spare: int) -> bool:
+    def fit_drafts(self, batch: list[Sequence]) -> bool:
         """Shed the drafts that the budget or the cache has no room for, before any request. Returns whether all fit."""
+        spare = self.token_budget - sum(sequence.num_scheduled for sequence in batch)
         all_fit = True
-        for work in plan:
-            extra = min(len(work.drafts), max(spare, 0))
-            while extra and not self._runner.reserve(work.slot, work.slot.length + work.count + extra):
-                extra -= 1
-            all_fit &= extra == len(work.drafts)
-            del work.drafts[extra:]
-            spare -= extra
+        for sequence in batch:
+            assert sequence.cache is not None
+            count = min(sequence.drafts.num_drafts, max(spare, 0))
+            while count and not self._runner.reserve(sequence.cache, len(sequence.tokens) + count):
+                count -= 1
+            if count < sequence.drafts.num_drafts:
+                sequence.drafts = sequence.drafts.top(count)
+                all_fit = False
+            spare -= count
         return all_fit
 
     def _evict_paused(self) -> bool:
         """Their sessions and streams add them again when they go on."""
-        paused = [job for job in self.running if job.is_paused]
-        for job in paused:
-            self.remove(job)
+        paused = [sequence for sequence in self.running if sequence.is_paused]
+        for sequence in paused:
+            self.remove(sequence)
         return bool(paused)
 
     def _reserve_or_preempt(self) -> bool:
-        """Give every running job room for its text, at the expense of the newest. Returns whether all had it."""
-        all_had_room, index = True, 0
-        while index < len(self.running):
-            track = self.running[index].track
-            assert track.slot is not None
-            if self._runner.reserve(track.slot, len(track.tokens)):
-                index += 1
-                continue
+        """Give every running sequence room for its text, at the expense of the newest. Returns whether all had it."""
+        all_had_room = True
+        while not all(self._reserve_text(sequence) for sequence in self.running):
             if self._evict_paused():
-                index = 0
                 continue
-            all_had_room, newest = False, self.running[-1]
+            all_had_room = False
+            newest = self.running[-1]
             self.remove(newest)
             self.waiting[newest] = None
             self.waiting.move_to_end(newest, last=False)
         return all_had_room or not self.running
 
+    def _reserve_text(self, sequence: Sequence) -> bool:
+        assert sequence.cache is not None
+        return self._runner.reserve(sequence.cache, len(sequence.tokens))
+
     def _admit(self) -> None:
         # Prompts that would not start in this step wait, and so can reuse the prefix of those that do.
-        due = sum(job.uncached for job in self.running if not job.is_paused)
-        while self.waiting and due < self._budget:
-            job = next(iter(self.waiting))
-            slot = self._open(job.track) if len(self.running) < self._runner.max_sequences else None
-            if slot is None:
-                if self._evict_paused():
-                    continue
-                if self.running:
-                    return  # they will make room
-                del self.waiting[job]
-                job.fail(
-                    InferenceError(
-                        "There is no memory left for the KV cache. Close other programs, or shorten the text."
-                    )
-                )
+        while self.waiting and self._num_due() < self.token_budget:
+            sequence = next(iter(self.waiting))
+            if self._start(sequence) or self._evict_paused():
                 continue
-            del self.waiting[job]
-            job.track.slot = slot
-            if job.cached_prompt_tokens is None:
-                job.cached_prompt_tokens = slot.length
-            self.running.append(job)
-            due += job.uncached
+            if self.running:
+                return  # they will make room
+            del self.waiting[sequence]
+            message = "There is no memory left for the KV cache. Close other programs, or shorten the text."
+            sequence.fail(InferenceError(message))
 
-    def _open(self, track: Track) -> Slot | None:
+    def _num_due(self) -> int:
+        return sum(sequence.num_uncached for sequence in self.running if not sequence.is_paused)
+
+    def _start(self, sequence: Sequence) -> bool:
         runner = self._runner
-        slot = runner.open(track.tokens[:-1], track.salt)
-        if slot and runner.reads_prompts_apart and slot.length == track.prompt_length - 1 > 0:
-            runner.release(slot)  # the prompt's last row would have to go singly
-            slot = runner.open(track.tokens[: slot.length], track.salt)
-        if slot and not runner.reserve(slot, len(track.tokens)):
-            runner.release(slot)
-            return None
-        return slot
+        if len(self.running) >= runner.max_sequences:
+            return False
+        cache = runner.open(sequence.tokens[:-1], sequence.salt, sequence.prompt_length)
+        if cache is None:
+            return False
+        if not runner.reserve(cache, len(sequence.tokens)):
+            runner.release(cache)
+            return False
+        del self.waiting[sequence]
+        self.running.append(sequence)
+        sequence.cache = cache
+        sequence.stats.record_start(cache.length)
+        return True

@@ -1,6 +1,5 @@
 """Guided decoding with llguidance: which tokens a JSON schema, regex or Lark grammar allows next."""
 
-import copy
 import json
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
@@ -11,6 +10,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from ovspec.errors import InputError, ModelError, last_line
 from ovspec.sampling import grammar_limits as limits
+from ovspec.sampling.guide import Guide
 from ovspec.sampling.json_schema import read_schema
 from ovspec.sampling.options import DecodingOptions
 from ovspec.text.tokenizer import THINK_END, THINK_START, Tokenizer
@@ -40,7 +40,7 @@ class Grammars:
         except ValueError as error:
             raise ModelError(f"This model's tokenizer cannot be used with a grammar: {last_line(error)}") from None
 
-    def start(self, options: DecodingOptions, prompt: Sequence[int]) -> "Guide":
+    def start(self, options: DecodingOptions, prompt: Sequence[int]) -> Guide:
         name = "JSON schema" if options.json_schema is not None else "grammar" if options.regex is None else "regex"
         vocabulary = self.vocabulary
         try:
@@ -53,7 +53,7 @@ class Grammars:
         phase = _Phase.ANSWERING
         if self.think_start is not None and self.think_end is not None and not self.tokenizer.ends_thought(prompt):
             phase = _Phase.THINKING if self.tokenizer.opens_thought(prompt) else _Phase.MAY_THINK
-        return Guide(self, matcher, phase)
+        return _MatcherGuide(self, matcher, matcher.deep_copy(), phase)
 
 
 def _checked_source(options: DecodingOptions) -> Callable[[], str]:
@@ -80,26 +80,29 @@ def _reason(matcher: LLMatcher) -> str:
     return " ".join(matcher.get_error().partition("<state>")[0].split())[:400]
 
 
-class Guide:
-    """A place in a grammar. It only moves forward: drafts walk a `fork`, so nothing is rolled back."""
-
-    def __init__(self, grammars: Grammars, matcher: LLMatcher, phase: _Phase) -> None:
-        self._grammars, self._matcher, self._phase = grammars, matcher, phase
+class _MatcherGuide:
+    def __init__(self, grammars: Grammars, matcher: LLMatcher, at_start: LLMatcher, phase: _Phase) -> None:
+        self._grammars = grammars
+        self._matcher = matcher
+        self._at_start = at_start
+        self._phase = phase
         self._allowed: np.ndarray | None = None
-        self._at_start = matcher.deep_copy()
 
     def is_complete(self, answer: str) -> bool:
-        """Whether the grammar would take this text as the whole answer."""
         matcher = self._at_start.deep_copy()
         return matcher.consume_tokens(self._grammars.vocabulary.tokenize_str(answer)) and matcher.is_accepting()
 
-    def fork(self) -> "Guide":
-        twin = copy.copy(self)
-        twin._matcher = self._matcher.deep_copy()
+    def after(self, token: int) -> Guide:
+        twin = _MatcherGuide(self._grammars, self._matcher.deep_copy(), self._at_start, self._phase)
+        twin.advance(token)
         return twin
 
+    def allows(self, token: int) -> bool:
+        if self._phase is _Phase.THINKING:
+            return token not in self._grammars.tokenizer.eos_ids
+        return self._matcher.validate_tokens([token]) == 1  # far quicker than the whole mask
+
     def allowed(self) -> np.ndarray:
-        """For each token id, whether it may come next."""
         if self._allowed is None:
             self._allowed = self._find_allowed()
         return self._allowed
@@ -120,7 +123,6 @@ class Guide:
         return allowed
 
     def forced(self) -> list[int]:
-        """The tokens that the grammar leaves no choice about."""
         return self._matcher.compute_ff_tokens() if self._phase is _Phase.ANSWERING else []
 
     def advance(self, token: int) -> None:

@@ -6,17 +6,15 @@ So a draft is right exactly when it equals the pick, and a drafter can guess the
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ovspec.errors import InputError, OvspecError
 from ovspec.sampling import noise
+from ovspec.sampling.guide import Guide
 from ovspec.sampling.options import DecodingOptions
 from ovspec.sampling.watermark import Watermark
-
-if TYPE_CHECKING:
-    from ovspec.sampling.grammar import Guide
+from ovspec.utils.top_k import top_k
 
 _GUESS_REACH = 6.0  # a guess may miss a long shot; it only costs that draft
 _MIN_TEMPERATURE = 1e-5
@@ -32,9 +30,10 @@ class TokenLogprob:
 
 
 class Sampler:
-    def __init__(self, options: DecodingOptions, prompt_length: int, guide: "Guide | None" = None) -> None:
+    def __init__(self, options: DecodingOptions, prompt_length: int, guide: Guide | None = None) -> None:
         self.guide = guide
-        self._options, self._prompt_length = options, prompt_length
+        self._options = options
+        self._prompt_length = prompt_length
         self._seed = secrets.randbits(64) if options.seed is None else int(options.seed)
         self._biased = np.array(list(options.logit_bias), np.int64)
         self._biases = np.array(list(options.logit_bias.values()), np.float32)
@@ -68,22 +67,26 @@ class Sampler:
         return int(token_ids[noisy.argmax()])
 
     def guess(
-        self, logits: np.ndarray, tokens: Sequence[int], drafts: Sequence[int], guide: "Guide | None"
-    ) -> tuple[int, float] | None:
-        """What `pick` would give if the target agreed with a drafter's `logits`, and how clearly it wins."""
+        self, logits: np.ndarray, tokens: Sequence[int], drafts: Sequence[int], guide: Guide | None, count: int
+    ) -> tuple[list[int], list[float]]:
+        """What `pick` would give if the target agreed with a drafter's `logits`, its runners-up, and their shares."""
         text = [*tokens, *drafts]
         scores = self._penalise(logits, text)
         if guide:
-            scores = np.where(guide.allowed(), scores, -np.inf)
+            try:
+                scores = np.where(guide.allowed(), scores, -np.inf)
+            except InputError:  # the drafts led the grammar to a dead end, which the real text may never reach
+                return [], []
         peak = scores.max()
         if peak == -np.inf:
-            return None
+            return [], []
         if self._options.temperature:
             token_ids, scores = self._perturb(scores, text, len(tokens), _GUESS_REACH)
         else:
             token_ids = np.flatnonzero(scores >= peak - _GUESS_REACH)
             scores = scores[token_ids]
-        return int(token_ids[scores.argmax()]), float(1 / np.exp(scores - scores.max()).sum())
+        best, probabilities = top_k(scores, count)
+        return token_ids[best].tolist(), probabilities.tolist()
 
     def logprob(self, logits: np.ndarray, token: int) -> TokenLogprob | None:
         count = self._options.logprobs

@@ -3,7 +3,7 @@
 import hmac
 import json
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,8 +17,7 @@ from starlette.requests import ClientDisconnect
 
 from ovspec.errors import InputError, OvspecError, last_line
 from ovspec.pipelines.engine import EngineCore
-from ovspec.pipelines.prompts import Encoded, encode_prompt
-from ovspec.pipelines.request import Job
+from ovspec.pipelines.sequence import Sequence
 from ovspec.serve.completion import Completion
 from ovspec.serve.protocol import MAX_BODY_BYTES, ApiError, CompletionRequest, parse_body
 from ovspec.serve.watermarking import marked
@@ -31,7 +30,7 @@ class Settings:
     api_key: str | None = field(default=None, repr=False)
     watermark_key: int | None = field(default=None, repr=False)
     sampling: str = "model"
-    cors_origins: Sequence[str] = ()
+    cors_origins: Collection[str] = ()
     max_queue: int = 256
 
 
@@ -54,33 +53,32 @@ class _Service:
     async def complete(self, request: Request, *, is_chat: bool) -> Response:
         body = await _read_body(request)
         self._check_queue(1)
-        parsed, jobs = await run_in_threadpool(self._prepare, body, is_chat)
-        self._check_queue(len(jobs))
-        self._pending += len(jobs)
+        parsed, sequences = await run_in_threadpool(self._prepare, body, is_chat)
+        self._check_queue(len(sequences))
+        self._pending += len(sequences)
 
         def release() -> None:
-            self._pending -= len(jobs)
+            self._pending -= len(sequences)
 
-        return Completion(parsed, jobs, self.worker, self._engine.tokenizer, self._settings.model_name, release)
+        return Completion(parsed, sequences, self.worker, self._engine.tokenizer, self._settings.model_name, release)
 
     def _check_queue(self, count: int) -> None:
         if self._pending + count > self._settings.max_queue:
             raise ApiError(429, f"The queue of {self._settings.max_queue} answers is full. Try again shortly.")
 
-    def _prepare(self, body: bytes, is_chat: bool) -> tuple[CompletionRequest, list[Job]]:
+    def _prepare(self, body: bytes, is_chat: bool) -> tuple[CompletionRequest, list[Sequence]]:
         settings, engine, parsed = self._settings, self._engine, parse_body(body, is_chat=is_chat)
-        options = engine._parse(parsed.options | {"sampling": settings.sampling})
+        options = engine.processor.parse(parsed.options | {"sampling": settings.sampling})
         if settings.watermark_key is not None:
             if parsed.choices > 1:
                 raise ApiError(400, "This server watermarks, so every choice would be the same. Use n=1.", "n")
             options = marked(options, parsed.options, settings.watermark_key)
         seeds = [None if options.seed is None else (options.seed + i) % 2**64 for i in range(parsed.choices)]
         choices = [options.replace(seed=seed) for seed in seeds]
-        prompts = [
-            Encoded(encode_prompt(prompt, options, engine.tokenizer, engine.vocab_size, engine.max_context))
-            for prompt in parsed.prompts
+        prompts = [engine.processor.encode(prompt, options) for prompt in parsed.prompts]
+        return parsed, [
+            engine.processor.prepare(prompt, choice, engine.max_context) for prompt in prompts for choice in choices
         ]
-        return parsed, [engine._prepare(prompt, choice, engine.max_context) for prompt in prompts for choice in choices]
 
 
 async def _read_body(request: Request) -> bytes:
@@ -121,7 +119,7 @@ def create_app(engine: EngineCore, settings: Settings) -> FastAPI:
         app.add_exception_handler(kind, _refuse)
     if settings.cors_origins:
         app.add_middleware(
-            CORSMiddleware, allow_origins=settings.cors_origins, allow_methods=["*"], allow_headers=["*"]
+            CORSMiddleware, allow_origins=list(settings.cors_origins), allow_methods=["*"], allow_headers=["*"]
         )
 
     @app.get("/health")

@@ -1,17 +1,17 @@
-"""The response to one completion request. However it ends, its jobs are cancelled and its place is given back."""
+"""The response to one completion request. However it ends, its sequences are cancelled and its place is given back."""
 
 import asyncio
 import json
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from ovspec.errors import InputError, OvspecError
-from ovspec.pipelines.request import Job
+from ovspec.pipelines.sequence import Sequence
 from ovspec.serve.answers import Choice, usage
 from ovspec.serve.protocol import ApiError, CompletionRequest
 from ovspec.serve.worker import Worker
@@ -24,16 +24,18 @@ class Completion(Response):
     def __init__(
         self,
         parsed: CompletionRequest,
-        jobs: Sequence[Job],
+        sequences: list[Sequence],
         worker: Worker,
         tokenizer: Tokenizer,
         model: str,
         on_end: Callable[[], None],
     ) -> None:
         super().__init__()
-        self._request, self._jobs, self._worker, self._on_end = parsed, jobs, worker, on_end
+        self._request, self._sequences, self._worker, self._on_end = parsed, sequences, worker, on_end
         logprobs = parsed.options["logprobs"] is not None
-        self._choices = [Choice(i, parsed.is_chat, tokenizer, job.track.tokens, logprobs) for i, job in enumerate(jobs)]
+        self._choices = [
+            Choice(i, parsed.is_chat, tokenizer, sequence.tokens, logprobs) for i, sequence in enumerate(sequences)
+        ]
         kind = (
             "text_completion" if not parsed.is_chat else "chat.completion.chunk" if parsed.stream else "chat.completion"
         )
@@ -41,7 +43,7 @@ class Completion(Response):
         self._envelope = {"id": identifier, "object": kind, "created": int(time.time()), "model": model}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._events = self._worker.submit(self._jobs, self._request.stream)
+        self._events = self._worker.submit(self._sequences, self._request.stream)
         answering = asyncio.ensure_future(
             self._stream(send) if self._request.stream else self._whole(scope, receive, send)
         )
@@ -53,12 +55,12 @@ class Completion(Response):
         finally:
             answering.cancel()
             leaving.cancel()
-            self._worker.cancel(self._jobs)
+            self._worker.cancel(self._sequences)
             self._on_end()
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         choices: dict[int, dict[str, Any]] = {}
-        while len(choices) < len(self._jobs):
+        while len(choices) < len(self._sequences):
             index, news = await self._events.get()
             if isinstance(news, OvspecError):
                 error = _api_error(news)
@@ -69,7 +71,7 @@ class Completion(Response):
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        unfinished, last = len(self._jobs), b""
+        unfinished, last = len(self._sequences), b""
         while unfinished:
             index, news = await self._events.get()
             if isinstance(news, OvspecError):
@@ -83,7 +85,7 @@ class Completion(Response):
         await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
 
     def _usage(self) -> dict[str, Any]:
-        return usage([job.result for job in self._jobs if job.result], self._request.choices)
+        return usage([sequence.result for sequence in self._sequences if sequence.result], self._request.choices)
 
 
 def _api_error(error: OvspecError) -> ApiError:

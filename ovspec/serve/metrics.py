@@ -25,7 +25,7 @@ class Metrics:
         self._passes = counter("target_passes", "Passes of the target for each answer, without prefill")
         self._drafted = counter("drafted_tokens", "Drafts that were verified")
         self._accepted = counter("accepted_tokens", "Drafts that were accepted")
-        self._by_depth = counter("accepted_tokens_by_depth", "Accepted drafts by their place in the chain", "depth")
+        self._by_depth = counter("accepted_tokens_by_depth", "Accepted drafts by their depth", "depth")
         self._first_token = Histogram("ovspec_first_token_seconds", "From arrival to first token", registry=registry)
         self._totals = [0, 0]
         gauge("acceptance_rate", "Accepted over verified drafts", lambda: self._totals[0] / max(self._totals[1], 1))

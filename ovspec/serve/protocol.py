@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ovspec.errors import InputError
-from ovspec.pipelines.prompts import Prompt
+from ovspec.text.prompts import Prompt
 from ovspec.utils.validation import check_integer, check_type, is_integer
 
 MAX_BODY_BYTES = 4_000_000

@@ -4,13 +4,13 @@ import asyncio
 import logging
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from ovspec.errors import InferenceError, OvspecError
+from ovspec.errors import OvspecError
 from ovspec.pipelines.engine import EngineCore
-from ovspec.pipelines.request import Job, Request
 from ovspec.pipelines.results import Chunk
+from ovspec.pipelines.sequence import Sequence
 from ovspec.serve.metrics import Metrics
 
 log = logging.getLogger("ovspec")
@@ -22,7 +22,6 @@ _RETRIES = 2
 
 @dataclass(frozen=True)
 class _Listener:
-    request: Request
     index: int
     events: "asyncio.Queue[Event]"
     streams: bool
@@ -31,7 +30,7 @@ class _Listener:
 class Worker:
     def __init__(self, engine: EngineCore) -> None:
         self._engine = engine
-        self._listeners: dict[Job, _Listener] = {}
+        self._listeners: dict[Sequence, _Listener] = {}
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="ovspec engine", daemon=True)
         self.metrics = Metrics(engine, lambda: len(self._listeners))
@@ -48,20 +47,20 @@ class Worker:
         self._inbox.put(None)
         self._thread.join()
 
-    def submit(self, jobs: Sequence[Job], streams: bool) -> "asyncio.Queue[Event]":
+    def submit(self, sequences: list[Sequence], streams: bool) -> "asyncio.Queue[Event]":
         events: asyncio.Queue[Event] = asyncio.Queue()
 
         def add() -> None:
-            for index, job in enumerate(jobs):
-                self._listeners[job] = _Listener(self._engine._submit(job), index, events, streams)
+            for index, sequence in enumerate(sequences):
+                self._listeners[self._engine.submit(sequence)] = _Listener(index, events, streams)
 
         self._inbox.put(add)
         return events
 
-    def cancel(self, jobs: Sequence[Job]) -> None:
+    def cancel(self, sequences: list[Sequence]) -> None:
         def drop() -> None:
-            for job in self._listeners.keys() & jobs:
-                self._listeners[job].request.cancel()
+            for sequence in self._listeners.keys() & sequences:
+                self._engine.cancel(sequence)
 
         self._inbox.put(drop)
 
@@ -82,21 +81,18 @@ class Worker:
             except Exception as error:  # the server must outlive whatever one step does
                 log.warning("A step failed: %s", error)
                 if attempt == _RETRIES:
-                    scheduler = self._engine._scheduler
-                    for job in list(scheduler.running or scheduler.waiting):
-                        job.fail(InferenceError(str(error)))
-                        scheduler.remove(job)
+                    self._engine.fail_batch(error)
 
     def _deliver(self) -> None:
         news: list[tuple[asyncio.Queue[Event], Event]] = []
-        for job, listener in list(self._listeners.items()):
-            if job.error:
-                news.append((listener.events, (listener.index, job.error)))
-            elif job.chunks and (listener.streams or job.finish_reason):
-                news.append((listener.events, (listener.index, listener.request.take_chunks())))
-            if job.finish_reason:
-                self.metrics.record(job.result)
-                del self._listeners[job]
+        for sequence, listener in list(self._listeners.items()):
+            if sequence.error:
+                news.append((listener.events, (listener.index, sequence.error)))
+            elif sequence.chunks and (listener.streams or sequence.finish_reason):
+                news.append((listener.events, (listener.index, sequence.take_chunks())))
+            if sequence.finish_reason:
+                self.metrics.record(sequence.result)
+                del self._listeners[sequence]
 
         def post() -> None:
             for events, event in news:

@@ -1,97 +1,79 @@
-"""The lookup drafter: what followed the longest earlier match of the text's end, and how often that is right."""
+"""Drafts what followed the longest earlier match of the text's end."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
+from ovspec.speculation.drafter import Draft, Drafter, Prices, Text
 from ovspec.speculation.hit_rates import HitRates
+from ovspec.text.suffix_automaton import Match, SuffixAutomaton
 
+# Matches of these lengths are right about equally often. Longer ones count as the last.
 _LENGTH_CLASSES = (0, 1, 2, 3, 4, 5, 5, 6, 6, 6, 7, 7, 7, 7, 7, 7, 8)
+_LONGEST = len(_LENGTH_CLASSES) - 1
+# Until there are counts: the length at which a match is right half the time, by whether it had rival continuations.
+_EVEN_ODDS_LENGTH = {False: 3, True: 5}
 
 
-class Match(NamedTuple):
-    state: int
-    length: int
-
-
-class SuffixAutomaton:
-    """Every substring of a growing text, in amortised constant time for each token."""
-
-    def __init__(self) -> None:
-        self.size = 0
-        self._next: list[dict[int, int]] = [{}]
-        self._link, self._longest = [-1], [0]
-        self._last = 0
-
-    def append(self, token: int) -> None:
-        following, link, longest = self._next, self._link, self._longest
-        state, new = self._last, len(link)
-        following.append({})
-        link.append(0)
-        longest.append(longest[state] + 1)
-        while state >= 0 and token not in following[state]:
-            following[state][token] = new
-            state = link[state]
-        if state >= 0:
-            link[new] = old = following[state].pop(token)
-            following[state][token] = old  # last in its dict, as the most recent continuation
-            if longest[old] != longest[state] + 1:
-                clone = len(link)
-                following.append(following[old].copy())
-                link.append(link[old])
-                longest.append(longest[state] + 1)
-                link[new] = link[old] = clone
-                while state >= 0 and following[state].get(token) == old:
-                    following[state][token] = clone
-                    state = link[state]
-        self._last, self.size = new, self.size + 1
-
-    def match(self) -> Match:
-        """The longest end of the text that also occurs earlier in it."""
-        return self._continued(self._last, self.size)
-
-    def after(self, match: Match, token: int) -> Match:
-        """The match once `token` has been drafted."""
-        state, length = match
-        while state and token not in self._next[state]:
-            state = self._link[state]
-            length = self._longest[state]
-        return self._continued(self._next[state][token], length + 1) if token in self._next[state] else Match(0, 0)
-
-    def _continued(self, state: int, length: int) -> Match:
-        while state and not self._next[state]:
-            state = self._link[state]
-            length = self._longest[state]
-        return Match(state, length)
-
-    def continuations(self, match: Match) -> dict[int, int]:
-        return self._next[match.state]
-
-
-class Lookup:
-    """One sequence's index. It scores its own guess at every token, verified or not, so it always knows its odds."""
+class _Index:
+    """One sequence's. It scores its own guess at every token, verified or not, so it always knows its odds."""
 
     def __init__(self, everywhere: HitRates) -> None:
         self.automaton = SuffixAutomaton()
-        self._everywhere, self._here = everywhere, HitRates(memory=24, prior_weight=5)
+        self.match = self.automaton.match()
+        self._everywhere = everywhere
+        self._here = HitRates(memory=24, prior_weight=5)
 
-    def catch_up(self, tokens: Sequence[int], prompt_length: int) -> Match:
-        automaton = self.automaton
-        for position in range(automaton.size, len(tokens)):
-            if position >= prompt_length and (match := automaton.match()).length:
-                token, kind = self._guess(match)
-                self._everywhere.record(kind, token == tokens[position])
-                self._here.record(kind, token == tokens[position])
-            automaton.append(tokens[position])
-        return automaton.match()
+    def catch_up(self, text: Text) -> None:
+        for position in range(self.automaton.size, len(text.tokens)):
+            token = text.tokens[position]
+            if position >= text.prompt_length and self.match.length:
+                guess, kind = self._guess(self.match)
+                self._everywhere.record(kind, guess == token)
+                self._here.record(kind, guess == token)
+            self.automaton.append(token)
+            if position >= text.prompt_length - 1:
+                self.match = self.automaton.match()
 
-    def hint(self, match: Match) -> tuple[int, float] | None:
-        """The next token, and the chance that it is right."""
-        if not match.length:
-            return None
+    def next_token(self, match: Match) -> tuple[int, float]:
+        """With the probability that it is right."""
         token, kind = self._guess(match)
-        prior = min(match.length, 16) / (min(match.length, 16) + (5 if kind[1] else 3))
+        length = min(match.length, _LONGEST)
+        prior = length / (length + _EVEN_ODDS_LENGTH[kind[1]])
         return token, self._here.rate(kind, self._everywhere.rate(kind, prior))
 
     def _guess(self, match: Match) -> tuple[int, tuple[int, bool]]:
         choices = self.automaton.continuations(match)
-        return next(reversed(choices)), (_LENGTH_CLASSES[min(match.length, 16)], len(choices) > 1)
+        return next(reversed(choices)), (_LENGTH_CLASSES[min(match.length, _LONGEST)], len(choices) > 1)
+
+
+class LookupDrafter(Drafter):
+    name = "lookup"
+
+    def __init__(self) -> None:
+        self._rates = HitRates(memory=200, prior_weight=6)
+        self._indexes: dict[Text, _Index] = {}
+
+    def expand(self, drafts: list[Draft], prices: Prices) -> None:
+        for draft in drafts:
+            if draft.text not in self._indexes:
+                self._indexes[draft.text] = _Index(self._rates)
+            index = self._indexes[draft.text]
+            index.catch_up(draft.text)
+            self._extend(draft, index, prices.floor)
+
+    def release(self, text: Text) -> None:
+        self._indexes.pop(text, None)
+
+    def _extend(self, draft: Draft, index: _Index, floor: float) -> None:
+        tree = draft.tree
+        node = draft.tip()
+        if tree.probabilities[node] < floor:
+            return
+        match = index.match
+        for token in draft.tokens_to(node):
+            match = index.automaton.after(match, token)
+        while match.length and tree.depths[node] < draft.max_depth:
+            token, probability = index.next_token(match)
+            if tree.probabilities[node] * probability < floor:
+                return
+            if (guide := draft.guide_at(node)) and not guide.allows(token):
+                return
+            node = tree.add_child(node, token, probability)
+            match = index.automaton.after(match, token)

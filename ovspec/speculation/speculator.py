@@ -1,59 +1,58 @@
-"""Turns the drafters that a model has, and a policy, into one step's drafts."""
+"""Has every drafter add to each sequence's tree, and cuts the trees down to the budget."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable
 
-from ovspec.speculation.chain import Chain, Track
-from ovspec.speculation.hit_rates import HitRates
-from ovspec.speculation.lookup import Lookup
-from ovspec.speculation.model import ModelDrafter
-from ovspec.speculation.policy import Policy
+from ovspec.backends.costs import Load
+from ovspec.speculation.budget import Budget, FixedBudget
+from ovspec.speculation.drafter import Draft, Drafter, Text
+from ovspec.speculation.tree import DraftTree
 
 
 class Speculator:
-    def __init__(self, model: ModelDrafter | None, uses_lookup: bool, policy: Policy) -> None:
-        self.model, self.policy = model, policy
-        self._uses_lookup = uses_lookup
-        self._chain_rates = HitRates(memory=200, prior_weight=6)
-        self._lookup_rates = HitRates(memory=200, prior_weight=6)
-        self._chains: list[Chain] = []
-        self._look_seconds = 0.0
+    def __init__(self, drafters: list[Drafter], budget: Budget | FixedBudget, max_tree_context: int) -> None:
+        """`drafters` take their turns in this order, and one may have several."""
+        self.budget = budget
+        self.drafters = list(dict.fromkeys(drafters))
+        self._turns = drafters
+        self._max_tree_context = max_tree_context
+        self._drafts: list[Draft] = []
 
-    def propose(
-        self, wanted: Sequence[tuple[Track, int]], batch_size: int, other_rows: int
-    ) -> tuple[list[list[int]], int]:
-        """The drafts for each track, within its limit, and the row count to pad the pass to."""
-        self._chains, looking_since = [], time.perf_counter()
-        length = self.policy.max_length(batch_size, other_rows)
-        if length == 0 or not wanted:
-            return [[] for _ in wanted], 0
-        chains = []
-        for track, limit in wanted:
-            if self._uses_lookup and track.lookup is None:
-                track.lookup = Lookup(self._lookup_rates)
-            backlog = self.model.backlog(track) if self.model else 0
-            chains.append(Chain(track, min(limit, length or limit), self._chain_rates, backlog))
-        guessing = [
-            chain for chain in self.policy.begin(chains, other_rows) if not (chain.add_forced() or chain.is_full)
-        ]
+    def propose(self, texts: Iterable[Text], load: Load) -> tuple[dict[Text, DraftTree], int]:
+        """The trees to verify, and the row count to pad the pass to."""
         started = time.perf_counter()
-        if self.model and guessing:
-            self.model.extend(guessing, self.policy.deepen)
-        draft_seconds = time.perf_counter() - started
-        for chain in chains:
-            chain.add_free_drafts(self.policy.least_chance)
-        self._chains = chains
-        lengths, least_rows = self.policy.choose(chains, draft_seconds)
-        self._look_seconds = time.perf_counter() - looking_since - draft_seconds
-        return [chain.tokens[:length] for chain, length in zip(chains, lengths, strict=True)], least_rows
+        max_nodes = self.budget.max_drafts(load) if self._turns else 0
+        self._drafts = [self._start(text, max_nodes) for text in texts if max_nodes and text.num_remaining > 1]
+        if not self._drafts:
+            return {}, 0
+        prices = self.budget.prices(load)
+        for drafter in self._turns:
+            drafter.expand(self._drafts, prices)
 
-    def observe(self, rows: int, seconds: float) -> None:
-        """Learn from the step that has just committed."""
-        for chain in self._chains:
-            chain.learn()
-        self.policy.observe(self._chains, rows, seconds, self._look_seconds)
-        self._chains = []
+        # A stable sort, so that a node stays after its ancestors.
+        offers = [(draft, node) for draft in self._drafts if draft.tree.num_drafts for node in draft.candidates()]
+        offers.sort(key=lambda offer: -offer[0].tree.probabilities[offer[1]])
+        probabilities = [draft.tree.probabilities[node] for draft, node in offers]
+        count = self.budget.choose(load, prices, probabilities, time.perf_counter() - started)
+        chosen: dict[Draft, list[int]] = {}
+        for draft, node in offers[:count]:
+            chosen.setdefault(draft, []).append(node)
+        return {draft.text: draft.tree.subtree(nodes) for draft, nodes in chosen.items()}, load.num_rows + count
 
-    def release(self, track: Track) -> None:
-        if self.model:
-            self.model.release(track)
+    def learn(self, load: Load, num_rows: int, seconds: float) -> None:
+        """From the step that has just committed, whose pass took `seconds`. `num_rows` is 0 if drafts were shed."""
+        if not self._drafts:
+            return
+        for drafter in self.drafters:
+            drafter.learn(self._drafts)
+        if num_rows:
+            self.budget.observe(load, num_rows - load.num_rows, seconds)
+        self._drafts = []
+
+    def release(self, text: Text) -> None:
+        for drafter in self.drafters:
+            drafter.release(text)
+
+    def _start(self, text: Text, max_nodes: int) -> Draft:
+        fits_tree = len(text.tokens) + max_nodes <= self._max_tree_context
+        return Draft(text, max_nodes, self.budget.is_tree and fits_tree)

@@ -13,12 +13,11 @@ from ovspec.conversion.convert import require_export_libraries
 from ovspec.conversion.resolve import open_model, small_files
 from ovspec.conversion.settings import find_source
 from ovspec.errors import InferenceError, InputError, OvspecError, last_line
-from ovspec.pipelines.engine import EngineCore
-from ovspec.pipelines.loading import load
+from ovspec.pipelines.loading import load_engine
 from ovspec.pipelines.options import RunOptions
-from ovspec.pipelines.prompts import encode_prompt
 from ovspec.sampling.options import DecodingOptions
 from ovspec.text.prompt_file import read_prompts
+from ovspec.text.prompts import encode_prompt
 from ovspec.text.tokenizer import shared_tokenizer
 from ovspec.training.conversations import Conversations
 from ovspec.training.settings import RunFolder, TrainOptions
@@ -86,7 +85,7 @@ def _run(model: PathLike, folder: RunFolder, options: TrainOptions, report: Prog
     folder.save()
     shards = Shards(folder.features)
     if folder.record["stage"] == "writing":
-        engine = EngineCore(bundle, load(bundle, plain, one_user=False, raw_taps=taps))
+        engine = load_engine(bundle, plain, one_user=False, raw_taps=taps)
         longest = min(_LONGEST_CONVERSATION, engine.max_context)
         scripts = Conversations(bundle.tokenizer, len(shards.conversations), longest, prompts)
 

@@ -16,6 +16,7 @@ from ovspec.utils.core import core
 HIDDEN_IN, HIDDEN_OUT = "hidden_states", "last_hidden_state"
 
 ATTENTION = ("ScaledDotProductAttention", "PagedAttentionExtension")
+MASK_INPUT = 3  # of ScaledDotProductAttention
 _DECOMPRESSION = frozenset({"Convert", "Subtract", "Multiply", "Reshape", "Transpose"})
 
 
@@ -40,6 +41,13 @@ def read_graph(folder: Path) -> ov.Model:
         raise ModelError(
             f"The model in {folder} is cut short or damaged ({last_line(error)}). Copy or convert it again."
         ) from None
+
+
+def read_stateful_graph(folder: Path) -> ov.Model:
+    model = read_graph(folder)
+    if not model.get_sinks() or not nodes_of(model, *ATTENTION):
+        raise ModelError(f"{folder} is not a stateful export. Export it with `--task text-generation-with-past`.")
+    return model
 
 
 def kind(value: ov.Output) -> str:
@@ -106,6 +114,10 @@ def result(model: ov.Model, name: str) -> ov.op.Result:
         if name in candidate.output(0).get_names():
             return candidate
     raise PatternError(f"the output {name!r}")
+
+
+def has_output(model: ov.Model, name: str) -> bool:
+    return any(name in port.get_names() for port in model.outputs)
 
 
 def lm_head(model: ov.Model) -> ov.Node:

@@ -32,6 +32,12 @@ def tap_layers(target: ov.Model, taps: Sequence[int], *, with_final: bool = Fals
     graph.add_output(target, ops.concat(tapped, -1).output(0), graph.HIDDEN_OUT)
 
 
+def tap_one_column(target: ov.Model) -> None:
+    """The smallest hidden output that there can be, for a plugin that insists on one."""
+    column = ops.slice(graph.final_stream(target), [0], [1], [1], [-1])
+    graph.add_output(target, column.output(0), graph.HIDDEN_OUT)
+
+
 def _layer_inputs(target: ov.Model) -> list[ov.Output]:
     """Walk the residual stream back from the LM head: two sums a layer, down to the embedding."""
     stream = [graph.final_stream(target)]

@@ -7,21 +7,18 @@ import pytest
 
 import ovspec
 import support
+from drafting import backend_for, prepared
 from ovspec import DeviceError, InferenceError
-from ovspec.backends import compiling
+from ovspec.backends import compiled
 from ovspec.backends.devices import Device
-from ovspec.backends.graphs import Placement, Plan, prepare
-from ovspec.backends.npu import StaticSizes
-from ovspec.backends.runner import Feed
-from ovspec.bundles.bundle import Bundle
+from ovspec.backends.runner import SequenceInput
 from ovspec.conversion.resolve import locate
-from ovspec.pipelines import loading
 from ovspec.pipelines.options import RunOptions
 from ovspec.transforms import graph
 from ovspec.transforms.symmetric_int8 import make_int8_symmetric
 from ovspec.utils.core import core
 
-NPU = Placement(Device("NPU"), False)
+NPU = Device("NPU")
 
 
 @pytest.fixture(scope="module")
@@ -32,12 +29,12 @@ def long_model(tmp_path_factory):
 
 
 def logits_by_call(engine, text, prompt_length, rows):
-    runner, logits = engine._runner, []
-    slot = runner.open([])
-    runner.reserve(slot, len(text))
-    runner.run([Feed(slot, text[:prompt_length], 1, is_prompt=True)])
+    runner, logits = engine._core.runner, []
+    cache = runner.open([], prompt_length=prompt_length)
+    runner.reserve(cache, len(text))
+    runner.forward([SequenceInput(cache, text[:prompt_length], 1)])
     for start in range(prompt_length, len(text), rows):
-        logits.append(runner.run([Feed(slot, text[start : start + rows], 1, True)])[0].logits[0].copy())
+        logits.append(runner.forward([SequenceInput(cache, text[start : start + rows], 1, True)])[0].logits[0].copy())
     return np.array(logits)
 
 
@@ -55,9 +52,9 @@ def test_the_plugins_rope_table_takes_the_place_of_the_targets_and_the_heads_ang
     def logits(**properties):
         options = {"emulate_npu": True, "exact": True, "ov_config": properties, "draft_ov_config": properties}
         engine = ovspec.Engine(tiny, drafter="eagle3", draft_tokens=1, **options)
-        head = engine._speculator.model.runner
+        head = engine._core.speculator.drafters[-1].runner
         hidden = np.random.default_rng(0).normal(size=(30, support.WIDTH)).astype(np.float32)
-        drafted = head.run([Feed(head.open([]), list(range(30)), 1, True, hidden)])[0].logits.copy()
+        drafted = head.forward([SequenceInput(head.open([]), list(range(30)), 1, True, hidden)])[0].logits.copy()
         return logits_by_call(engine, list(range(40)), 30, 5), drafted
 
     for with_table, without in zip(logits(), logits(NPUW_LLM_CACHE_ROPE="NO"), strict=True):
@@ -70,9 +67,9 @@ def zero_points(model):
 
 def test_the_npu_gets_only_symmetric_weights(zoo, tmp_path):
     head = support.write_head(tmp_path / "head")
-    stored = Bundle.open(ovspec.convert(zoo.target("llama", "int8"), tmp_path / "stored", eagle3=head))
-    graphs = prepare(stored, Plan(NPU, NPU))
-    assert zero_points(graph.read_graph(stored.target)) and not zero_points(graphs.target) + zero_points(graphs.draft)
+    stored = ovspec.convert(zoo.target("llama", "int8"), tmp_path / "stored", eagle3=head)
+    assert zero_points(graph.read_graph(stored / "target"))
+    assert not any(zero_points(prepared(stored, NPU, is_draft=is_draft).model) for is_draft in (False, True))
     converted = ovspec.convert(zoo.source("llama"), tmp_path / "new", device="NPU", ratio=0.5)
     assert not zero_points(graph.read_graph(converted / "target"))
 
@@ -103,7 +100,7 @@ def test_a_draft_that_does_not_compile_is_left_out_unless_it_was_named(zoo, tiny
                 raise RuntimeError("FeasibleAllocation")
             return core().compile_model(model, *where)
 
-    monkeypatch.setattr(compiling, "core", Picky)
+    monkeypatch.setattr(compiled, "core", Picky)
     pipe = ovspec.Pipeline(tiny, exact=True, draft_tokens=3, **support.RUNNERS[runner])
     assert "eagle3" not in pipe.description and "FeasibleAllocation" in logged.text
     wanted = support.reference_greedy(zoo.reference("llama"), [5, 6, 7], 6)
@@ -115,7 +112,7 @@ def test_a_draft_that_does_not_compile_is_left_out_unless_it_was_named(zoo, tiny
 def test_a_gpus_compressed_cache_is_paged_or_refused(tiny, monkeypatch):
     monkeypatch.setattr(Device, "check", lambda _: None)
     given = {"device": "GPU", "ov_config": {"KV_CACHE_PRECISION": "u8"}}
-    assert loading._plan(Bundle.open(tiny), RunOptions(**given), one_user=True).target.is_paged
+    assert backend_for(tiny, Device("GPU"), ov_config=given["ov_config"]).cache_kind == "paged"
     with pytest.raises(DeviceError, match="compressed KV cache"):
         ovspec.Pipeline(tiny, pipeline="stateful", **given)
 
@@ -123,21 +120,18 @@ def test_a_gpus_compressed_cache_is_paged_or_refused(tiny, monkeypatch):
 @pytest.mark.parametrize(("platform", "is_worked_around"), [("3720", True), ("4000", False), ("5010", False)])
 def test_meteor_lakes_workarounds_are_for_it_alone(tiny, platform, is_worked_around):
     """That they make it compile is shown by `workflows/check_windows.py`."""
-    npu = Placement(Device("NPU", overrides={"NPU_PLATFORM": platform}), False)
-    graphs = prepare(Bundle.open(tiny), Plan(npu, npu))
-    for model in (graphs.target, graphs.draft):
+    npu = Device("NPU", overrides={"NPU_PLATFORM": platform})
+    target, head = prepared(tiny, npu), prepared(tiny, npu, is_draft=True)
+    for model in (target.model, head.model):
         shapes = [node.get_input_partial_shape(0) for node in graph.nodes_of(model, "Transpose")]
         assert any(len(shape) == 4 and shape[2] == 2 for shape in shapes) != is_worked_around  # of the 2 KV heads
-    chosen = compiling.compile_properties(npu.device, StaticSizes.plan(512, 7), has_hidden_output=True, is_draft=False)
-    assert ("NPUW_LLM_PREFILL_ATTENTION_HINT" in chosen) == is_worked_around
+    assert ("NPUW_LLM_PREFILL_ATTENTION_HINT" in target.properties) == is_worked_around
 
 
-def test_weights_with_one_group_a_row_are_kept_from_the_rewrite_that_crashes(zoo, monkeypatch):
-    given, bundles = [], [zoo.target("llama", weights) for weights in ("int4", "int8")]
-    monkeypatch.setattr(compiling, "core", lambda: SimpleNamespace(compile_model=lambda *call: given.append(call[2])))
-    for bundle in bundles:
-        compiling._compile(graph.read_graph(bundle / "target"), Device("NPU"), {}, "model")
-    assert given == [{"NPUW_DQ": "NO"}, {}]
+def test_weights_with_one_group_a_row_are_kept_from_the_rewrite_that_crashes(zoo, tmp_path):
+    lone = ovspec.convert(zoo.source("llama"), tmp_path / "lone", device="NPU")
+    assert prepared(lone, NPU).properties["NPUW_DQ"] == "NO"
+    assert "NPUW_DQ" not in prepared(zoo.target("llama", "int8"), NPU).properties
 
 
 def test_a_model_that_the_plugin_cannot_partition_is_compiled_whole(tiny, monkeypatch):
@@ -146,6 +140,5 @@ def test_a_model_that_the_plugin_cannot_partition_is_compiled_whole(tiny, monkey
             raise RuntimeError("invalid map<K, T> key")
         return properties
 
-    monkeypatch.setattr(compiling, "core", lambda: SimpleNamespace(compile_model=compile_model))
-    compiled = compiling._compile(graph.read_graph(tiny / "target"), Device("NPU"), {}, "model")
-    assert compiled == {"NPUW_ONLINE_PIPELINE": "NONE"}
+    monkeypatch.setattr(compiled, "core", lambda: SimpleNamespace(compile_model=compile_model))
+    assert backend_for(tiny, NPU).compile(None, {}) == {"NPUW_ONLINE_PIPELINE": "NONE"}

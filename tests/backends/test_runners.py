@@ -3,12 +3,11 @@ import pytest
 
 import ovspec
 import support
-from drafting import DraftSpy
+from drafting import DraftSpy, prepared
 from ovspec import DeviceError, InferenceError
-from ovspec.backends.compiling import compile_properties
 from ovspec.backends.devices import Device
-from ovspec.backends.npu import StaticSizes
-from ovspec.backends.runner import Feed
+from ovspec.backends.npu.sizes import StaticSizes
+from ovspec.backends.runner import SequenceInput
 from ovspec.utils.core import core
 
 PROMPT = list(range(10, 50))
@@ -33,19 +32,19 @@ def test_draft_logits_are_right_after_rejections_and_skipped_steps(zoo, runner):
 
 @pytest.mark.parametrize("pipeline", ["stateful", "batching"])
 def test_padding_widens_the_pass_and_leaves_no_trace(tiny, pipeline):
-    runner = ovspec.Engine(tiny, exact=True, drafter="eagle3", draft_tokens=1, pipeline=pipeline)._runner
+    runner = ovspec.Engine(tiny, exact=True, drafter="eagle3", draft_tokens=1, pipeline=pipeline)._core.runner
 
-    def outputs(least_rows):
-        runner.forget()
-        slot, logits = runner.open([]), []
+    def outputs(pad_to):
+        runner.clear_prefix_cache()
+        cache, logits = runner.open([]), []
         for start in range(0, 70, 2):
-            assert runner.reserve(slot, start + 2)
-            (rows,) = runner.run([Feed(slot, [start + 10, start + 11], 2, wants_logits=True)], least_rows)
-            assert runner._call.request.get_tensor("input_ids").size == max(least_rows, 2)
+            assert runner.reserve(cache, start + 2)
+            (rows,) = runner.forward([SequenceInput(cache, [start + 10, start + 11], 2, wants_logits=True)], pad_to)
+            assert runner._call.request.get_tensor("input_ids").size == max(pad_to, 2)
             logits.append(rows.logits[:2].copy())
-        assert slot.tokens == list(range(10, 80))
-        features = runner.features(slot, 0, 70).copy()
-        runner.release(slot)
+        assert cache.tokens == list(range(10, 80))
+        features = runner.features(cache, 0, 70).copy()
+        runner.release(cache)
         return np.concatenate(logits), features
 
     for padded, bare in zip(outputs(7), outputs(0), strict=True):
@@ -56,12 +55,16 @@ def test_padding_widens_the_pass_and_leaves_no_trace(tiny, pipeline):
 def test_the_gpus_graph_picks_the_same_tokens_and_drafts(tiny, pipeline, monkeypatch):
     def answers(is_in_graph):
         monkeypatch.setattr(Device, "picks_tokens", is_in_graph)
-        engine = ovspec.Engine(tiny, exact=True, drafter="eagle3", draft_tokens=3, pipeline=pipeline)
-        assert ("logit_rows" in engine._runner._call.inputs) == is_in_graph
-        drafts, propose = [], engine._speculator.propose
-        engine._speculator.propose = lambda *step: drafts.append(propose(*step)) or drafts[-1]
+        engine = ovspec.Engine(
+            tiny, exact=True, drafter="eagle3", draft_tokens=3, draft_shape="tree", pipeline=pipeline
+        )
+        assert ("logit_rows" in engine._core.runner._call.inputs) == is_in_graph
+        drafts, propose = [], engine._core.speculator.propose
+        engine._core.speculator.propose = lambda *step: drafts.append(propose(*step)) or drafts[-1]
         requests = [engine.add_request(PROMPT, max_new_tokens=12, temperature=t, seed=1) for t in (0, 0.8, 0)]
-        return [request.result().token_ids for request in requests], drafts
+        return [request.result().token_ids for request in requests], [
+            [tree.tokens for tree in trees.values()] for trees, _ in drafts
+        ]
 
     assert answers(True) == answers(False)
 
@@ -71,9 +74,11 @@ def test_a_draft_model_keeps_the_rows_of_accepted_drafts(zoo, tmp_path, monkeypa
     engine = ovspec.Engine(
         ovspec.convert(target, tmp_path / "b", draft_model=target), exact=True, drafter="model", draft_tokens=4
     )
-    runner, fed = engine._speculator.model.runner, []
-    run = runner.run
-    monkeypatch.setattr(runner, "run", lambda feeds, *rows: fed.append(len(feeds[0].tokens)) or run(feeds, *rows))
+    runner, fed = engine._core.speculator.drafters[-1].runner, []
+    run = runner.forward
+    monkeypatch.setattr(
+        runner, "forward", lambda inputs, *rows: fed.append(len(inputs[0].tokens)) or run(inputs, *rows)
+    )
     stats = engine.add_request(PROMPT, max_new_tokens=21, ignore_eos=True).result().stats
     assert stats.accepted == stats.drafted == 16
     assert max(fed[1:]) == 2
@@ -85,7 +90,7 @@ def test_masked_rows_are_compacted_away(zoo):
     request = engine.add_request(PROMPT, max_new_tokens=150, ignore_eos=True)
     result = support.drive(engine, request, support.scripted(wanted, 7, wrong_from=0))
     assert result.token_ids == wanted and result.stats.drafted > 900
-    assert len(engine._runner._mask) < len(PROMPT) + 150 + 110
+    assert len(engine._core.runner._mask) < len(PROMPT) + 150 + 110
 
 
 @pytest.mark.parametrize("length", [1, 2, 63, 64, 65, 66, 255, 257, 300, support.CONTEXT - 2])
@@ -98,11 +103,10 @@ def test_prompts_around_the_npus_static_sizes(zoo, length):
 
 def test_plain_decoding_on_the_npu_is_compiled_for_one_row(zoo):
     assert zoo.engine("llama", "npu", drafter="none").max_draft_tokens_per_step == 7  # for the caller's drafts
-    engine = ovspec.Pipeline(zoo.bundle("llama"), emulate_npu=True, exact=True, drafter="none")._engine
-    assert engine.max_draft_tokens_per_step == 0 and engine._runner.max_scored_rows == 1
-    assert "emulated" in engine.description
+    pipe = ovspec.Pipeline(zoo.bundle("llama"), emulate_npu=True, exact=True, drafter="none")
+    assert pipe._core.runner.max_scored_rows == 1 and "emulated" in pipe.description
     wanted = support.reference_greedy(zoo.reference("llama"), PROMPT, 8)
-    assert engine.add_request(PROMPT, max_new_tokens=8).result().token_ids == wanted
+    assert pipe.generate(PROMPT, max_new_tokens=8).token_ids == wanted
 
 
 @pytest.mark.parametrize("context", [2, 100, 384, 1024, 4096, 5000])
@@ -113,23 +117,17 @@ def test_static_sizes_hold_the_context(context, drafts):
     assert sizes.prompt % sizes.chunk == sizes.response % 64 == 0
 
 
-def properties(device, **role):
-    return compile_properties(
-        device, StaticSizes.plan(4096, 7), **{"has_hidden_output": True, "is_draft": False} | role
-    )
-
-
-def test_the_gpus_properties():
-    chosen = properties(Device("GPU.1"))
+def test_the_gpus_properties(tiny):
+    chosen = prepared(tiny, Device("GPU.1")).properties
     assert chosen.pop("CACHE_DIR").endswith("compiled")
     assert chosen == {"PERFORMANCE_HINT": "LATENCY", "KV_CACHE_PRECISION": "f16"}
-    exact = properties(Device("GPU", exact=True, overrides={"PERFORMANCE_HINT": "THROUGHPUT"}))
+    exact = prepared(tiny, Device("GPU", exact=True, overrides={"PERFORMANCE_HINT": "THROUGHPUT"})).properties
     assert exact["INFERENCE_PRECISION_HINT"] == exact["KV_CACHE_PRECISION"] == "f32"
     assert exact["DYNAMIC_QUANTIZATION_GROUP_SIZE"] == 0 and exact["PERFORMANCE_HINT"] == "THROUGHPUT"
 
 
-def test_a_real_npu_is_cached_and_never_given_the_cpu():
-    chosen = properties(Device("NPU"))
+def test_a_real_npu_is_cached_and_never_given_the_cpu(tiny):
+    chosen = prepared(tiny, Device("NPU")).properties
     assert "CACHE_DIR" in chosen and "NPUW_DEVICES" not in chosen
     assert (chosen["NPUW_LLM_MAX_PROMPT_LEN"], chosen["NPUW_LLM_MAX_GENERATION_TOKEN_LEN"]) == (3072, 8)
 
@@ -151,8 +149,8 @@ def test_a_bad_property_is_named(tiny):
 
 def test_nan_from_the_head_costs_only_drafts(zoo, tiny, runner, logged, monkeypatch):
     engine = ovspec.Engine(tiny, exact=True, drafter="eagle3", draft_tokens=2, **support.RUNNERS[runner])
-    features = engine._runner.features
-    monkeypatch.setattr(engine._runner, "features", lambda *span: features(*span) * np.nan)
+    features = engine._core.runner.features
+    monkeypatch.setattr(engine._core.runner, "features", lambda *span: features(*span) * np.nan)
     result = engine.add_request(PROMPT, max_new_tokens=8).result()
     assert result.token_ids == support.reference_greedy(zoo.reference("llama"), PROMPT, 8)
     assert result.stats.drafted == 0 and logged.text.count("NaN") == 1

@@ -104,7 +104,7 @@ def test_no_run_profits_from_another_and_a_difference_is_located(zoo):
     plain, other = zoo.engine("llama", "paged", drafter="none"), zoo.engine("qwen2", "paged", drafter="none")
     workload = Workload([[BenchPrompt(0, list(range(10, 110)), None, 0)] * 8], 4, True, True)
     for same, different in run_benchmark(
-        [OvspecCase("plain", plain), OvspecCase("other", other)], workload, 1, 0, plain.tokenizer
+        [OvspecCase("plain", plain._core), OvspecCase("other", other._core)], workload, 1, 0, plain.tokenizer
     ):
         assert {stats.cached_prompt_tokens for stats in same.timing.stats} == {0} and same.difference is None
         assert different.difference.position == 0 and different.difference.logit_gap > 0
@@ -156,8 +156,10 @@ def test_the_peers_chains_are_chains_on_the_npu():
 def test_a_draft_model_reads_each_copy_of_a_prompt_anew(zoo, tmp_path, monkeypatch):
     target = zoo.target("llama", "fp32")
     engine = ovspec.Engine(ovspec.convert(target, tmp_path / "b", draft_model=target), draft_tokens=1, max_batch_size=1)
-    runner, read = engine._speculator.model.runner, []
-    run = runner.run
-    monkeypatch.setattr(runner, "run", lambda feeds, *rows: read.append(len(feeds[0].tokens)) or run(feeds, *rows))
-    OvspecCase("auto", engine).run([list(range(10, 110))] * 3, 4, True)
+    runner, read = engine._core.speculator.drafters[-1].runner, []
+    run = runner.forward
+    monkeypatch.setattr(
+        runner, "forward", lambda inputs, *rows: read.append(len(inputs[0].tokens)) or run(inputs, *rows)
+    )
+    OvspecCase("auto", engine._core).run([list(range(10, 110))] * 3, 4, True)
     assert sum(read) > 300

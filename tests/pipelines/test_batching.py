@@ -1,6 +1,8 @@
+import contextlib
 import gc
 import random
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -27,7 +29,11 @@ def failing(monkeypatch, runner, should_fail):
     monkeypatch.setattr(runner._call, "infer", flaky)
 
 
-@pytest.mark.parametrize("options", [{"drafter": "eagle3", "draft_tokens": 3}, {}], ids=["fixed", "auto"])
+@pytest.mark.parametrize(
+    "options",
+    [{"drafter": "eagle3", "draft_tokens": 3}, {}, {"draft_tokens": 6, "draft_shape": "tree"}],
+    ids=["chain", "auto", "tree"],
+)
 @settings(max_examples=12)
 @given(seed=st.integers(0, 2**32))
 def test_every_request_gets_the_tokens_that_it_gets_alone(zoo, options, seed):
@@ -43,7 +49,7 @@ def test_every_request_gets_the_tokens_that_it_gets_alone(zoo, options, seed):
         pending.append((prompt, decoding, alone.add_request(prompt, **decoding).result().token_ids))
     added, cancelled = [], set()
     with pytest.MonkeyPatch.context() as patch:
-        for runner in (engine._runner, engine._speculator.model.runner):
+        for runner in (engine._core.runner, engine._core.speculator.drafters[-1].runner):
             failing(patch, runner, lambda: chance.random() < 0.04)
         while pending or engine.has_pending_requests():
             if pending and chance.random() < 0.4:
@@ -52,6 +58,8 @@ def test_every_request_gets_the_tokens_that_it_gets_alone(zoo, options, seed):
             for request, wanted in added:
                 if request.is_decoding and chance.random() < 0.2:
                     request.set_draft_tokens(support.scripted(wanted, 6, chance.randrange(7))(request.token_ids))
+                if request.is_decoding and "draft_shape" in options and chance.random() < 0.3:
+                    request.set_draft_tokens(*support.scripted_trees(wanted, chance.random())(request.token_ids))
                 if not request.is_finished and chance.random() < 0.001:
                     request.cancel()
                     cancelled.add(request)
@@ -60,11 +68,32 @@ def test_every_request_gets_the_tokens_that_it_gets_alone(zoo, options, seed):
                 engine.step()
             except InferenceError:
                 assert [request.token_ids for request, _ in added] == before
-            preempted |= {job for job in engine._scheduler.waiting if job.written}
+            preempted |= {sequence for sequence in engine._core.scheduler.waiting if sequence.num_generated}
     for request, wanted in added:
         tokens = request.result().token_ids
         assert tokens == (wanted[: len(tokens)] if request in cancelled else wanted)
     assert preempted and engine.blocks_in_use == 0
+
+
+def test_threads_add_step_draft_and_cancel_on_one_engine(zoo, runner):
+    engine = zoo.engine("llama", runner, drafter="eagle3", draft_tokens=7, draft_shape="tree")
+    options = {"max_new_tokens": 20, "ignore_eos": True}
+    wanted = [engine.add_request([first, 5], **options).result().token_ids for first in range(10, 22)]
+
+    def answer(index):
+        request = engine.add_request([10 + index, 5], **options)
+        while index % 3 and not request.is_finished:
+            engine.step()
+            if index % 3 == 1 and len(request.token_ids) > 4:
+                request.cancel()
+            with contextlib.suppress(InputError):  # it may not be decoding, or another thread's step may have ended it
+                request.set_draft_tokens(wanted[index][len(request.token_ids) :][:3])
+        return request.result().token_ids
+
+    with ThreadPoolExecutor(6) as threads:
+        for index, tokens in enumerate(threads.map(answer, range(12))):
+            assert tokens == wanted[index][: max(len(tokens), 5) if index % 3 == 1 else None]
+    assert engine.blocks_in_use == 0 and not engine.has_pending_requests()
 
 
 def test_a_failed_step_keeps_the_proposal_on_every_runner(zoo, runner, monkeypatch):
@@ -73,7 +102,7 @@ def test_a_failed_step_keeps_the_proposal_on_every_runner(zoo, runner, monkeypat
     request = engine.add_request(PROMPT, max_new_tokens=12)
     engine.step()
     request.set_draft_tokens(wanted[1:4])
-    failing(monkeypatch, engine._runner, iter([True] + [False] * 99).__next__)
+    failing(monkeypatch, engine._core.runner, iter([True] + [False] * 99).__next__)
     with pytest.raises(InferenceError):
         engine.step()
     assert request.is_decoding and request.token_ids == wanted[:1]
@@ -112,7 +141,7 @@ def test_drafts_are_shed_before_a_request_is_preempted(zoo):
     requests = [engine.add_request([first, *PROMPT], max_new_tokens=40, ignore_eos=True) for first in (3, 4)]
     while len(requests[0].token_ids) < 11:
         engine.step()
-        assert len(engine._scheduler.running) == 2
+        assert len(engine._core.scheduler.running) == 2
     assert [len(request.result().token_ids) for request in requests] == [40, 40]
 
 
@@ -155,14 +184,14 @@ def test_memory_is_flat_over_1000_requests(zoo, tiny, weights):
 
 def test_a_prompt_that_gets_no_memory_fails_alone(tiny, monkeypatch):
     engine = ovspec.Engine(tiny, exact=True, drafter="none")
-    grow = engine._runner.pool._grow
+    grow = engine._core.runner.pool._grow
 
     def nearly_full(blocks):
         if blocks > 10:
             raise MemoryError
         grow(blocks)
 
-    monkeypatch.setattr(engine._runner.pool, "_grow", nearly_full)
+    monkeypatch.setattr(engine._core.runner.pool, "_grow", nearly_full)
     large, small = engine.add_request([7] * 350), engine.add_request(PROMPT, max_new_tokens=5, ignore_eos=True)
     assert len(small.result().token_ids) == 5
     with pytest.raises(InferenceError, match="no memory"):
@@ -176,7 +205,7 @@ def test_an_internal_failure_is_not_blamed_on_the_caller(zoo, monkeypatch):
 
     engine = zoo.engine("llama", "paged")
     requests = [engine.add_request(PROMPT, logit_processors=[exhausted]), engine.add_request(PROMPT)]
-    monkeypatch.setattr(requests[1]._job._text, "add", lambda token: {}[token])
+    monkeypatch.setattr(requests[1]._sequence._text, "add", lambda token: {}[token])
     for request in requests:
         with pytest.raises(InferenceError):
             request.result()

@@ -1,5 +1,4 @@
 import pytest
-import torch
 import transformers
 
 import ovspec
@@ -21,24 +20,13 @@ def pipe(tiny):
     return ovspec.Pipeline(tiny, exact=True)
 
 
-def without_near_ties(model, count):
-    """A prompt and transformers' answer, chosen by the reference alone: the emulated NPU's rounding can flip a tie."""
-    for first in range(10, 100):
-        prompt = list(range(first, first + 20))
-        answer = support.reference_greedy(model, prompt, count)
-        best, second = model(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1].topk(2).values.T
-        if len(answer) == count and (best - second).min() > 0.02:
-            return prompt, answer
-    pytest.fail("Every prompt has a near-tie.")
-
-
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "mistral", "phi3"])
 def test_the_text_is_transformers_whatever_the_drafts(zoo, kind, runner):
     """Mistral's window is 24 here, so this also runs past a sliding window after rejections."""
     engine = zoo.engine(kind, runner, drafter="eagle3", draft_tokens=4)
     prompt, wanted = PROMPT, support.reference_greedy(zoo.reference(kind), PROMPT, 40)
     if runner == "npu":
-        prompt, wanted = without_near_ties(zoo.reference(kind), 40)
+        prompt, wanted = support.without_near_ties(zoo.reference(kind), 40)
     assert engine.add_request(prompt, max_new_tokens=40).result().token_ids == wanted
     for wrong_from in (None, 0, 2):
         result = drive(engine, engine.add_request(prompt, max_new_tokens=40), scripted(wanted, 5, wrong_from))

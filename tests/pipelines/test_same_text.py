@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import ovspec
 import support
 from ovspec import InputError
-from ovspec.pipelines.request import Job
+from ovspec.pipelines.sequence import Sequence
 
 
 def favour_by_length(tokens, logits):
@@ -74,6 +74,12 @@ def test_speculation_never_changes_the_text(zoo, pipes, prompt, extras, guide, m
             support.drive(engine, request, support.scripted(wanted.token_ids, 5, wrong_from)).token_ids
             == wanted.token_ids
         )
+    trees = zoo.engine("llama", runner, drafter="eagle3", draft_tokens=7, draft_shape="tree")
+    beside = trees.add_request([9, 8], max_new_tokens=30)  # with the head's trees, in the same passes
+    request = trees.add_request(prompt, **options)
+    assert support.drive(trees, request, support.scripted_trees(wanted.token_ids, seed)).token_ids == wanted.token_ids
+    assert trees.add_request(prompt, **options).result().text == wanted.text
+    beside.cancel()
     batch = [
         engine.add_request([9, 8], max_new_tokens=9),
         engine.add_request(prompt, **options),
@@ -127,22 +133,22 @@ def test_a_session_or_stream_that_is_dropped_frees_its_blocks(tiny):
     session, stream = pipe.session(ignore_eos=True), pipe.stream([5, 6], ignore_eos=True)
     session.prefill([10, 11])
     session.decode_one(), next(stream)
-    assert pipe._engine.blocks_in_use > 0
+    assert pipe._core.blocks_in_use > 0
     del session, stream
-    assert pipe._engine.blocks_in_use == 0
+    assert pipe._core.blocks_in_use == 0
 
     held = [pipe.session(ignore_eos=True)]  # and now in the middle of another request's step
     held[0].prefill([10, 11])
     held[0].decode_one()
     pipe.generate([7], max_new_tokens=3, logit_processors=[lambda _, logits: held.clear() or logits])
-    assert pipe._engine.blocks_in_use == 0
+    assert pipe._core.blocks_in_use == 0
 
 
 def test_a_stop_during_prefill_ends_it_at_the_next_chunk(tiny, monkeypatch):
     pipe = ovspec.Pipeline(tiny, exact=True, drafter="none")
-    session, passes, run = pipe.session(max_new_tokens=3), [], pipe._engine._runner.run
-    monkeypatch.setattr(pipe._engine._scheduler, "_budget", 32)
-    monkeypatch.setattr(pipe._engine._runner, "run", lambda *step: passes.append(session.stop()) or run(*step))
+    session, passes, run = pipe.session(max_new_tokens=3), [], pipe._core.runner.forward
+    monkeypatch.setattr(pipe._core.scheduler, "token_budget", 32)
+    monkeypatch.setattr(pipe._core.runner, "forward", lambda *step: passes.append(session.stop()) or run(*step))
     session.prefill([9] * 300)
     step = session.decode_one()
     assert (len(passes), step.finish_reason, step.token_id, session.position) == (1, "cancelled", None, 300)
@@ -156,12 +162,12 @@ def test_threads_stream_from_one_pipeline_and_pause_only_between_steps(tiny, mon
     wanted = [pipe.generate([first], **options).text for first in range(10, 14)]
     held_the_lock = []
 
-    def record(job, name, value):
+    def record(sequence, name, value):
         if name == "is_paused" and value:
-            held_the_lock.append(pipe._engine._lock._is_owned())
-        object.__setattr__(job, name, value)
+            held_the_lock.append(pipe._core._lock._lock._is_owned())
+        object.__setattr__(sequence, name, value)
 
-    monkeypatch.setattr(Job, "__setattr__", record)
+    monkeypatch.setattr(Sequence, "__setattr__", record)
     with ThreadPoolExecutor(4) as threads:
         texts = threads.map(lambda first: "".join(c.text for c in pipe.stream([first], **options)), range(10, 14))
         assert list(texts) == wanted

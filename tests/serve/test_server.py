@@ -19,8 +19,7 @@ import support
 from ovspec.sampling.sampler import Sampler
 from ovspec.serve.app import Settings, create_app
 from ovspec.serve.server import exposure_warning
-
-HELLO = [{"role": "user", "content": "Hello"}]
+from support import HELLO
 
 
 class Server:
@@ -182,12 +181,32 @@ def test_an_internal_failure_is_a_500(zoo, monkeypatch):
     def exhausted(*_):
         raise MemoryError
 
-    engine = ovspec.Engine(zoo.bundle("qwen3"), drafter="none")
+    engine = ovspec.Engine(zoo.bundle("qwen3"), drafter="none")._core
     with TestClient(create_app(engine, Settings("tiny")), raise_server_exceptions=False) as client:
-        for owner, name in ((Sampler, "pick"), (engine, "_prepare")):
+        for owner, name in ((Sampler, "pick"), (engine.processor, "prepare")):
             monkeypatch.setattr(owner, name, exhausted)
             response = client.post("/v1/chat/completions", json={"messages": HELLO, "temperature": 1})
             assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
+
+
+@pytest.mark.parametrize(("failures", "status"), [(2, 200), (3, 500)])
+def test_a_failed_step_is_tried_again_and_the_server_outlives_one_that_keeps_failing(zoo, pipe, failures, status):
+    engine = ovspec.Engine(zoo.bundle("qwen3"), exact=True, draft_tokens=3, draft_shape="tree")._core
+    infer, outcomes = engine.runner._call.infer, iter([False] * 3 + [True] * failures)
+
+    def flaky():
+        seconds = infer()
+        if next(outcomes, False):
+            raise ovspec.InferenceError("The device is gone.")
+        return seconds
+
+    engine.runner._call.infer = flaky
+    body, wanted = {"prompt": "One", "temperature": 0}, pipe.generate("One", raw=True, max_new_tokens=16).text
+    with TestClient(create_app(engine, Settings("tiny"))) as client:
+        first, second = (client.post("/v1/completions", json=body) for _ in range(2))
+    assert first.status_code == status and second.json()["choices"][0]["text"] == wanted
+    assert first.json()["choices"][0]["text"] == wanted if status == 200 else "device is gone" in first.text
+    assert engine.blocks_in_use == 0
 
 
 def test_guards(server):

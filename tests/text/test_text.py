@@ -10,11 +10,11 @@ from tokenizers import decoders, models, normalizers, processors
 
 import support
 from ovspec import InputError, TokenLogprob
-from ovspec.pipelines.prompts import encode_prompt
 from ovspec.pipelines.results import Chunk
 from ovspec.sampling.options import DecodingOptions
 from ovspec.serve.answers import Choice
 from ovspec.text import tokenizer
+from ovspec.text.prompts import encode_prompt
 from ovspec.text.text_stream import TextStream
 from ovspec.text.tokenizer import Tokenizer
 

@@ -8,8 +8,9 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import ovspec
+from drafting import backend_for
 from ovspec.backends.devices import Device
-from ovspec.backends.graphs import Placement, Plan, prepare
+from ovspec.backends.loading import graphs_for
 from ovspec.bundles.bundle import Bundle
 from ovspec.conversion.trial import answers_with_features
 from ovspec.transforms import graph
@@ -114,7 +115,7 @@ def test_scaling_keeps_the_head_in_range(bundle, texts):
 
 def test_scaling_is_on_wherever_a_device_computes_in_fp16(starter):
     def multiplies(target, draft):
-        graphs = prepare(Bundle.open(starter), Plan(Placement(target, False), Placement(draft, False)))
+        graphs = graphs_for(backend_for(starter, target), backend_for(starter, draft)).wired
         assert graphs.target.has_rt_info(["runtime_options", "ACTIVATIONS_SCALE_FACTOR"])
         return len(graph.nodes_of(graphs.draft, "Multiply"))
 

@@ -3,7 +3,7 @@
 from ctypes import CDLL, POINTER, Structure, c_float, c_int, c_int64, c_void_p
 from typing import Any
 
-ABI_VERSION = 1
+ABI_VERSION = 2
 BLOCK_SIZE = 32
 QUERY_TILE = 6
 INPUT_STEP = 16
@@ -95,4 +95,5 @@ def declare(library: CDLL) -> None:
     library.ovspec_pool_work.argtypes = (c_void_p, c_int)
     library.ovspec_pool_close.argtypes = (c_void_p,)
     library.ovspec_forward.argtypes = (POINTER(Model), POINTER(Workspace), POINTER(Batch))
+    library.ovspec_move_slots.argtypes = (POINTER(Model), POINTER(Workspace), c_void_p, c_int)
     library.ovspec_project.argtypes = (POINTER(Linear), POINTER(Norm), c_int, POINTER(Workspace), c_int)

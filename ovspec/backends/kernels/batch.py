@@ -2,50 +2,49 @@
 
 from array import array
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from ovspec.backends.kernels import abi
 from ovspec.errors import InferenceError
 
 
-class SequenceInput(NamedTuple):
-    """Tokens for the slots after the `cached` ones. The last `scored` of them get logits."""
+class Segment(NamedTuple):
+    """One sequence's tokens, for the slots after its `num_cached` ones. The last `num_scored` of them get logits."""
 
     tokens: Sequence[int]
-    cached: int
+    num_cached: int
     block_table: Sequence[int]
-    scored: int
-    # For a tree, the slot that each of the sequence's last slots follows. Any other slot follows the one before it.
-    parents: Sequence[int] = ()
+    num_scored: int
+    parents: Sequence[int] | None = None  # in a tree: the index of the token that each follows, or -1
 
 
 class Batch:
-    def __init__(self, sequences: Sequence[SequenceInput], token_count: int, block_count: int) -> None:
+    def __init__(self, segments: Sequence[Segment], token_count: int, block_count: int) -> None:
         rows: list[int] = []  # the fields of each native Row, in turn
         scored: list[int] = []
         indices: list[int] = []
         self.row_count = 0
         self.longest = 0  # in slots
-        _check(len(sequences) > 0, "no sequence")
-        for tokens, cached, block_table, wanted, parents in sequences:
-            end = cached + len(tokens)
-            _check(0 < wanted <= len(tokens), "more scored rows than tokens, or none")
+        _check(len(segments) > 0, "no sequence")
+        for tokens, num_cached, block_table, num_scored, parents in segments:
+            end = num_cached + len(tokens)
+            _check(0 < num_scored <= len(tokens), "more scored rows than tokens, or none")
             _check(0 <= min(tokens) <= max(tokens) < token_count, "a token that the embedding lacks")
-            _check(0 <= cached < end <= len(block_table) * abi.BLOCK_SIZE, "too few blocks")
+            _check(0 <= num_cached < end <= len(block_table) * abi.BLOCK_SIZE, "too few blocks")
             _check(0 <= min(block_table) <= max(block_table) < block_count, "a block that does not exist")
             table = len(indices)
             indices += block_table
             if parents:
-                for token, slot, (trunk, branch) in zip(
-                    tokens, range(cached, end), _paths(parents, cached, end), strict=True
-                ):
-                    rows += (token, trunk + len(branch) - 1, slot, trunk, table, len(indices))
+                _check(len(parents) == len(tokens), "not one parent for each token")
+                for row, (trunk, branch) in enumerate(_paths(parents, num_cached)):
+                    rows += (tokens[row], trunk + len(branch) - 1, num_cached + row, trunk, table, len(indices))
                     indices += branch
             else:
-                for slot, token in enumerate(tokens, cached):
+                for slot, token in enumerate(tokens, num_cached):
                     rows += (token, slot, slot, slot + 1, table, 0)
             self.row_count += len(tokens)
-            scored += range(self.row_count - wanted, self.row_count)
+            scored += range(self.row_count - num_scored, self.row_count)
             self.longest = max(self.longest, end)
         self.scored_count = len(scored)
         self._arrays = array("i", rows), array("i", scored), array("i", indices)
@@ -56,16 +55,21 @@ class Batch:
         return abi.Batch(rows, self.row_count, scored, self.scored_count, indices, top_k, wants_probabilities)
 
 
-def _paths(parents: Sequence[int], cached: int, end: int) -> list[tuple[int, list[int]]]:
+def _paths(parents: Sequence[int], num_cached: int) -> list[tuple[int, list[int]]]:
     """What each new slot sees: all the slots before a trunk's end, and then those of its branch."""
-    first = end - len(parents)
-    _check(first >= 0, "more parents than slots")
-    paths: dict[int, tuple[int, list[int]]] = {}
-    for slot, parent in enumerate(parents, first):
-        _check(-1 <= parent < slot, "a row before its parent")
-        trunk, branch = paths.get(parent, (parent + 1, []))
-        paths[slot] = (trunk + 1, []) if slot == trunk else (trunk, [*branch, slot])
-    return [paths.get(slot, (slot + 1, [])) for slot in range(cached, end)]
+    paths: list[tuple[int, list[int]]] = []
+    for row, parent in enumerate(parents):
+        _check(-1 <= parent < row, "a row before its parent")
+        trunk, branch = paths[parent] if parent >= 0 else (num_cached, [])
+        slot = num_cached + row
+        paths.append((trunk + 1, []) if slot == trunk else (trunk, [*branch, slot]))
+    return paths
+
+
+def pack_moves(moves: Sequence[tuple[int, int]], block_count: int) -> "array[int]":
+    slots = array("i", chain.from_iterable(moves))
+    _check(0 <= min(slots) <= max(slots) < block_count * abi.BLOCK_SIZE, "a slot that does not exist")
+    return slots
 
 
 def _check(holds: bool, fault: str) -> None:

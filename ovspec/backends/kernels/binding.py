@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ovspec.backends.errors import UnsupportedError
 from ovspec.backends.kernels import abi
 from ovspec.backends.kernels.library import Library
 from ovspec.backends.kernels.memory import CACHE_LINE, round_up
 from ovspec.backends.kernels.packing import FLOAT_BITS, largest_block, packed_size
-from ovspec.backends.kernels.plan import Decoder, Layer, Linear, Matrix, Norm, Span, UnsupportedError
+from ovspec.backends.kernels.plan import Decoder, Layer, Linear, Matrix, Norm, Span
 
 _FLOAT_BYTES = 4
 

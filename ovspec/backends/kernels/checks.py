@@ -7,15 +7,17 @@ import numpy as np
 import openvino as ov
 
 from ovspec.backends.devices import Device
+from ovspec.backends.errors import UnsupportedError
 from ovspec.backends.kernels import abi
-from ovspec.backends.kernels.batch import SequenceInput
+from ovspec.backends.kernels.batch import Segment
 from ovspec.backends.kernels.binding import Packed
 from ovspec.backends.kernels.library import PORTABLE, Library, load_library
 from ovspec.backends.kernels.model import KernelModel
 from ovspec.backends.kernels.packing import Packer, Weights
-from ovspec.backends.kernels.plan import Decoder, Geometry, Layer, Linear, Rope, UnsupportedError
+from ovspec.backends.kernels.plan import Decoder, Geometry, Layer, Linear, Rope
 from ovspec.backends.kernels.threads import ThreadPool
 from ovspec.transforms import graph
+from ovspec.utils.logit_error import logit_error
 from ovspec.utils.core import core
 
 _CHECKED_TOKENS = 21  # more rows than fit in the registers, and not a multiple of those
@@ -27,16 +29,11 @@ class MismatchError(UnsupportedError):
     """Unlike a graph that the kernels do not take, this is a fault, and so gets a warning."""
 
 
-def logit_error(found: np.ndarray, wanted: np.ndarray) -> float:
-    """A typical row's distance from the reference, relative to the spread of its logits."""
-    return float(np.median((found - wanted).std(-1) / np.maximum(wanted.std(-1), np.finfo(np.float32).tiny)))
-
-
 def _logits(model: KernelModel, tokens: list[int], features: np.ndarray | None = None) -> np.ndarray:
     assert len(tokens) <= abi.BLOCK_SIZE
     model.grow_cache(1)
-    hidden = None if features is None else model.project(features)
-    return model.forward([SequenceInput(tokens, 0, [0], len(tokens))], hidden).logits
+    hidden = [] if features is None else [model.project(features)]
+    return model.forward([Segment(tokens, 0, [0], len(tokens))], hidden).logits
 
 
 def check_against_openvino(model: KernelModel, original: ov.Model) -> None:

@@ -9,8 +9,8 @@ from functools import cache
 from pathlib import Path
 
 import ovspec_native
+from ovspec.backends.errors import UnsupportedError
 from ovspec.backends.kernels import abi
-from ovspec.backends.kernels.plan import UnsupportedError
 from ovspec.errors import DeviceError
 from ovspec_native.build import library_name
 

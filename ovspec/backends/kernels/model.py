@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ovspec.backends.kernels.batch import Batch, SequenceInput
+from ovspec.backends.kernels.batch import Batch, Segment, pack_moves
 from ovspec.backends.kernels.binding import Binding, Packed
 from ovspec.backends.kernels.threads import ThreadPool
 from ovspec.backends.kernels.workspace import MAX_TOP_K, Workspace
@@ -46,20 +46,20 @@ class KernelModel:
 
     def forward(
         self,
-        sequences: Sequence[SequenceInput],
-        hidden: np.ndarray | None = None,
+        segments: Sequence[Segment],
+        hidden: Sequence[np.ndarray] = (),
         *,
         top_k: int = 1,
         probabilities: bool = False,
     ) -> Outputs:
-        """`hidden` is a head's input, a row for each token. The top scores are logits, or else `probabilities`."""
-        if not 1 <= top_k <= MAX_TOP_K or (hidden is None) != (self.plan.head is None):
+        """`hidden` is a head's input for each segment. The top scores are logits, or else `probabilities`."""
+        if not 1 <= top_k <= MAX_TOP_K or bool(hidden) != bool(self.plan.head):
             raise ValueError(f"top_k is from 1 to {MAX_TOP_K}, and a head, but no other model, takes hidden states.")
-        batch = Batch(sequences, self._binding.token_count, self._space.block_count)
+        batch = Batch(segments, self._binding.token_count, self._space.block_count)
         rows, scored = batch.row_count, batch.scored_count
         arrays = self._fit(rows, scored, batch.longest)
-        if hidden is not None:
-            arrays["stream"][:rows] = hidden
+        if hidden:
+            np.concatenate(hidden, out=arrays["stream"][:rows])
         self._functions.ovspec_forward(self._binding.model, self._space.struct, batch.struct(top_k, probabilities))
         return Outputs(
             top_ids=arrays["top_ids"][: scored * top_k].reshape(scored, top_k),
@@ -69,6 +69,11 @@ class KernelModel:
             normed=arrays["normed"][:scored, : self.plan.geometry.hidden_size],
             features=arrays["features"][:rows],
         )
+
+    def move_slots(self, moves: Sequence[tuple[int, int]]) -> None:
+        """Copy the keys and values of each pair's first slot to its second, in order."""
+        slots = pack_moves(moves, self._space.block_count)
+        self._functions.ovspec_move_slots(self._binding.model, self._space.struct, slots.buffer_info()[0], len(moves))
 
     def project(self, features: np.ndarray) -> np.ndarray:
         """A head's `fc`: from the target's taps to the head's hidden states."""

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import openvino as ov
 
+from ovspec.backends.errors import UnsupportedError
 from ovspec.backends.kernels.packing import FLOAT_BITS, Weights, unpack_nibbles
-from ovspec.backends.kernels.plan import UnsupportedError
 from ovspec.transforms import graph
 
 _INTEGER_TYPES = {"u8": (8, False), "i8": (8, True), "u4": (4, False), "i4": (4, True)}  # bits, and whether signed

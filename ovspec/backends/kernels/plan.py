@@ -3,10 +3,6 @@
 from dataclasses import dataclass
 
 
-class UnsupportedError(Exception):
-    """The kernels cannot run here. The message ends the sentence "OpenVINO runs it, since ..."."""
-
-
 @dataclass(frozen=True)
 class Span:
     """Bytes of the packed file."""

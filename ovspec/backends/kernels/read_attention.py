@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 import openvino as ov
 
+from ovspec.backends.errors import UnsupportedError
 from ovspec.backends.kernels import patterns
 from ovspec.backends.kernels.patterns import Projection, RmsNorm, operands, require, same, skip
-from ovspec.backends.kernels.plan import Rope, UnsupportedError
+from ovspec.backends.kernels.plan import Rope
 from ovspec.transforms import graph
 
 # These move values about. That they do so as a decoder does is left to the check against OpenVINO's logits.

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import openvino as ov
 
+from ovspec.backends.errors import UnsupportedError
 from ovspec.backends.kernels import patterns
 from ovspec.backends.kernels.packing import Packer
 from ovspec.backends.kernels.patterns import Projection, RmsNorm, operands, require, same
-from ovspec.backends.kernels.plan import Decoder, Geometry, HeadParts, Layer, Linear, Matrix, Norm, UnsupportedError
+from ovspec.backends.kernels.plan import Decoder, Geometry, HeadParts, Layer, Linear, Matrix, Norm
 from ovspec.backends.kernels.read_attention import Attention, read_attention, read_rope
 from ovspec.transforms import graph
 

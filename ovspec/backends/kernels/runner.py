@@ -6,47 +6,68 @@ from collections.abc import Sequence
 import numpy as np
 import psutil
 
-from ovspec.backends.block_runner import BlockRunner, CacheLimits
+from ovspec.backends.base import ModelSpec
+from ovspec.backends.block_runner import BlockRunner
 from ovspec.backends.kernels.abi import BLOCK_SIZE
-from ovspec.backends.kernels.batch import SequenceInput
+from ovspec.backends.kernels.batch import Segment
 from ovspec.backends.kernels.model import KernelModel
-from ovspec.backends.runner import Feed, Rows
+from ovspec.backends.runner import DRAFT_TOP_K, SequenceCache, SequenceInput, SequenceOutput
 
 
 class KernelRunner(BlockRunner):
     prefill_chunk = 288  # longer chunks are no faster, and Ctrl-C waits for one
     takes_any_width = True
 
-    def __init__(self, model: KernelModel, limits: CacheLimits, *, is_draft: bool, normed_state: bool | None) -> None:
+    def __init__(self, model: KernelModel, spec: ModelSpec, head: KernelModel | None = None) -> None:
+        """A target's features go through the `fc` of `head`, as they do in a target that OpenVINO runs."""
+        self.target_ids = model.target_ids
         self._model = model
-        self._is_draft = is_draft
-        self._is_head = model.plan.head is not None
-        self._normed_state = normed_state
-        self._gives_features = model.feature_width > 0 and not self._is_head
-        feature_bytes = BLOCK_SIZE * model.feature_width * np.dtype(np.float32).itemsize if self._gives_features else 0
-        super().__init__(limits, BLOCK_SIZE, model.block_bytes + feature_bytes, psutil.virtual_memory().available)
+        self._head = head
+        self._is_draft = spec.is_draft
+        self._is_head = spec.is_head
+        self._has_normed_state = spec.bundle.draft_info.get("normed_state")
+        self._gives_features = model.feature_width > 0 and not spec.is_head
+        block_bytes = model.block_bytes
+        if self._gives_features:
+            block_bytes += BLOCK_SIZE * model.feature_width * np.dtype(np.float32).itemsize
+        super().__init__(spec, BLOCK_SIZE, block_bytes, psutil.virtual_memory().available, model.grow_cache)
 
-    def _grow(self, blocks: int) -> None:
-        self._model.grow_cache(blocks)
-
-    def run(self, feeds: Sequence[Feed], least_rows: int = 0) -> list[Rows]:
-        sequences = [SequenceInput(feed.tokens, feed.slot.length, feed.slot.blocks, feed.scored) for feed in feeds]
-        hidden = np.concatenate([feed.hidden for feed in feeds if feed.hidden is not None]) if self._is_head else None
+    def forward(self, inputs: Sequence[SequenceInput], pad_to: int = 0) -> list[SequenceOutput]:
+        segments = [
+            Segment(entry.tokens, len(entry.cache.tokens), entry.cache.block_table, entry.num_scored, entry.parents)
+            for entry in inputs
+        ]
+        hidden = [entry.hidden for entry in inputs if entry.hidden is not None]
+        top_k = DRAFT_TOP_K if self._is_draft else 1
         started = time.perf_counter()
-        outputs = self._model.forward(sequences, hidden, probabilities=self._is_draft)
+        result = self._model.forward(segments, hidden, top_k=top_k, probabilities=self._is_draft)
         self.infer_seconds += time.perf_counter() - started
         if self._gives_features:
-            self._store_features(feeds, outputs.features)
+            self._store_features(inputs, result.features)
 
-        target_ids = self._model.target_ids
-        best = (outputs.top_ids if target_ids is None else target_ids[outputs.top_ids]).ravel().tolist()
-        scores = outputs.top_scores.ravel().tolist()
-        state = outputs.normed if self._normed_state else outputs.stream
-        rows, start = [], 0
-        for feed in feeds:
-            feed.slot.tokens += feed.tokens
-            own = slice(start, start + feed.scored)
-            logits = outputs.logits[own] if feed.wants_logits else None
-            rows.append(Rows(best[own], scores[own], logits, state[own] if self._is_head else None))
-            start = own.stop
-        return rows
+        top_tokens = (result.top_ids if self.target_ids is None else self.target_ids[result.top_ids]).tolist()
+        top_scores = result.top_scores.tolist()
+        states = result.normed if self._has_normed_state else result.stream
+        outputs = []
+        start = 0
+        for entry in inputs:
+            entry.cache.tokens += entry.tokens
+            rows = slice(start, start + entry.num_scored)
+            logits = result.logits[rows] if entry.wants_logits else None
+            state = states[rows] if self._is_head else None
+            outputs.append(SequenceOutput(top_tokens[rows], top_scores[rows], logits, state))
+            start = rows.stop
+        return outputs
+
+    def features(self, cache: SequenceCache, start: int, stop: int) -> np.ndarray:
+        """`fc` is applied only now, so that rows which the head never reads cost nothing."""
+        features = super().features(cache, start, stop)
+        if self._head is None:
+            return features
+        started = time.perf_counter()
+        projected = self._head.project(features)
+        self.infer_seconds += time.perf_counter() - started
+        return projected
+
+    def _move_keys_and_values(self, moves: Sequence[tuple[int, int]]) -> None:
+        self._model.move_slots(moves)

@@ -15,16 +15,17 @@ import numpy as np
 from filelock import FileLock
 from pydantic import TypeAdapter
 
-from ovspec import __version__
+from ovspec.backends.errors import UnsupportedError
 from ovspec.backends.kernels import abi
 from ovspec.backends.kernels.binding import Packed
 from ovspec.backends.kernels.checks import MismatchError
 from ovspec.backends.kernels.library import Library
 from ovspec.backends.kernels.packing import Packer
-from ovspec.backends.kernels.plan import Decoder, UnsupportedError
+from ovspec.backends.kernels.plan import Decoder
 from ovspec.bundles import cache
 from ovspec.bundles.bundle import GRAPH
 from ovspec.utils.files import digest, replacing
+from ovspec.utils.version import __version__
 
 _SAMPLES, _SAMPLE_BYTES = 64, 1024
 _UNUSED_SECONDS = 30 * 24 * 3600  # after which a model's packed weights are deleted

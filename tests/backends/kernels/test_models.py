@@ -12,7 +12,7 @@ import ovspec
 import support
 import synthetic
 from drafting import DraftSpy
-from ovspec.backends.runner import Feed
+from ovspec.backends.runner import SequenceInput
 from ovspec.transforms import graph
 
 pytestmark = pytest.mark.skipif(not synthetic.libraries(), reason="the kernels do not run here")
@@ -74,10 +74,10 @@ def write_source(folder, kind, **changes):
 
 
 def logits_of(engine):
-    runner = engine._runner
-    slot = runner.open([])
-    assert runner.reserve(slot, len(TEXT))
-    return runner.run([Feed(slot, TEXT, len(TEXT), wants_logits=True, is_prompt=True)])[0].logits.copy()
+    runner = engine._core.runner
+    cache = runner.open([], prompt_length=len(TEXT))
+    assert runner.reserve(cache, len(TEXT))
+    return runner.forward([SequenceInput(cache, TEXT, len(TEXT), wants_logits=True)])[0].logits.copy()
 
 
 def errors_by_isa(bundle, wanted, monkeypatch):

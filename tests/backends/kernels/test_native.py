@@ -12,12 +12,13 @@ from hypothesis import strategies as st
 
 import synthetic
 from ovspec import InferenceError
+from ovspec.backends.errors import UnsupportedError
 from ovspec.backends.kernels import workspace
-from ovspec.backends.kernels.batch import SequenceInput
+from ovspec.backends.kernels.batch import Segment
 from ovspec.backends.kernels.binding import Binding
 from ovspec.backends.kernels.checks import check_instruction_set
 from ovspec.backends.kernels.packing import FLOAT_BITS, Weights
-from ovspec.backends.kernels.plan import Span, UnsupportedError
+from ovspec.backends.kernels.plan import Span
 from synthetic import BLOCKS, VOCAB, Shape, Synthetic, shapes
 
 pytestmark = pytest.mark.parametrize("library", synthetic.libraries().values(), ids=list(synthetic.libraries()))
@@ -31,7 +32,7 @@ texts = st.builds(
 
 
 def logits_of(model, tokens, table=TABLE):
-    return model.forward([SequenceInput(tokens, 0, table, len(tokens))]).logits.copy()
+    return model.forward([Segment(tokens, 0, table, len(tokens))]).logits.copy()
 
 
 def worst_error(found, wanted):
@@ -47,7 +48,7 @@ def test_it_passes_its_self_check(library):
 def test_a_pass_matches_a_plain_forward(library, shape, tokens):
     source = Synthetic(shape)
     wanted, streams = source.reference(tokens)
-    outputs = source.model(library, 2, taps=(2, 0, 1)).forward([SequenceInput(tokens, 0, TABLE, 1)])
+    outputs = source.model(library, 2, taps=(2, 0, 1)).forward([Segment(tokens, 0, TABLE, 1)])
     assert worst_error(outputs.logits, wanted[-1:]) < 0.08
     last, embedded, middle = np.split(outputs.features, 3, -1)
     assert worst_error(embedded, streams[0]) < 1e-6
@@ -88,33 +89,36 @@ def test_chunks_batches_and_threads_change_no_bit(library, shape, tokens, other,
     for start in range(0, len(tokens), chunk):
         part = tokens[start : start + chunk]
         scored = min(len(part), 4)
-        sequences = [SequenceInput(other, 0, OTHER_TABLE, 1), SequenceInput(part, start, TABLE, scored)]
+        sequences = [Segment(other, 0, OTHER_TABLE, 1), Segment(part, start, TABLE, scored)]
         found = model.forward(sequences if start % 2 == 0 else sequences[1:]).logits[-scored:]
         assert np.array_equal(found, wanted[start + len(part) - scored : start + len(part)])
 
 
 @settings(max_examples=25)
-@given(shape=shapes, text=texts, seed=st.integers(0, 999), nodes=st.integers(2, 20), first_pass=st.integers(1, 20))
-def test_a_row_of_a_tree_has_the_bits_of_its_own_chain(library, shape, text, seed, nodes, first_pass):
+@given(shape=shapes, text=texts, seed=st.integers(0, 999), nodes=st.integers(2, 20))
+def test_a_row_of_a_tree_has_the_bits_of_its_own_chain(library, shape, text, seed, nodes):
     random, model, past = np.random.default_rng(seed), Synthetic(shape).model(library, 2), len(text) - 1
     tokens = [text[-1], *random.integers(VOCAB, size=nodes - 1).tolist()]
     parents = [-1, *(int(random.integers(max(node - 4, 0), node)) for node in range(1, nodes))]
     logits_of(model, text)
-    found = []
-    for start, stop in [(0, min(first_pass, nodes)), (first_pass, nodes)]:  # as a head drafts, level by level
-        if start < stop:
-            slots = [past + parent for parent in parents[:stop]]
-            found += model.forward(
-                [SequenceInput(tokens[start:stop], past + start, TABLE, stop - start, slots)]
-            ).logits.tolist()
+    found = model.forward([Segment(tokens, past, TABLE, nodes, parents)]).logits.tolist()
     paths = {-1: text[:-1]}
     for node, parent in enumerate(parents):
         paths[node] = [*paths[parent], tokens[node]]
-        assert found[node] == model.forward([SequenceInput(paths[node], 0, OTHER_TABLE, 1)]).logits[0].tolist()
+        assert found[node] == model.forward([Segment(paths[node], 0, OTHER_TABLE, 1)]).logits[0].tolist()
+
+    rows = [nodes - 1]
+    while rows[0]:
+        rows.insert(0, parents[rows[0]])
+    slots = [TABLE[row // 32] * 32 + row % 32 for row in range(past, past + nodes)]
+    if moves := [(slots[row], slots[place]) for place, row in enumerate(rows) if row != place]:
+        model.move_slots(moves)
+    after_the_path = model.forward([Segment([1], past + len(rows), TABLE, 1)]).logits.tolist()
+    assert after_the_path == model.forward([Segment([*paths[nodes - 1], 1], 0, OTHER_TABLE, 1)]).logits.tolist()
 
 
 def test_the_top_tokens_and_their_probabilities(library):
-    model, sequence = Synthetic(Shape()).model(library, 2), SequenceInput([1, 2, 3, 4, 5], 0, TABLE, 3)
+    model, sequence = Synthetic(Shape()).model(library, 2), Segment([1, 2, 3, 4, 5], 0, TABLE, 3)
     outputs = model.forward([sequence], top_k=5)
     assert np.array_equal(outputs.top_ids, np.argsort(-outputs.logits)[:, :5])
     assert np.array_equal(outputs.top_scores, -np.sort(-outputs.logits)[:, :5])
@@ -128,7 +132,7 @@ def test_nan_reaches_the_rows_that_see_it_and_no_others(library):
     wanted = logits_of(source.model(library), [1, 2, 3])
     source.embedding[0][0].scales[9] = np.nan
     model = source.model(library, 2)
-    outputs = model.forward([SequenceInput([1, 2, 9, 4, 3], 0, TABLE, 5, parents=[1, 2, 1])])
+    outputs = model.forward([Segment([1, 2, 9, 4, 3], 0, TABLE, 5, parents=[-1, 0, 1, 2, 1])])
     assert np.isnan(outputs.top_scores[:, 0]).tolist() == [False, False, True, True, False]
     assert np.array_equal(outputs.logits[[0, 1, 4]], wanted)
     assert np.array_equal(logits_of(model, [1, 2, 3]), wanted)  # in the block that held NaN
@@ -137,16 +141,16 @@ def test_nan_reaches_the_rows_that_see_it_and_no_others(library):
 @pytest.mark.parametrize(
     "sequence",
     [
-        SequenceInput([VOCAB], 0, [0], 1),
-        SequenceInput([-1], 0, [0], 1),
-        SequenceInput([], 0, [0], 1),
-        SequenceInput([1], 32, [0], 1),
-        SequenceInput([1], -1, [0], 1),
-        SequenceInput([1], 0, [BLOCKS], 1),
-        SequenceInput([1], 0, [-1], 1),
-        SequenceInput([1], 0, [0], 2),
-        SequenceInput([1, 2], 0, [0], 1, parents=[-1, 1]),
-        SequenceInput([1], 0, [0], 1, parents=[-1, 0]),
+        Segment([VOCAB], 0, [0], 1),
+        Segment([-1], 0, [0], 1),
+        Segment([], 0, [0], 1),
+        Segment([1], 32, [0], 1),
+        Segment([1], -1, [0], 1),
+        Segment([1], 0, [BLOCKS], 1),
+        Segment([1], 0, [-1], 1),
+        Segment([1], 0, [0], 2),
+        Segment([1, 2], 0, [0], 1, parents=[-1, 1]),
+        Segment([1], 0, [0], 1, parents=[-1, 0]),
     ],
 )
 def test_a_bad_index_never_reaches_native_code(library, sequence):

@@ -14,11 +14,10 @@ import ovspec
 import support
 import synthetic
 from ovspec import DeviceError, InputError
-from ovspec.backends.kernels import checks, library, loading, read_plan
+from ovspec.backends.kernels import backend, checks, library, loading, read_plan
 from ovspec.backends.kernels.plan import Rope
 from ovspec.backends.kernels.threads import cpu_quota
 from ovspec.bundles import cache
-from ovspec.pipelines import route
 from ovspec.transforms import graph
 
 pytestmark = pytest.mark.skipif(not synthetic.libraries(), reason="the kernels do not run here")
@@ -28,7 +27,7 @@ pytestmark = pytest.mark.skipif(not synthetic.libraries(), reason="the kernels d
 def model(zoo, tmp_path, monkeypatch):
     bundle = zoo.target("llama", "int8")
     monkeypatch.setenv("OVSPEC_CACHE", str(tmp_path / "cache"))
-    route._warn_once.cache_clear()
+    backend._warn_once.cache_clear()
     return bundle
 
 
@@ -76,7 +75,7 @@ def test_threads_take_effect_on_both_routes(model):
     engine = ovspec.Engine(model, drafter="none", threads=np.int8(3))
     assert sum(thread.name.startswith("ovspec") for thread in set(threading.enumerate()) - before) >= 2
     engine = ovspec.Engine(model, drafter="none", threads=1, kernels="openvino")
-    assert engine._runner._call.compiled.get_property("INFERENCE_NUM_THREADS") == 1
+    assert engine._core.runner._call.compiled.get_property("INFERENCE_NUM_THREADS") == 1
 
 
 def test_a_containers_quota_is_found_in_both_versions_of_cgroups(tmp_path):
@@ -121,7 +120,6 @@ def test_a_warm_start_reads_no_graph_even_after_a_rename(model, tmp_path, monkey
     copy = shutil.copytree(model, tmp_path / "copy")
     wanted = answer(copy)
     monkeypatch.setattr(loading.graph, "read_graph", None)
-    monkeypatch.setattr("ovspec.backends.graphs.read_graph", None)
     assert answer(copy.rename(tmp_path / "moved")) == wanted
 
 

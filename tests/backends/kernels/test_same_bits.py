@@ -49,14 +49,14 @@ def start(engine, prompt, options):
 )
 def test_drafts_batches_caches_chunks_and_threads_change_no_bit(engines, prompt, temperature, seed, chunk, wrong_from):
     options = {"temperature": temperature, "seed": seed, "max_new_tokens": NEW_TOKENS}
-    plain, engine = engines(drafter="none", threads=1), engines(draft_tokens=3, threads=2)
+    plain, engine = engines(drafter="none", threads=1), engines(draft_tokens=5, draft_shape="tree", threads=2)
     plain.clear_cache()
     request, wanted = start(plain, prompt, options)
     answer = request.result().token_ids
     assert len(wanted) == NEW_TOKENS
 
     engine.clear_cache()
-    engine._scheduler._budget = chunk + 3
+    engine._core.scheduler.token_budget = chunk + 5
     request, rows = start(engine, prompt, options)
     assert request.result().stats.drafted > 0 and rows == wanted
 
@@ -65,6 +65,9 @@ def test_drafts_batches_caches_chunks_and_threads_change_no_bit(engines, prompt,
     stats = support.drive(engine, request, support.scripted(answer, 6, wrong_from)).stats
     assert rows == wanted and stats.cached_prompt_tokens == (len(prompt) - 1) // 32 * 32
     assert stats.accepted > 0
+    request, rows = start(engine, prompt, options)
+    support.drive(engine, request, support.scripted_trees(answer, seed, size=12))
+    assert rows == wanted
     for other in others:
         other.cancel()
 

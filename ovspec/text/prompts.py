@@ -1,10 +1,9 @@
 """A prompt, as text, messages or token ids, to the ids that the model reads."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from ovspec.errors import InputError
-from ovspec.sampling.options import DecodingOptions
 from ovspec.text.chat_template import Message, parse_messages
 from ovspec.text.tokenizer import Tokenizer
 from ovspec.utils.validation import token_list
@@ -12,12 +11,25 @@ from ovspec.utils.validation import token_list
 Prompt = str | Sequence[Message] | Sequence[int]
 
 
+class PromptOptions(Protocol):
+    """The decoding options that change how a prompt is encoded."""
+
+    @property
+    def raw(self) -> bool: ...
+
+    @property
+    def system(self) -> str | None: ...
+
+    @property
+    def template_switches(self) -> dict[str, Any]: ...
+
+
 class Encoded(list[int]):
     """Ids that `encode_prompt` has made, under the options that they will run with."""
 
 
 def encode_prompt(
-    prompt: Prompt, options: DecodingOptions, tokenizer: Tokenizer, vocab_size: int, max_context: int | None = None
+    prompt: Prompt, options: PromptOptions, tokenizer: Tokenizer, vocab_size: int, max_context: int | None = None
 ) -> list[int]:
     """Given `max_context`, a prompt that does not fit is refused: from its size alone, if it is far too long."""
     tokens = list(prompt) if isinstance(prompt, Encoded) else _encode(prompt, options, tokenizer, max_context)
@@ -26,7 +38,7 @@ def encode_prompt(
     return token_list("The prompt", tokens, vocab_size)
 
 
-def _encode(prompt: Prompt, options: DecodingOptions, tokenizer: Tokenizer, max_context: int | None) -> list[Any]:
+def _encode(prompt: Prompt, options: PromptOptions, tokenizer: Tokenizer, max_context: int | None) -> list[Any]:
     if isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
         raise InputError(f"A prompt is text, a list of messages or a list of token ids, not {type(prompt).__name__}.")
     items = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)

@@ -1,8 +1,10 @@
 """The tensors behind a paged KV cache: host memory for the CPU, remote tensors for a GPU."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import openvino as ov
 import psutil
 
@@ -13,7 +15,8 @@ from ovspec.utils.core import core
 
 class PagedCache:
     def __init__(self, call: Call, device: Device) -> None:
-        self._call, self._device = call, device
+        self._call = call
+        self._device = device
         # Types and layouts differ by device and precision, so they are read from the compiled model.
         self._layouts = {
             name: (port.get_element_type(), [axis.get_length() for axis in list(port.get_partial_shape())[1:]])
@@ -21,10 +24,10 @@ class PagedCache:
             if name.startswith(("key_cache.", "value_cache."))
         }
         self._tensors: dict[str, Any] = {}
+        self._arrays: dict[str, np.ndarray] = {}  # of those in host memory
         # Keys can be transposed, or carry their scales along this axis. Values do neither.
         self.block_size: int = self._layouts["value_cache.0"][1][1]
         self.block_bytes = sum(element.bitwidth * math.prod(shape) // 8 for element, shape in self._layouts.values())
-        self.is_quantised = any(not element.is_real() for element, _ in self._layouts.values())
 
     def free_bytes(self) -> int:
         memory = psutil.virtual_memory().available
@@ -32,8 +35,17 @@ class PagedCache:
             memory = min(memory, int(core().get_property(self._device.name, "GPU_DEVICE_TOTAL_MEM_SIZE")))
         return memory
 
+    def move(self, moves: Sequence[tuple[int, int]]) -> None:
+        """On the CPU, whose tensors are [block, head, row, dimension]."""
+        for source, target in moves:
+            source_block, source_row = divmod(source, self.block_size)
+            target_block, target_row = divmod(target, self.block_size)
+            for array in self._arrays.values():
+                array[target_block, :, target_row] = array[source_block, :, source_row]
+
     def grow(self, blocks: int) -> None:
         """One layer at a time, so that the old and the new cache never both exist in full."""
+        blocks += 1  # padding is written to the block after the pool's
         for name, (element, shape) in self._layouts.items():
             old = self._tensors.get(name)
             if old is not None and old.get_shape()[0] >= blocks:
@@ -49,5 +61,6 @@ class PagedCache:
                 new.data[kept:] = 0
                 if old is not None:
                     new.data[:kept] = old.data
+                self._arrays[name] = new.data
             self._call.request.set_tensor(name, new)
             self._tensors[name] = new

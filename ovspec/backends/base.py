@@ -1,0 +1,72 @@
+"""A `Backend` is one way to run a model: which models it takes, its limits, and how it loads one."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+
+from ovspec.backends.devices import Device
+from ovspec.backends.graphs import Graphs
+from ovspec.backends.options import BackendOptions
+from ovspec.backends.runner import Runner
+from ovspec.bundles.bundle import Bundle
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A bundle's target or draft, and what is asked of it."""
+
+    bundle: Bundle
+    options: BackendOptions
+    device: Device
+    max_context: int
+    max_drafts: int
+    one_user: bool = False
+    uses_draft: bool = False  # whether the bundle's draft runs at all
+    raw_taps: tuple[int, ...] = ()  # for training: the target's features are these layers, and what the LM head reads
+    target: "Backend | None" = None  # for a draft, its target's back end
+
+    @property
+    def is_draft(self) -> bool:
+        return self.target is not None
+
+    @property
+    def uses_head(self) -> bool:
+        return self.uses_draft and self.bundle.draft_kind == "eagle3"
+
+    @property
+    def is_head(self) -> bool:
+        return self.is_draft and self.uses_head
+
+    @property
+    def folder(self) -> Path:
+        return self.bundle.draft if self.is_draft and self.bundle.draft else self.bundle.target
+
+    @property
+    def windows(self) -> list[int | None]:
+        return self.bundle.draft_windows if self.is_draft else self.bundle.config.windows
+
+
+class Backend(ABC):
+    cache_kind: str  # for the description: paged, stateful or static
+    reads_graphs = True  # whether `load` takes its model from `Graphs`
+
+    def __init__(self, spec: ModelSpec) -> None:
+        """Raises `UnsupportedError` if a closer look shows that the next back end must run it."""
+        self.spec = spec
+        self.route = ""  # who computes, and why, where the device leaves a choice
+
+    @staticmethod
+    @abstractmethod
+    def applies(spec: ModelSpec) -> bool:
+        """Whether the device and the options lead to this back end."""
+
+    def tree_obstacle(self, *, is_asked_for: bool) -> str | None:
+        """Why it should verify chains and not trees, if so. A user who asks for trees accepts their drawbacks."""
+        return None
+
+    @abstractmethod
+    def load(self, graphs: Graphs, *, with_trees: bool) -> Runner: ...
+
+    def speed_key(self) -> object:
+        """Whatever its speed depends on, besides the model and the hardware."""
+        return type(self).__name__, self.route, self.spec.device

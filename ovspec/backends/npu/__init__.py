@@ -1,0 +1,1 @@
+"""The NPU plugin's LLM path: one sequence, in static shapes."""

@@ -1,0 +1,109 @@
+"""The passes and properties that the NPU's plugin and compiler need, with the workarounds for their faults."""
+
+import re
+from typing import Any
+
+import openvino as ov
+
+from ovspec.backends.base import ModelSpec
+from ovspec.backends.call import Call
+from ovspec.backends.compiled import CompiledBackend
+from ovspec.backends.npu.runner import NpuRunner
+from ovspec.backends.npu.sizes import StaticSizes
+from ovspec.backends.runner import Runner
+from ovspec.errors import DeviceError
+from ovspec.transforms import graph
+from ovspec.transforms.drop_inner_names import drop_inner_names
+from ovspec.transforms.rope_table import match_rope_table
+from ovspec.transforms.sliding_window import slide_by_position
+from ovspec.transforms.split_kv_heads import split_kv_heads
+from ovspec.transforms.symmetric_int8 import make_int8_symmetric
+from ovspec.transforms.tap_layers import tap_one_column
+from ovspec.transforms.tree_mask import add_tree_mask
+from ovspec.transforms.weight_format import stored_weights
+from ovspec.utils import progress
+
+# How the plugin's partitioner fails, in the words of Windows' and Linux's C++ libraries.
+_PARTITIONER_FAILURE = re.compile("invalid map<|map::at")
+
+
+class NpuBackend(CompiledBackend):
+    cache_kind = "static"
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__(spec)
+        self.sizes = StaticSizes.plan(spec.max_context, spec.max_drafts)
+
+    @staticmethod
+    def applies(spec: ModelSpec) -> bool:
+        return spec.device.kind == "NPU"
+
+    def speed_key(self) -> object:
+        return super().speed_key(), self.sizes
+
+    def transform(self, model: ov.Model, *, with_trees: bool) -> None:
+        """The plugin mistakes any input that it does not know by name for its cache, so few can be added."""
+        device = self.spec.device
+        if stored_weights(model).asymmetric_int4:  # the compiler can abort the whole process on these
+            raise DeviceError(
+                f"{self.spec.folder} has asymmetric int4 weights, which the NPU cannot run. "
+                "Convert the original model again with `ovspec convert MODEL --device NPU`."
+            )
+        match_rope_table(model)
+        if with_trees:
+            if any(self.spec.windows):
+                slide_by_position(model, self.spec.windows)
+            if not graph.has_output(model, graph.HIDDEN_OUT):  # the plugin reads a tree only in its Eagle mode
+                tap_one_column(model)
+            add_tree_mask(model)
+        if device.may_be_npu_3720:
+            split_kv_heads(model)
+        if not device.exact:  # which only the emulation can be
+            make_int8_symmetric(model)
+        if with_trees:
+            drop_inner_names(model)
+
+    def properties(self, model: ov.Model) -> dict[str, Any]:
+        device = self.spec.device
+        is_eagle = graph.has_output(model, graph.HIDDEN_OUT)
+        chosen: dict[str, Any] = {
+            "NPU_USE_NPUW": "YES",
+            "NPUW_LLM": "YES",
+            "NPUW_LLM_BATCH_DIM": 0,
+            "NPUW_LLM_SEQ_LEN_DIM": 2,
+            "NPUW_LLM_MAX_PROMPT_LEN": self.sizes.prompt,
+            "NPUW_LLM_MIN_RESPONSE_LEN": self.sizes.response,
+            "NPUW_LLM_PREFILL_CHUNK_SIZE": self.sizes.chunk,
+            "NPUW_LLM_MAX_GENERATION_TOKEN_LEN": self.sizes.rows,
+            # With several cache sizes, a call that crosses from one to the next throws, or gives wrong logits.
+            "NPUW_LLM_GENERATE_PYRAMID": "NO",
+        }
+        if is_eagle:
+            chosen["NPUW_EAGLE"] = "YES"
+        if is_eagle or self.sizes.rows > 1:
+            chosen["NPUW_SLICE_OUT"] = "NO"
+        if device.emulated or self.spec.is_head:
+            chosen["NPUW_ONLINE_PIPELINE"] = "NONE"  # one layer has no repeats to partition by
+            chosen["NPUW_F16IC"] = "NO"  # with FP16 between subgraphs, a prefill mismatches a type
+        # The default reads strided inputs, which 3720's compiler does not take. In 2026.5 it splits a head wrongly.
+        if device.may_be_npu_3720 or self.spec.is_head:
+            chosen["NPUW_LLM_PREFILL_ATTENTION_HINT"] = "STATIC"
+        # The plugin's rewrite of int4 matmuls can crash the CPU's compiler, and with one group a row, the plugin.
+        if device.emulated or stored_weights(model).has_lone_group:
+            chosen["NPUW_DQ"] = "NO"
+        if device.emulated:
+            chosen["NPUW_DEVICES"] = "CPU"
+        return chosen | super().properties(model)
+
+    def compile(self, model: ov.Model, properties: dict[str, Any]) -> ov.CompiledModel:
+        """The plugin compiles one layer for all that are alike. With some tapped layers, it fails to find those."""
+        try:
+            return super().compile(model, properties)
+        except RuntimeError as error:
+            if "NPUW_ONLINE_PIPELINE" in properties or not _PARTITIONER_FAILURE.search(str(error)):
+                raise
+        progress.log.info("The NPU plugin could not split this model by its layers. Compiling it whole takes longer.")
+        return super().compile(model, properties | {"NPUW_ONLINE_PIPELINE": "NONE"})
+
+    def make_runner(self, call: Call) -> Runner:
+        return NpuRunner(call, self.spec.max_context, self.sizes)

@@ -1,0 +1,1 @@
+"""OpenVINO's PagedAttention, on the CPU and GPU: many sequences in one pass."""

@@ -1,0 +1,56 @@
+"""When a model is paged, and the passes that make it so."""
+
+import openvino as ov
+from openvino._offline_transformations import paged_attention_transformation
+
+from ovspec.backends.base import ModelSpec
+from ovspec.backends.call import Call
+from ovspec.backends.compiled import CompiledBackend
+from ovspec.backends.devices import devices_of
+from ovspec.backends.paged.runner import PagedRunner
+from ovspec.backends.runner import Runner
+from ovspec.errors import ModelError, last_line
+from ovspec.transforms.select_rows import select_rows
+from ovspec.transforms.sliding_window import slide_by_position
+
+_ROW_AXIS = 0
+
+
+class PagedBackend(CompiledBackend):
+    cache_kind = "paged"
+
+    @staticmethod
+    def applies(spec: ModelSpec) -> bool:
+        """The target and the draft get the same answer, so that they hold as many sequences."""
+        options = spec.options
+        if options.pipeline != "auto" or options.uses_npu:
+            return options.pipeline == "batching"
+        target, draft = devices_of(options)
+        return (
+            target.kind == "CPU"  # there it verifies several rows faster, even for one user
+            or not spec.one_user
+            or options.limits_batching
+            or target.compresses_state
+            or (spec.uses_draft and draft.compresses_state)
+        )
+
+    def tree_obstacle(self, *, is_asked_for: bool) -> str | None:
+        device = self.spec.device
+        if device.quantises_cache:  # the keys of a block share their scales
+            return "the rows of a quantised paged cache cannot be moved"
+        if device.kind == "GPU":
+            return "the rows of a GPU's paged cache cannot be moved"
+        return None if is_asked_for else "a tree would round differently from plain decoding here"
+
+    def transform(self, model: ov.Model, *, with_trees: bool) -> None:
+        try:
+            paged_attention_transformation(model, allow_qq_bias=with_trees)
+        except RuntimeError as error:
+            raise ModelError(f"This model cannot be paged ({last_line(error)}). Use --pipeline stateful.") from None
+        model.validate_nodes_and_infer_types()
+        if any(self.spec.windows):
+            slide_by_position(model, self.spec.windows)
+        select_rows(model, _ROW_AXIS, skip_last_mlp=self.spec.is_head)
+
+    def make_runner(self, call: Call) -> Runner:
+        return PagedRunner(call, self.spec)

@@ -1,0 +1,60 @@
+"""Turns a prompt and its options into a `Sequence`, or refuses them. It changes nothing, so any thread may call it."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from ovspec.bundles.bundle import Bundle
+from ovspec.errors import InputError
+from ovspec.pipelines.options import RunOptions
+from ovspec.pipelines.sequence import Sequence
+from ovspec.sampling.options import DecodingOptions
+from ovspec.sampling.sampler import Sampler
+from ovspec.text.prompts import Encoded, Prompt, encode_prompt
+from ovspec.text.text_stream import TextStream
+from ovspec.utils.validation import token_list
+
+if TYPE_CHECKING:
+    from ovspec.sampling.grammar import Grammars
+
+DEFAULT_NEW_TOKENS = 512
+
+
+class Processor:
+    def __init__(self, bundle: Bundle, max_context: int, cache_capacity: int) -> None:
+        self._bundle = bundle
+        self._max_context = max_context
+        self._cache_capacity = cache_capacity
+
+    def parse(self, options: dict[str, Any]) -> DecodingOptions:
+        RunOptions.refuse_any(options, "is set on loading. Give it to Pipeline(...) or Engine(...).")
+        return DecodingOptions.parse(options, self._bundle.generation_config)
+
+    def encode(self, prompt: Prompt, options: DecodingOptions) -> Encoded:
+        bundle = self._bundle
+        return Encoded(encode_prompt(prompt, options, bundle.tokenizer, bundle.config.vocab_size, self._max_context))
+
+    def prepare(self, prompt: Prompt, options: DecodingOptions, default_length: int = DEFAULT_NEW_TOKENS) -> Sequence:
+        tokenizer = self._bundle.tokenizer
+        tokens = list(self.encode(prompt, options))
+        token_list("logit_bias", list(options.logit_bias), self._bundle.config.vocab_size)
+        max_new_tokens = self._answer_length(len(tokens), options.max_new_tokens, default_length)
+        guide = self._grammars.start(options, tokens) if options.is_guided else None
+        is_complete = guide.is_complete if guide else None
+        text = TextStream(tokenizer, options.stop, tokens, continues_prompt=options.raw, is_complete=is_complete)
+        return Sequence(tokens, max_new_tokens, options, Sampler(options, len(tokens), guide), text, tokenizer.eos_ids)
+
+    def _answer_length(self, prompt_length: int, asked: int | None, default: int) -> int:
+        room_in_cache = self._cache_capacity + 1 - prompt_length  # the last token needs no row
+        length = min(asked or min(default, room_in_cache), self._max_context - prompt_length)
+        if not 0 < length <= room_in_cache:
+            raise InputError(
+                f"This request needs room for {prompt_length + max(length, 1)} tokens, and the KV cache holds "
+                f"{self._cache_capacity}. Shorten the prompt or max_new_tokens, or raise cache_tokens."
+            )
+        return length
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from ovspec.sampling.grammar import Grammars
+
+        return Grammars(self._bundle.tokenizer, self._bundle.config.vocab_size)

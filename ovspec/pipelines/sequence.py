@@ -1,0 +1,173 @@
+"""The engine's one record of a request: its text, its cache, this step's drafts, and its output."""
+
+import math
+from collections import deque
+
+import numpy as np
+
+from ovspec.backends.runner import SequenceCache, SequenceInput, SequenceOutput
+from ovspec.errors import InferenceError, OvspecError
+from ovspec.pipelines.results import Chunk, Result
+from ovspec.pipelines.stats import StatsRecorder
+from ovspec.sampling.options import DecodingOptions
+from ovspec.sampling.sampler import Sampler, TokenLogprob
+from ovspec.speculation.tree import DraftTree
+from ovspec.speculation.verify import verify
+from ovspec.text.text_stream import TextStream
+
+_NO_DRAFTS = DraftTree(root_token=0)
+
+
+class Sequence:
+    """Only the engine changes it, once it has been submitted."""
+
+    def __init__(
+        self,
+        prompt: list[int],
+        max_new_tokens: int,
+        options: DecodingOptions,
+        sampler: Sampler,
+        text: TextStream,
+        eos_ids: frozenset[int],
+    ) -> None:
+        self.tokens = prompt  # and then what has been committed
+        self.prompt_length = len(prompt)
+        self.max_new_tokens = max_new_tokens
+        self.sampler = sampler
+        self.salt: int | None = None  # only sequences with the same one share a cached prefix
+        self.only_reads = False  # it ends once its prompt is in the cache
+        self.wants_features = False  # the target's, for training. They are in `features` once it has ended
+        self.is_paused = False  # its caller pulls tokens, and wants none now
+
+        self.cache: SequenceCache | None = None
+        self.num_scheduled = 0  # of its uncached tokens, in this step
+        self.drafts = _NO_DRAFTS  # that this step verifies
+        self.proposal: DraftTree | None = None  # the caller's, for the next step
+
+        self.chunks: deque[Chunk] = deque()
+        self.stats = StatsRecorder()
+        self.finish_reason: str | None = None
+        self.result: Result | None = None
+        self.error: OvspecError | None = None
+        self.features: np.ndarray | None = None
+
+        self._text = text
+        self._pieces: list[str] = []
+        self._eos_ids = frozenset() if options.ignore_eos else eos_ids
+        self._ended_on_eos = False
+        self._logprobs: list[TokenLogprob] | None = None if options.logprobs is None else []
+        self._root = len(prompt) - 1  # where this step's tree starts
+
+    @property
+    def num_generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def num_remaining(self) -> int:
+        return self.max_new_tokens - self.num_generated
+
+    @property
+    def num_uncached(self) -> int:
+        return len(self.tokens) - (self.cache.length if self.cache else 0)
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.tokens[self.prompt_length : len(self.tokens) - self._ended_on_eos]
+
+    def take_chunks(self) -> list[Chunk]:
+        """Those that have come since the last call. Another thread may be adding more."""
+        return [self.chunks.popleft() for _ in range(len(self.chunks))]
+
+    def schedule(self, count: int) -> None:
+        self.num_scheduled = count
+        self.drafts = _NO_DRAFTS
+        self._root = len(self.tokens) - 1
+
+    def next_input(self) -> SequenceInput:
+        assert self.cache is not None
+        drafts = self.drafts
+        end = self.cache.length + self.num_scheduled
+        tokens = self.tokens[self.cache.length : end] + drafts.tokens[1:]
+        wants_logits = self.sampler.needs_logits and end == len(self.tokens)
+        parents = None if drafts.is_chain else drafts.parents
+        return SequenceInput(self.cache, tokens, len(drafts.tokens), wants_logits, None, parents)
+
+    def accept(self, output: SequenceOutput) -> None:
+        """Append the target's own picks, for as long as the drafts foresaw them. A failure ends only this sequence."""
+        if self.num_uncached > 0:
+            return  # more of its prompt is to come
+        if self.only_reads:
+            self.finish("length")
+            return
+        try:
+            self._accept(output)
+        except Exception as error:
+            self.fail(error)
+        except BaseException:
+            self.fail(InferenceError("This request was interrupted in the middle of a token. Start it again."))
+            raise
+
+    def rows_to_keep(self) -> tuple[int, list[int]]:
+        """The cache's rows up to this step's tree, and the accepted ones in it."""
+        assert self.cache is not None
+        # The newest token's row is left to the pass that needs its logits.
+        final = len(self.tokens) if self.only_reads and self.finish_reason else len(self.tokens) - 1
+        path = self.drafts.follow(self.tokens[self._root + 1 : final])
+        return min(self.cache.length, final, self._root + 1), [self._root + node for node in path]
+
+    def finish(self, reason: str, last: Chunk | None = None) -> None:
+        last = last or Chunk("", None)
+        self._pieces.append(last.text + self._text.flush())
+        text = "".join(self._pieces)
+        self.result = Result(text, self.token_ids, self.prompt_length, reason, self.stats.read(), self._logprobs)
+        self.chunks.append(Chunk(self._pieces[-1], last.token_id, last.from_draft, last.logprob, reason, self.result))
+        self.finish_reason = reason
+
+    def fail(self, error: Exception) -> None:
+        if isinstance(error, OvspecError):
+            self.error = error
+        else:
+            self.error = InferenceError(f"Picking a token failed with {type(error).__name__}: {error}")
+            self.error.__cause__ = error
+        self.finish_reason = "cancelled"
+
+    def _accept(self, output: SequenceOutput) -> None:
+        drafts = self.drafts
+        self.proposal = None
+        self.stats.record_pass(drafts.num_drafts, max(drafts.depths))
+        for node, token in verify(drafts, lambda node: self._pick(output, node)):
+            from_draft = token in drafts.children[node]
+            self.stats.record_token(drafts.depths[node], bool(drafts.children[node]), from_draft)
+            logprob = None if output.logits is None else self.sampler.logprob(output.logits[node], token)
+            self._append(token, from_draft, logprob)
+            if self.finish_reason:
+                return
+
+    def _pick(self, output: SequenceOutput, row: int) -> int:
+        if not math.isfinite(output.top_scores[row][0]):
+            raise InferenceError(
+                "The model gave NaN or infinity. Its activations probably overflowed FP16, or its weights are "
+                """damaged. Try --ov-config '{"INFERENCE_PRECISION_HINT": "f32"}' on a GPU, or use the CPU."""
+            )
+        if output.logits is None:
+            return output.top_tokens[row][0]
+        return self.sampler.pick(output.logits[row], self.tokens)
+
+    def _append(self, token: int, from_draft: bool, logprob: TokenLogprob | None) -> None:
+        self.tokens.append(token)
+        if token in self._eos_ids:
+            self._ended_on_eos = True
+            self.finish("stop", Chunk("", None, from_draft))
+            return
+        if self.sampler.guide:
+            self.sampler.guide.advance(token)
+        if logprob and self._logprobs is not None:
+            self._logprobs.append(logprob)
+        chunk = Chunk(self._text.add(token), token, from_draft, logprob)
+        if self._text.is_stopped:
+            self.finish("stop", chunk)
+        elif self.num_remaining <= 0:
+            self.finish("length", chunk)
+        else:
+            self._pieces.append(chunk.text)
+            self.chunks.append(chunk)

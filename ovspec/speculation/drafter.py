@@ -1,0 +1,89 @@
+"""What a drafter is given, and what it does: it adds nodes to trees."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple, Protocol
+
+from ovspec.backends.runner import Runner, SequenceCache
+from ovspec.sampling.guide import Guide
+from ovspec.sampling.sampler import Sampler
+from ovspec.speculation.tree import ROOT, DraftTree
+
+
+class Text(Protocol):
+    """The part of the engine's `Sequence` that drafters read. They keep their own state for each one."""
+
+    tokens: list[int]
+    prompt_length: int
+    sampler: Sampler
+    cache: SequenceCache | None  # the target's
+    salt: int | None
+
+    @property
+    def num_remaining(self) -> int: ...
+
+
+class Prices(NamedTuple):
+    """What drafts are worth in this step."""
+
+    token_seconds: float  # the time that one more accepted token saves
+    floor: float  # the probability at which a draft just pays for its row
+    pass_seconds: float  # a pass of the target without drafts
+    prompt_row_seconds: float  # one row of a prompt, for the target
+    is_fixed: bool = False  # the user chose the number of drafts, so nothing is weighed
+
+
+class Draft:
+    """One sequence's tree, while it grows in one step."""
+
+    __slots__ = ("_guides", "is_tree", "max_depth", "max_nodes", "start", "text", "tree")
+
+    def __init__(self, text: Text, max_nodes: int, is_tree: bool) -> None:
+        self.text = text
+        self.start = len(text.tokens)
+        self.tree = DraftTree(text.tokens[-1])
+        self.max_nodes = max_nodes  # that will be verified; the tree may hold more
+        self.max_depth = min(max_nodes, text.num_remaining - 1)
+        self.is_tree = is_tree
+        self._guides = {ROOT: text.sampler.guide}
+
+    def candidates(self) -> list[int]:
+        """The nodes that could be verified as things stand, likeliest first."""
+        nodes = self.tree.ranked() if self.is_tree else self.tree.likeliest_path()
+        return nodes[: self.max_nodes]
+
+    def tip(self) -> int:
+        """The end of the likeliest path, from which a drafter of chains goes on."""
+        path = self.tree.likeliest_path()
+        return path[-1] if path else ROOT
+
+    def tokens_to(self, node: int) -> list[int]:
+        return [self.tree.tokens[step] for step in self.tree.path_to(node)]
+
+    def guide_at(self, node: int) -> Guide | None:
+        """The place in the sequence's grammar after this node, if it has a grammar."""
+        if node not in self._guides:
+            before = self._guides[ROOT] and self.guide_at(self.tree.parents[node])
+            self._guides[node] = before and before.after(self.tree.tokens[node])
+        return self._guides[node]
+
+    def committed(self) -> list[int]:
+        """Once the step is over: the tokens that it added to the text."""
+        return self.text.tokens[self.start :]
+
+
+class Drafter(ABC):
+    name: str | None = None  # for the engine's description
+    runner: Runner | None = None  # of its model, if it has one
+
+    @abstractmethod
+    def expand(self, drafts: list[Draft], prices: Prices) -> None:
+        """Add the nodes that are worth their price. Each must be allowed by the grammar, and within `max_depth`."""
+
+    def learn(self, drafts: list[Draft]) -> None:  # noqa: B027 (optional)
+        """Compare this step's guesses with what was committed."""
+
+    def release(self, text: Text) -> None:  # noqa: B027 (optional)
+        """The sequence has ended, or has lost its place in the cache."""
+
+    def clear_prefix_cache(self) -> None:  # noqa: B027 (optional)
+        """Forget whatever earlier sequences left behind."""

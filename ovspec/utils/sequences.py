@@ -1,0 +1,10 @@
+"""Small operations on lists of tokens or nodes."""
+
+from collections.abc import Sequence
+
+
+def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
+    for index, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return index
+    return min(len(first), len(second))
