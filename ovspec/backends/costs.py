@@ -50,7 +50,7 @@ class Costs:
         """A pass with `count` more rows than `load` took this long."""
         is_steady = load.num_rows + count == self._last_rows
         self._last_rows = load.num_rows + count
-        if load.num_rows > load.num_sequences or (self.change and not is_steady):
+        if count < 0 or load.num_rows > load.num_sequences or (self.change and not is_steady):
             return  # prompts, or a change of shape, would blur it
         plain = self.plain_seconds(load)
         expected = plain + max(self.draft_seconds(load, count)[-1], 0)

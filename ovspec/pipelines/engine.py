@@ -72,7 +72,7 @@ class EngineCore:
             seconds = time.perf_counter() - started
             for sequence, output in zip(batch, outputs, strict=True):
                 sequence.accept(output)
-            self.speculator.learn(load, pad_to, seconds)
+            self.speculator.learn(load, max(pad_to, sum(len(entry.tokens) for entry in inputs)), seconds)
         finally:  # even after Ctrl-C, no cache may keep a row that its text lacks
             for sequence in batch:
                 self._commit(sequence)

@@ -5,11 +5,11 @@ from itertools import accumulate
 
 from ovspec.backends.costs import Costs, Load
 from ovspec.backends.width import SteadyWidth
+from ovspec.speculation.allowance import Allowance
 from ovspec.speculation.drafter import Prices
 
 _MEMORY = 32  # steps
 _USUAL_DRAFTS = 4  # for each sequence, over which the price of a row is averaged
-_UNREALISED = 0.5  # one of many requests spares a pass's fixed cost only if the others gain too
 _DOUBTFUL_FLOOR = 0.5
 
 
@@ -22,34 +22,43 @@ class Budget:
         self._max_drafts = max_drafts
         self._width = SteadyWidth(costs.change)
         self._speed_ups: dict[int, float] = {}  # over plain decoding, lately, by the power of two of the batch size
-        self._last_load = Load(0, 0, 0)
+        self._allowance = Allowance()
+        self._batch_size = 1
 
     def max_drafts(self, load: Load) -> int:
         """Drafts share out a pass's fixed cost. A long prompt pays that anyway, so beside one they cannot gain."""
+        if load.num_sequences != self._batch_size:
+            self._width.restart(load.num_sequences / self._batch_size)
+            self._allowance = Allowance()
+            self._batch_size = load.num_sequences
         without_prompts = load._replace(num_rows=load.num_sequences)
         is_full = self._costs.plain_seconds(load) > 2 * self._costs.plain_seconds(without_prompts)
-        return 0 if is_full else self._max_drafts
+        if is_full or (load.num_sequences > 1 and not self._allowance.lets_look()):
+            self._width.count = 0
+            return 0
+        return self._max_drafts
 
     def prices(self, load: Load) -> Prices:
         size = load.num_sequences
         plain = self._costs.plain_seconds(load)
-        fixed = self._costs.plain_seconds(Load(1, 1, 0))
-        token_seconds = (
-            (plain - _UNREALISED * fixed * (1 - 1 / size)) / size / self._speed_ups.get(size.bit_length(), 1)
-        )
+        token_seconds = plain / size / self._speed_ups.get(size.bit_length(), 1)
         extras = self._costs.draft_seconds(load, _USUAL_DRAFTS * size)
         floor = max(extras[-1], 0) / max(len(extras) - 1, 1) / token_seconds
-        if size == 1 and self._width.count == 0 and floor > _DOUBTFUL_FLOOR:
+        if size == 1 and floor > _DOUBTFUL_FLOOR and not (self._width.count or self._costs.change):
             self._costs.correction.doubt()
+        if self._width.usual:  # some rows are paid for anyway, as padding
+            floor /= 2
         return Prices(token_seconds, floor, plain, self._costs.prompt_row_seconds())
 
     def choose(self, load: Load, prices: Prices, probabilities: list[float], draft_seconds: float) -> int:
         """The rows to add, for drafts of these falling probabilities. Any beyond them are padding."""
-        extras = self._costs.draft_seconds(load, max(len(probabilities), self._width.count))
-        gains = list(accumulate(probabilities + [0.0] * self._width.count, initial=0.0))
+        padding = [0.0] * (self._width.widest - len(probabilities))
+        gains = list(accumulate(probabilities + padding, initial=0.0))
+        extras = self._costs.draft_seconds(load, len(gains) - 1)
         profits = [gain * prices.token_seconds - extra for gain, extra in zip(gains, extras, strict=False)]
-        count = self._width.choose(profits, has_changed=load.num_rows != self._last_load.num_rows)
-        self._last_load = load
+        count = self._width.choose(profits)
+        profit = max(profits[count], profits[self._width.usual])
+        self._allowance.record(profit / prices.pass_seconds, draft_seconds / prices.pass_seconds)
 
         tokens = 1 + gains[count] / load.num_sequences
         passes = 1 + (extras[count] + min(draft_seconds, prices.pass_seconds)) / prices.pass_seconds

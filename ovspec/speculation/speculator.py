@@ -22,7 +22,7 @@ class Speculator:
         """The trees to verify, and the row count to pad the pass to."""
         started = time.perf_counter()
         max_nodes = self.budget.max_drafts(load) if self._turns else 0
-        self._drafts = [self._start(text, max_nodes) for text in texts if max_nodes and text.num_remaining > 1]
+        self._drafts = [self._start(text, max_nodes) for text in texts if text.num_remaining > 1] if max_nodes else []
         if not self._drafts:
             return {}, 0
         prices = self.budget.prices(load)
@@ -40,13 +40,10 @@ class Speculator:
         return {draft.text: draft.tree.subtree(nodes) for draft, nodes in chosen.items()}, load.num_rows + count
 
     def learn(self, load: Load, num_rows: int, seconds: float) -> None:
-        """From the step that has just committed, whose pass took `seconds`. `num_rows` is 0 if drafts were shed."""
-        if not self._drafts:
-            return
-        for drafter in self.drafters:
+        """From the step that has just been accepted, whose pass had `num_rows` and took `seconds`."""
+        for drafter in self.drafters if self._drafts else ():
             drafter.learn(self._drafts)
-        if num_rows:
-            self.budget.observe(load, num_rows - load.num_rows, seconds)
+        self.budget.observe(load, num_rows - load.num_rows, seconds)
         self._drafts = []
 
     def release(self, text: Text) -> None:

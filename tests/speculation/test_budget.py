@@ -53,6 +53,7 @@ class Simulation:
                 count = 1 + (len(trees[sequence].follow(rest)) if sequence in trees else 0)
                 sequence.tokens += rest[:count]
                 tokens += count
+            rows = rows or size
             seconds = 1 + (rows - 1) * self.row_cost + self.change * (rows != self.rows[-1])
             self.rows.append(rows)
             self.clock.now += seconds
@@ -140,11 +141,30 @@ def test_auto_drafts_nothing_into_a_pass_that_a_prompt_fills(simulate):
     assert simulation.propose(prompt_rows=3)[0]
 
 
-@pytest.mark.parametrize(("probability", "count"), [(0.54, 0), (0.8, 1)])
-def test_one_of_many_requests_needs_a_likelier_draft_than_its_share_of_the_pass_suggests(probability, count):
-    # A sixteenth of this pass costs 0.11 and a row 0.05, which alone would make a probability of 0.46 enough.
+@pytest.mark.parametrize(("probabilities", "count"), [([0.4], 0), ([0.9, 0.5, 0.4], 2)])
+def test_one_of_many_requests_needs_a_likely_draft(probabilities, count):
+    # A sixteenth of this pass costs 0.11 and a row 0.05, so a draft pays from a probability of 0.46.
     budget, load = Budget(Costs(table(0.05)), 15, is_tree=True), Load(16, 16, 0)
-    assert budget.choose(load, budget.prices(load), [probability], 0) == count
+    assert budget.choose(load, budget.prices(load), probabilities, 0) == count
+
+
+def test_a_batch_rests_from_looks_that_find_nothing_until_one_does_or_its_size_changes():
+    budget = Budget(Costs(table(0.01)), 15, is_tree=True)
+
+    def looks(size, steps, probabilities=()):
+        load, found = Load(size, size, 0), []
+        for step in range(steps):
+            if budget.max_drafts(load):
+                found.append(step)
+                budget.choose(load, budget.prices(load), list(probabilities), 0.03)
+        return found
+
+    assert len(looks(1, 20)) == 20
+    assert 0.03 * len(looks(4, 400)) < 0.005 * 400
+    after_a_find = looks(4, 40, [0.99, 0.98])
+    assert after_a_find[0] <= 17 and after_a_find == list(range(after_a_find[0], 40))
+    looks(4, 100)
+    assert looks(3, 3) == [0]
 
 
 def test_lookup_goes_wide_on_a_copy_and_stays_out_of_noise(simulate):
