@@ -17,8 +17,8 @@ from ovspec.backends.kernels.packing import Packer, Weights
 from ovspec.backends.kernels.plan import Decoder, Geometry, Layer, Linear, Rope
 from ovspec.backends.kernels.threads import ThreadPool
 from ovspec.transforms import graph
-from ovspec.utils.logit_error import logit_error
 from ovspec.utils.core import core
+from ovspec.utils.logit_error import logit_error
 
 _CHECKED_TOKENS = 21  # more rows than fit in the registers, and not a multiple of those
 # Of `logit_error`. Quantised activations give up to about a quarter of this, and a wrong plan far more.
