@@ -40,4 +40,6 @@ def summary(results: list[Result], engine: EngineCore, seconds: float | None = N
     if drafted := sum(s.drafted for s in stats):
         parts.append(f"{pooled_tokens_per_pass(stats):.2f} tokens per pass")
         parts.append(f"{sum(s.accepted for s in stats)} of {drafted} drafts accepted")
+    if predicted := sum(s.accepted_prediction_tokens + s.rejected_prediction_tokens for s in stats):
+        parts.append(f"{sum(s.accepted_prediction_tokens for s in stats)} of {predicted} predicted tokens used")
     return f"[{', '.join(parts)}; {engine.description}]"

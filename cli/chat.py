@@ -9,7 +9,7 @@ from typer import Option
 from ovspec.errors import InputError, OvspecError
 
 from . import terminal
-from .options import DECODING, RUN, Keywords, decoding_keywords, run_keywords, with_options
+from .options import DECODING, MODEL_ARGUMENT, RUN, Keywords, decoding_keywords, run_keywords, with_options
 
 if TYPE_CHECKING:
     from .preflight import Preflight
@@ -51,6 +51,7 @@ class Conversation:
 def chat(
     run: Keywords,
     decoding: Keywords,
+    named: MODEL_ARGUMENT = None,
     show_drafts: Annotated[bool, Option("--show-drafts", help="Colour the tokens that came from drafts.")] = False,
 ) -> None:
     """Chat in the terminal."""
@@ -59,7 +60,7 @@ def chat(
     from .answering import follow, summary
     from .preflight import Preflight
 
-    (model, run), decoding = run_keywords(run), {"sampling": "model"} | decoding_keywords(decoding)
+    (model, run), decoding = run_keywords(run, named), {"sampling": "model"} | decoding_keywords(decoding)
     conversation = Conversation(decoding.pop("system", None))
     preflight = Preflight(model, run, decoding)
     preflight.encode(conversation.messages("Hello"))  # a model with no chat template is refused here

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from ovspec.errors import InputError
 from ovspec.utils.files import parse_json_object, read_json, read_text
@@ -26,6 +26,8 @@ def _group(panel: str, *entries: tuple[Any, ...]) -> Group:
         for name, kind, metavar, text, *flags in entries
     }
 
+
+MODEL_ARGUMENT = Annotated[str | None, Argument(metavar="[MODEL]", help="The same as --model.", show_default=False)]
 
 RUN = _group(
     "Run options",
@@ -75,7 +77,8 @@ DECODING = _group(
     ("think", bool, None, "The chat template's thinking switch.", "--think/--no-think"),
     ("json_schema", str, "JSON|FILE", "Answer in JSON that fits this schema."),
     ("regex", str, "TEXT", "Answer with a match of this regular expression."),
-    ("grammar", Path, "FILE", "Answer within this Lark grammar."),
+    ("grammar", Path, "FILE", "Answer within this Lark or GBNF grammar."),
+    ("prediction", Path, "FILE", "Text that the answer should resemble. It changes only the speed."),
 ) | _group(
     "Watermark options",
     ("watermark_key", str, "N", "Mark the text with this secret. Safer in OVSPEC_WATERMARK_KEY."),
@@ -108,9 +111,11 @@ def with_options(
     return decorate
 
 
-def run_keywords(given: Keywords) -> tuple[str | None, Keywords]:
+def run_keywords(given: Keywords, model_argument: str | None = None) -> tuple[str | None, Keywords]:
     """The model, and the other run options."""
-    keywords = dict(given)
+    if model_argument is not None and "model" in given:
+        raise InputError("The model is named twice, as an argument and with --model. Give one.")
+    keywords: Keywords = {"model": model_argument} | given
     for name in keywords.keys() & {"ov_config", "draft_ov_config"}:
         keywords[name] = _json_or_file(keywords[name], f"--{name.replace('_', '-')}")
     if "draft_tokens" in keywords:
@@ -144,8 +149,8 @@ def decoding_keywords(given: Keywords) -> Keywords:
     keywords = dict(given)
     if "json_schema" in keywords:
         keywords["json_schema"] = _json_or_file(keywords["json_schema"], "--json-schema")
-    if "grammar" in keywords:
-        keywords["grammar"] = read_text(keywords["grammar"])
+    for name in keywords.keys() & {"grammar", "prediction"}:
+        keywords[name] = read_text(keywords[name])
     return keywords | {"watermark_key": watermark_key(keywords.get("watermark_key"))}
 
 

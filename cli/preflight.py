@@ -3,6 +3,7 @@
 from ovspec.backends.loading import checked_devices, context_limit
 from ovspec.bundles.bundle import ModelConfig
 from ovspec.conversion.resolve import small_files
+from ovspec.errors import InputError
 from ovspec.pipelines.options import RunOptions
 from ovspec.sampling.options import DecodingOptions
 from ovspec.text.prompts import Encoded, Prompt, encode_prompt
@@ -22,6 +23,10 @@ class Preflight:
         self._config, self.tokenizer = ModelConfig(folder), shared_tokenizer(folder)
         self.max_context = context_limit(self._config.max_context, self.run)
         self._decoding = DecodingOptions.parse(decoding, read_optional_json(folder / "generation_config.json"))
+        if prediction := self._decoding.prediction:
+            self.tokenizer.check_size(prediction, self.max_context, "prediction")
+            if self.run.draft_tokens == 0:
+                raise InputError("--prediction is drafted from, and these options allow no drafts. Drop one of them.")
         if self._decoding.is_guided:
             from ovspec.sampling.grammar import Grammars
 

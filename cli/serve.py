@@ -8,12 +8,13 @@ from typer import Option
 from ovspec.errors import InputError
 
 from . import options
-from .options import RUN, Keywords, run_keywords, with_options
+from .options import MODEL_ARGUMENT, RUN, Keywords, run_keywords, with_options
 
 
 @with_options(run=RUN)
 def serve(
     run: Keywords,
+    named: MODEL_ARGUMENT = None,
     host: Annotated[str, Option(metavar="ADDRESS", help="0.0.0.0 opens it to the network.")] = "127.0.0.1",
     port: Annotated[int, Option(metavar="N", min=0, max=65535, help="0 picks a free one.")] = 8000,
     api_key: Annotated[str | None, Option(metavar="KEY", envvar="OVSPEC_API_KEY", help="Require this key.")] = None,
@@ -25,19 +26,23 @@ def serve(
         list[str] | None, Option(metavar="ORIGIN", help="Allow this web origin. Repeatable.")
     ] = None,
     max_queue: Annotated[int, Option(metavar="N", min=1, help="Answers running or waiting, before 429.")] = 256,
+    tool_format: Annotated[
+        str, Option(metavar="auto|NAME", help="How the model writes tool calls. Default: by its chat template.")
+    ] = "auto",
 ) -> None:
     """Serve the OpenAI API."""
     from ovspec.api import open_engine
     from ovspec.serve import server
-    from ovspec.serve.app import Settings
+    from ovspec.serve.service import Settings
 
     from .preflight import Preflight
 
     if api_key is not None and not api_key.strip():
         raise InputError("--api-key is empty, which would leave the server open. Give a key, or leave it out.")
-    (model, run), key = run_keywords(run), options.watermark_key(watermark_key)
-    Preflight(model, run, {"sampling": sampling})
+    (model, run), key = run_keywords(run, named), options.watermark_key(watermark_key)
+    Preflight(model, run, {"sampling": sampling, "tool_format": tool_format})
     with server.bind(host, port) as listener:
         engine = open_engine(model, run, one_user=False)
         name = engine.bundle.manifest.get("source") or Path(model or "").resolve().name
-        server.serve(engine, Settings(name, api_key, key, sampling, cors_origin or (), max_queue), listener)
+        settings = Settings(name, api_key, key, sampling, cors_origin or (), max_queue, tool_format)
+        server.serve(engine, settings, listener)

@@ -16,8 +16,10 @@ if TYPE_CHECKING:
     from ovspec.pipelines.results import Chunk, Result, Step
     from ovspec.pipelines.session import Session
     from ovspec.pipelines.stats import Stats
+    from ovspec.pipelines.stream import Stream
     from ovspec.sampling.sampler import TokenLogprob
     from ovspec.sampling.watermark import Detection, detect
+    from ovspec.text.tools.definitions import ToolCall, ToolCallDelta
     from ovspec.training.run import train
 
 # Imported on first use, so that `ovspec --help` and bad input do not wait for OpenVINO.
@@ -31,6 +33,9 @@ _LAZY = {
     "Stats": "ovspec.pipelines.stats",
     "Step": "ovspec.pipelines.results",
     "Session": "ovspec.pipelines.session",
+    "Stream": "ovspec.pipelines.stream",
+    "ToolCall": "ovspec.text.tools.definitions",
+    "ToolCallDelta": "ovspec.text.tools.definitions",
     "TokenLogprob": "ovspec.sampling.sampler",
     "Detection": "ovspec.sampling.watermark",
     "detect": "ovspec.sampling.watermark",
@@ -52,7 +57,10 @@ __all__ = [
     "Session",
     "Stats",
     "Step",
+    "Stream",
     "TokenLogprob",
+    "ToolCall",
+    "ToolCallDelta",
     "convert",
     "detect",
     "train",

@@ -1,7 +1,6 @@
 """The two ways in: `Pipeline` for one user, and `Engine` for many requests at once."""
 
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from ovspec.backends.loading import checked_devices
 from ovspec.conversion.resolve import open_model
@@ -10,14 +9,19 @@ from ovspec.pipelines.engine import EngineCore
 from ovspec.pipelines.loading import load_engine
 from ovspec.pipelines.options import RunOptions
 from ovspec.pipelines.request import Request
-from ovspec.pipelines.results import Chunk, Result
-from ovspec.pipelines.sequence import Sequence
+from ovspec.pipelines.results import Result
 from ovspec.pipelines.session import Session
+from ovspec.pipelines.stream import Stream
 from ovspec.sampling.options import DecodingOptions
 from ovspec.text.prompts import Prompt, encode_prompt
 from ovspec.utils.files import PathLike
 
-_ENCODING_OPTIONS = frozenset({"raw", "system", "think", "chat_template_kwargs"})
+_ENCODING_OPTIONS = frozenset(
+    {"raw", "system", "think", "chat_template_kwargs", "add_generation_prompt", "continue_final_message"}
+    | {"tools", "tool_choice", "tool_format"}
+)
+
+_Self = TypeVar("_Self", bound="_Loaded")
 
 
 def open_engine(model: PathLike | None, options: dict[str, Any], *, one_user: bool) -> EngineCore:
@@ -37,8 +41,18 @@ class _Loaded:
         self.description = core.description
 
     def clear_cache(self) -> None:
-        """Forget what finished requests left behind."""
+        """Forget what finished requests left behind: their caches, and their answers for lookup."""
         self._core.clear_prefix_cache()
+
+    def close(self) -> None:
+        """Cancel what is under way, and free the model at once."""
+        self._core.close()
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
 class Engine(_Loaded):
@@ -80,24 +94,20 @@ class Pipeline(_Loaded):
         finally:
             self._core.cancel(sequence)
 
-    def stream(self, prompt: Prompt, **options: Any) -> Iterator[Chunk]:
+    def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """The answer, a chunk for each token. The last one carries the `Result`."""
         processor = self._core.processor
-        return self._chunks(processor.prepare(prompt, processor.parse(options)))
+        return Stream(self._core, processor.prepare(prompt, processor.parse(options)))
 
-    def _chunks(self, sequence: Sequence) -> Iterator[Chunk]:
-        try:
-            while not (chunk := self._core.next_chunk(sequence)).finish_reason:
-                yield chunk
-            yield chunk
-        finally:
-            self._core.abandon(sequence)  # a stream that is dropped gets here through the garbage collector
+    def astream(self, prompt: Prompt, **options: Any) -> Stream:
+        """The same for `async for`. The model runs in another thread, and a cancelled task cancels the answer."""
+        return self.stream(prompt, **options)
 
     def session(self, **options: Any) -> Session:
         return Session(self._core, self._core.processor.parse(options))
 
     def encode(self, prompt: Prompt, **options: Any) -> list[int]:
-        """The ids that `generate` would read, given the same `raw`, `system`, `think` or `chat_template_kwargs`."""
+        """The ids that `generate` would read, given the same options for the prompt, such as `system` or `tools`."""
         if others := options.keys() - _ENCODING_OPTIONS:
             raise InputError(f"{sorted(others)[0]} does not change how a prompt is encoded. Leave it out.")
         vocab_size = self._core.bundle.config.vocab_size

@@ -9,6 +9,7 @@ from ovspec.backends.runner import SequenceOutput
 from ovspec.pipelines.sequence import Sequence
 from ovspec.sampling.options import DecodingOptions
 from ovspec.sampling.sampler import Sampler
+from ovspec.text.text_stream import Piece
 
 BLOCK_SIZE = 4
 WRONG = 10**6  # and above: tokens that no text has
@@ -77,5 +78,5 @@ class Oracle(EmptyRunner):
 
 def sequence_of(prompt, max_new_tokens=10**6):
     options = DecodingOptions()
-    text = SimpleNamespace(add=lambda token: "", flush=lambda: "", is_stopped=False)
+    text = SimpleNamespace(add=lambda token, may_stop: Piece(), flush=Piece, is_stopped=False, tool_calls=[])
     return Sequence(list(prompt), max_new_tokens, options, Sampler(options, len(prompt)), text, frozenset())

@@ -42,15 +42,17 @@ class EngineCore:
         self.description = description
         self.runner = runner
         self.speculator = speculator
-        self.processor = Processor(spec.bundle, spec.max_context, runner.capacity)
+        self.processor = Processor(spec.bundle, spec.max_context, runner.capacity, spec.max_drafts)
         self.scheduler = Scheduler(runner, speculator.release)
         self.time_split = TimeSplit()
         self._draft_runners = [drafter.runner for drafter in speculator.drafters if drafter.runner]
         self._lock = StepLock()
+        self._is_closed = False
 
     def step(self) -> None:
         """One pass of the target for every sequence that has room. If it raises, it can be called again."""
         with self._lock:
+            self._check_open()
             started = time.perf_counter()
             target_before, draft_before = self.infer_seconds()
             batch = self._step()
@@ -121,6 +123,7 @@ class EngineCore:
     def submit(self, sequence: Sequence) -> Sequence:
         """Queue a prepared sequence, or let a paused one go on."""
         with self._lock:
+            self._check_open()
             sequence.is_paused = False
             if not sequence.finish_reason:  # another thread's step may just have ended it
                 self.scheduler.add(sequence)
@@ -135,11 +138,17 @@ class EngineCore:
 
     def cancel(self, sequence: Sequence) -> None:
         with self._lock:
-            self.scheduler.cancel(sequence)
+            self._cancel(sequence)
+
+    def _cancel(self, sequence: Sequence) -> None:
+        if not sequence.finish_reason:
+            sequence.finish("cancelled")
+            if not self._is_closed:
+                self.scheduler.remove(sequence)
 
     def abandon(self, sequence: Sequence) -> None:
         """Cancel it as soon as that is safe, without waiting. Finalisers call this, in the middle of anything."""
-        self._lock.defer(partial(self.scheduler.cancel, sequence))
+        self._lock.defer(partial(self._cancel, sequence))
 
     def fail_batch(self, error: Exception) -> None:
         """Give up on the sequences whose step keeps failing, so that the others get their turn."""
@@ -172,17 +181,32 @@ class EngineCore:
 
     def clear_prefix_cache(self) -> None:
         with self._lock:
+            self._check_open()
             self.runner.clear_prefix_cache()
             for drafter in self.speculator.drafters:
                 drafter.clear_prefix_cache()
 
+    def close(self) -> None:
+        """Cancel every sequence and let go of the models, whoever still refers to the engine."""
+        with self._lock:
+            if self._is_closed:
+                return
+            for sequence in [*self.scheduler.running, *self.scheduler.waiting]:
+                self._cancel(sequence)
+            self._is_closed = True
+            del self.runner, self.speculator, self.scheduler, self._draft_runners
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise InputError("This model has been closed. Load it again.")
+
     @property
     def has_work(self) -> bool:
-        return self.scheduler.has_work
+        return not self._is_closed and self.scheduler.has_work
 
     @property
     def blocks_in_use(self) -> int:
-        return sum(runner.used_blocks for runner in (self.runner, *self._draft_runners))
+        return 0 if self._is_closed else sum(runner.used_blocks for runner in (self.runner, *self._draft_runners))
 
     def infer_seconds(self) -> tuple[float, float]:
         """All the time that the target and the draft model have taken."""

@@ -1,5 +1,6 @@
 """Turns a bundle and run options into an engine: its models, the drafters and the budget."""
 
+import sys
 from dataclasses import replace
 
 from ovspec.backends.base import ModelSpec
@@ -15,6 +16,7 @@ from ovspec.speculation.drafter import Drafter
 from ovspec.speculation.eagle3 import Eagle3Drafter
 from ovspec.speculation.forced import ForcedDrafter
 from ovspec.speculation.lookup import LookupDrafter
+from ovspec.speculation.predicted import PredictionDrafter
 from ovspec.speculation.speculator import Speculator
 from ovspec.utils import progress
 
@@ -61,7 +63,8 @@ def _max_drafts(options: RunOptions, one_user: bool) -> int:
 
 def _load(spec: ModelSpec, options: RunOptions) -> EngineCore:
     models = LoadedModels(spec, wants_trees=options.wants_trees, insists_on_trees=options.draft_shape == "tree")
-    budget: Budget | FixedBudget = FixedBudget(options.fixed_lengths or {}, is_tree=models.verifies_trees)
+    lengths = options.fixed_lengths or {sys.maxsize: spec.max_drafts}
+    budget: Budget | FixedBudget = FixedBudget(lengths, is_tree=models.verifies_trees)
     if options.drafter != "none" and options.fixed_lengths is None:
         budget = Budget(models.costs(), spec.max_drafts, is_tree=models.verifies_trees)
     speculator = Speculator(_drafters(options, models), budget, models.target.max_tree_context)
@@ -71,11 +74,12 @@ def _load(spec: ModelSpec, options: RunOptions) -> EngineCore:
 
 def _drafters(options: RunOptions, models: LoadedModels) -> list[Drafter]:
     """The cheap ones go first, so that a model can skip what they are sure of, and again where it leaves off."""
+    predicted = PredictionDrafter()  # the caller's own drafts, which no option turns off
     if options.drafter == "none":
-        return []
+        return [predicted]
     cheap: list[Drafter] = [ForcedDrafter()]
     if options.drafter in ("auto", "lookup"):
         cheap.append(LookupDrafter())
     if models.draft is None:
-        return cheap
-    return [*cheap, _MODEL_DRAFTERS[models.spec.bundle.draft_info["kind"]](models), *cheap]
+        return [predicted, *cheap]
+    return [predicted, *cheap, _MODEL_DRAFTERS[models.spec.bundle.draft_info["kind"]](models), *cheap]

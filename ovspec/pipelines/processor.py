@@ -9,8 +9,11 @@ from ovspec.pipelines.options import RunOptions
 from ovspec.pipelines.sequence import Sequence
 from ovspec.sampling.options import DecodingOptions
 from ovspec.sampling.sampler import Sampler
+from ovspec.text.prediction import Prediction
 from ovspec.text.prompts import Encoded, Prompt, encode_prompt
 from ovspec.text.text_stream import TextStream
+from ovspec.text.tools.reader import CallReader
+from ovspec.text.tools.registry import choose_format
 from ovspec.utils.validation import token_list
 
 if TYPE_CHECKING:
@@ -20,10 +23,11 @@ DEFAULT_NEW_TOKENS = 512
 
 
 class Processor:
-    def __init__(self, bundle: Bundle, max_context: int, cache_capacity: int) -> None:
+    def __init__(self, bundle: Bundle, max_context: int, cache_capacity: int, max_drafts: int) -> None:
         self._bundle = bundle
         self._max_context = max_context
         self._cache_capacity = cache_capacity
+        self._max_drafts = max_drafts
 
     def parse(self, options: dict[str, Any]) -> DecodingOptions:
         RunOptions.refuse_any(options, "is set on loading. Give it to Pipeline(...) or Engine(...).")
@@ -39,9 +43,26 @@ class Processor:
         token_list("logit_bias", list(options.logit_bias), self._bundle.config.vocab_size)
         max_new_tokens = self._answer_length(len(tokens), options.max_new_tokens, default_length)
         guide = self._grammars.start(options, tokens) if options.is_guided else None
-        is_complete = guide.is_complete if guide else None
-        text = TextStream(tokenizer, options.stop, tokens, continues_prompt=options.raw, is_complete=is_complete)
-        return Sequence(tokens, max_new_tokens, options, Sampler(options, len(tokens), guide), text, tokenizer.eos_ids)
+        sampler = Sampler(options, len(tokens), guide, tokenizer.eos_ids)
+        text = TextStream(tokenizer, options, tokens, self._call_reader(options), guide.is_complete if guide else None)
+        return Sequence(tokens, max_new_tokens, options, sampler, text, tokenizer.eos_ids, self._prediction(options))
+
+    def _call_reader(self, options: DecodingOptions) -> CallReader | None:
+        if not (use := options.tool_use):
+            return None
+        tokenizer = self._bundle.tokenizer
+        return CallReader(choose_format(options.tool_format, tokenizer.template), use.allowed, tokenizer)
+
+    def _prediction(self, options: DecodingOptions) -> Prediction | None:
+        if not options.prediction:
+            return None
+        if not self._max_drafts:
+            raise InputError(
+                "A prediction is drafted from, and this engine was loaded for no drafts. Drop one of them."
+            )
+        tokenizer = self._bundle.tokenizer
+        tokenizer.check_size(options.prediction, self._max_context, "prediction")
+        return Prediction(tokenizer.encode(options.prediction, add_special_tokens=False))
 
     def _answer_length(self, prompt_length: int, asked: int | None, default: int) -> int:
         room_in_cache = self._cache_capacity + 1 - prompt_length  # the last token needs no row

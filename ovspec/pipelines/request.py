@@ -52,7 +52,7 @@ class Request:
         if len(drafts) > engine.max_drafts:
             raise InputError(f"{len(drafts)} drafts are too many: max_draft_tokens_per_step is {engine.max_drafts}.")
         tree = _tree(self._sequence.tokens[-1], drafts, range(-1, len(drafts) - 1) if parents is None else parents)
-        if not (tree.is_chain or engine.speculator.budget.is_tree):
+        if not (self.is_finished or tree.is_chain or engine.speculator.budget.is_tree):
             raise InputError(f"This engine verifies chains ({engine.description}). Load it with draft_shape='tree'.")
         engine.set_proposal(self._sequence, tree)
 

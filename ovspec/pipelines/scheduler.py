@@ -34,11 +34,6 @@ class Scheduler:
             self._runner.release(sequence.cache)
             sequence.cache = None
 
-    def cancel(self, sequence: Sequence) -> None:
-        if not sequence.finish_reason:
-            sequence.finish("cancelled")
-            self.remove(sequence)
-
     def schedule(self) -> list[Sequence]:
         """This step's batch, each with its number of tokens and no drafts yet."""
         if not self.has_work:

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from ovspec.sampling.options import DecodingOptions
 from ovspec.sampling.sampler import Sampler, TokenLogprob
 from ovspec.speculation.tree import DraftTree
 from ovspec.speculation.verify import verify
+from ovspec.text.prediction import Prediction
 from ovspec.text.text_stream import TextStream
 
 _NO_DRAFTS = DraftTree(root_token=0)
@@ -29,11 +31,15 @@ class Sequence:
         sampler: Sampler,
         text: TextStream,
         eos_ids: frozenset[int],
+        prediction: Prediction | None = None,
     ) -> None:
         self.tokens = prompt  # and then what has been committed
         self.prompt_length = len(prompt)
         self.max_new_tokens = max_new_tokens
+        self.options = options
+        self.max_drafts = options.max_draft_tokens
         self.sampler = sampler
+        self.prediction = prediction
         self.salt: int | None = None  # only sequences with the same one share a cached prefix
         self.only_reads = False  # it ends once its prompt is in the cache
         self.wants_features = False  # the target's, for training. They are in `features` once it has ended
@@ -45,14 +51,14 @@ class Sequence:
         self.proposal: DraftTree | None = None  # the caller's, for the next step
 
         self.chunks: deque[Chunk] = deque()
-        self.stats = StatsRecorder()
+        self.stats = StatsRecorder(prediction)
         self.finish_reason: str | None = None
         self.result: Result | None = None
         self.error: OvspecError | None = None
         self.features: np.ndarray | None = None
 
         self._text = text
-        self._pieces: list[str] = []
+        self._written: list[Chunk] = []
         self._eos_ids = frozenset() if options.ignore_eos else eos_ids
         self._ended_on_eos = False
         self._logprobs: list[TokenLogprob] | None = None if options.logprobs is None else []
@@ -88,7 +94,7 @@ class Sequence:
         drafts = self.drafts
         end = self.cache.length + self.num_scheduled
         tokens = self.tokens[self.cache.length : end] + drafts.tokens[1:]
-        wants_logits = self.sampler.needs_logits and end == len(self.tokens)
+        wants_logits = self.sampler.needs_logits(self.tokens) and end == len(self.tokens)
         parents = None if drafts.is_chain else drafts.parents
         return SequenceInput(self.cache, tokens, len(drafts.tokens), wants_logits, None, parents)
 
@@ -117,10 +123,23 @@ class Sequence:
 
     def finish(self, reason: str, last: Chunk | None = None) -> None:
         last = last or Chunk("", None)
-        self._pieces.append(last.text + self._text.flush())
-        text = "".join(self._pieces)
-        self.result = Result(text, self.token_ids, self.prompt_length, reason, self.stats.read(), self._logprobs)
-        self.chunks.append(Chunk(self._pieces[-1], last.token_id, last.from_draft, last.logprob, reason, self.result))
+        held = self._text.flush()
+        last = replace(last, text=last.text + held.text, content=last.content + held.content)
+        chunks = [*self._written, last]
+        if reason == "stop" and self._text.tool_calls:
+            reason = "tool_calls"
+        self.result = Result(
+            text="".join(chunk.text for chunk in chunks),
+            token_ids=self.token_ids,
+            prompt_tokens=self.prompt_length,
+            finish_reason=reason,
+            stats=self.stats.read(),
+            logprobs=self._logprobs,
+            tool_calls=self._text.tool_calls,
+            reasoning="".join(chunk.reasoning for chunk in chunks),
+            content="".join(chunk.content for chunk in chunks),
+        )
+        self.chunks.append(replace(last, finish_reason=reason, result=self.result))
         self.finish_reason = reason
 
     def fail(self, error: Exception) -> None:
@@ -161,13 +180,18 @@ class Sequence:
             return
         if self.sampler.guide:
             self.sampler.guide.advance(token)
+        if self.prediction:
+            self.prediction.advance(token)
         if logprob and self._logprobs is not None:
             self._logprobs.append(logprob)
-        chunk = Chunk(self._text.add(token), token, from_draft, logprob)
+        text, reasoning, content, calls = self._text.add(
+            token, may_stop=self.num_generated > self.options.min_new_tokens
+        )
+        chunk = Chunk(text, token, from_draft, logprob, reasoning=reasoning, content=content, tool_calls=calls)
         if self._text.is_stopped:
             self.finish("stop", chunk)
         elif self.num_remaining <= 0:
             self.finish("length", chunk)
         else:
-            self._pieces.append(chunk.text)
+            self._written.append(chunk)
             self.chunks.append(chunk)

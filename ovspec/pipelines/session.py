@@ -18,9 +18,9 @@ class Session:
     """Each `prefill` starts a new answer after everything so far, under the same decoding options."""
 
     def __init__(self, engine: EngineCore, options: DecodingOptions) -> None:
-        if options.system is not None or options.template_switches:
+        if options.needs_template:
             raise InputError("A session takes token ids as they are. Apply the template with `pipe.encode(...)`.")
-        self._engine = engine
+        self._open_engine: EngineCore | None = engine
         self._options = options.replace(seed=secrets.randbits(63)) if options.seed is None else options
         self._tokens: list[int] = []
         self._sequence: Sequence | None = None
@@ -28,6 +28,12 @@ class Session:
         self._on_drop: weakref.finalize | None = None  # frees the sequence's cache if the session is dropped
         self._stop = threading.Event()
         engine.processor.prepare([0], options.replace(max_new_tokens=1), 1)  # a bad grammar is refused now
+
+    @property
+    def _engine(self) -> EngineCore:
+        if self._open_engine is None:
+            raise InputError("This session has been closed. Start another with pipe.session().")
+        return self._open_engine
 
     @property
     def token_ids(self) -> list[int]:
@@ -73,6 +79,7 @@ class Session:
         self._engine.result(reading)
 
     def decode_one(self) -> Step:
+        engine = self._engine
         sequence = self._sequence
         if sequence is None:
             raise InputError("The session is empty. Call prefill before decode_one.")
@@ -81,7 +88,7 @@ class Session:
             self._finish_reason = "cancelled"
         if self._finish_reason:
             return Step(None, "", True, finish_reason=self._finish_reason)
-        chunk = self._engine.next_chunk(sequence)
+        chunk = engine.next_chunk(sequence)
         token = sequence.tokens[len(self._tokens)]
         self._tokens.append(token)
         self._finish_reason = reason = chunk.finish_reason
@@ -97,6 +104,17 @@ class Session:
         self._sequence = None
         self._finish_reason = None
         self._stop.clear()
+
+    def close(self) -> None:
+        """Free its cache, and let go of the model. The pipeline stays open for as long as it is referred to."""
+        self.reset()
+        self._open_engine = None
+
+    def __enter__(self) -> "Session":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def _drop_sequence(self) -> None:
         if self._sequence:

@@ -5,6 +5,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ovspec.text.prediction import Prediction
+
 
 @dataclass(frozen=True)
 class Stats:
@@ -17,10 +19,13 @@ class Stats:
     cached_prompt_tokens: int
     tried_by_depth: tuple[int, ...]  # passes that had a draft after the accepted ones of lesser depth
     accepted_by_depth: tuple[int, ...]
+    accepted_prediction_tokens: int = 0  # of the caller's prediction, those that the answer has used
+    rejected_prediction_tokens: int = 0
 
 
 class StatsRecorder:
-    def __init__(self) -> None:
+    def __init__(self, prediction: Prediction | None) -> None:
+        self._prediction = prediction
         self._added_at = self._first_at = self._last_at = time.perf_counter()
         self._num_cached: int | None = None
         self._num_tokens = self._num_passes = self._num_drafted = 0
@@ -51,6 +56,7 @@ class StatsRecorder:
     def read(self) -> Stats:
         num_decoded = max(self._num_tokens - 1, 0)
         seconds = self._last_at - self._first_at
+        num_used = self._prediction.num_accepted if self._prediction else 0
         return Stats(
             target_passes=self._num_passes,
             drafted=self._num_drafted,
@@ -61,6 +67,8 @@ class StatsRecorder:
             cached_prompt_tokens=self._num_cached or 0,
             tried_by_depth=tuple(self._tried),
             accepted_by_depth=tuple(self._accepted),
+            accepted_prediction_tokens=num_used,
+            rejected_prediction_tokens=len(self._prediction.tokens) - num_used if self._prediction else 0,
         )
 
 

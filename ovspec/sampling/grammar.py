@@ -1,6 +1,5 @@
 """Guided decoding with llguidance: which tokens a JSON schema, regex or Lark grammar allows next."""
 
-import json
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from functools import cached_property, partial
@@ -10,13 +9,10 @@ from llguidance import LLMatcher, LLTokenizer
 
 from ovspec.errors import InputError, ModelError, last_line
 from ovspec.sampling import grammar_limits as limits
+from ovspec.sampling.grammar_sources import answer_grammar, answer_kind, reply_grammar
 from ovspec.sampling.guide import Guide
-from ovspec.sampling.json_schema import read_schema
 from ovspec.sampling.options import DecodingOptions
 from ovspec.text.tokenizer import THINK_END, THINK_START, Tokenizer
-
-# Free whitespace lets a small model pad for ever, and fixed separators can be drafted for nothing.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class _Phase(Enum):
@@ -41,33 +37,29 @@ class Grammars:
             raise ModelError(f"This model's tokenizer cannot be used with a grammar: {last_line(error)}") from None
 
     def start(self, options: DecodingOptions, prompt: Sequence[int]) -> Guide:
-        name = "JSON schema" if options.json_schema is not None else "grammar" if options.regex is None else "regex"
-        vocabulary = self.vocabulary
-        try:
-            source = _checked_source(options)
-            matcher = limits.on_a_deep_stack(lambda: _new_matcher(vocabulary, source()))
-        except (ValueError, TypeError, RecursionError) as error:
-            raise InputError(f"The {name} cannot be used: {error}") from None
-        if matcher.is_error():
-            raise InputError(f"The {name} cannot be used: {_reason(matcher)}")
+        answer = None
+        if options.constrains_answer:
+            answer = self._compile(answer_kind(options), partial(answer_grammar, options))
+        has_header = not options.raw and self.tokenizer.opens_header(prompt)
+        if options.tool_use or has_header:
+            matcher = self._compile("schema of a tool", partial(reply_grammar, options, self.tokenizer))
+        else:
+            assert answer is not None
+            matcher = answer.deep_copy()
         phase = _Phase.ANSWERING
         if self.think_start is not None and self.think_end is not None and not self.tokenizer.ends_thought(prompt):
             phase = _Phase.THINKING if self.tokenizer.opens_thought(prompt) else _Phase.MAY_THINK
-        return _MatcherGuide(self, matcher, matcher.deep_copy(), phase)
+        return _MatcherGuide(self, matcher, answer, phase)
 
-
-def _checked_source(options: DecodingOptions) -> Callable[[], str]:
-    """A call that gives llguidance's own form of the constraint. It parses, so it needs the deep stack too."""
-    if options.regex is not None:
-        limits.check_size(options.regex)  # its parser limits the depth itself
-        return partial(LLMatcher.grammar_from_regex, options.regex)
-    if options.grammar is not None:
-        limits.check_size(options.grammar)
-        limits.check_lark_depth(options.grammar)
-        return partial(LLMatcher.grammar_from_lark, options.grammar)
-    assert options.json_schema is not None
-    schema = json.dumps(read_schema(options.json_schema))
-    return partial(LLMatcher.grammar_from_json_schema, schema, defaults=_JSON_STYLE)  # type: ignore[arg-type]
+    def _compile(self, kind: str, source: Callable[[], str]) -> LLMatcher:
+        vocabulary = self.vocabulary
+        try:
+            matcher = limits.on_a_deep_stack(lambda: _new_matcher(vocabulary, source()))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise InputError(f"The {kind} cannot be used: {error}") from None
+        if matcher.is_error():
+            raise InputError(f"The {kind} cannot be used: {_reason(matcher)}")
+        return matcher
 
 
 def _new_matcher(vocabulary: LLTokenizer, source: str) -> LLMatcher:
@@ -81,19 +73,22 @@ def _reason(matcher: LLMatcher) -> str:
 
 
 class _MatcherGuide:
-    def __init__(self, grammars: Grammars, matcher: LLMatcher, at_start: LLMatcher, phase: _Phase) -> None:
+    def __init__(self, grammars: Grammars, matcher: LLMatcher, answer: LLMatcher | None, phase: _Phase) -> None:
+        """`answer` is at the start of the caller's own grammar, which `matcher` may hold beside tool calls."""
         self._grammars = grammars
         self._matcher = matcher
-        self._at_start = at_start
+        self._answer = answer
         self._phase = phase
         self._allowed: np.ndarray | None = None
 
     def is_complete(self, answer: str) -> bool:
-        matcher = self._at_start.deep_copy()
+        if self._answer is None:
+            return True
+        matcher = self._answer.deep_copy()
         return matcher.consume_tokens(self._grammars.vocabulary.tokenize_str(answer)) and matcher.is_accepting()
 
     def after(self, token: int) -> Guide:
-        twin = _MatcherGuide(self._grammars, self._matcher.deep_copy(), self._at_start, self._phase)
+        twin = _MatcherGuide(self._grammars, self._matcher.deep_copy(), self._answer, self._phase)
         twin.advance(token)
         return twin
 

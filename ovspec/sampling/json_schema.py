@@ -20,6 +20,11 @@ _KEYWORDS = frozenset(
     maxLength minimum maximum exclusiveMinimum exclusiveMaximum multipleOf $ref
     """.split()  # noqa: SIM905
 )
+# Keywords that hold further schemas, directly or by name.
+_SCHEMAS = frozenset({"items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"})
+_SCHEMAS_BY_NAME = frozenset({"properties", "patternProperties", "$defs", "definitions"})
+# Those that llguidance enforces. To JSON Schema, any other is a remark.
+_FORMATS = frozenset({"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"})
 
 
 def read_schema(given: Mapping[str, Any] | str) -> dict[str, Any]:
@@ -36,7 +41,27 @@ def read_schema(given: Mapping[str, Any] | str) -> dict[str, Any]:
             'Write it like {"type": "object", "properties": {"name": {"type": "string"}}}.'
         )
     limits.check_schema_depth(schema)
+    _drop_remarks(schema)
     return schema
+
+
+def _drop_remarks(schema: Any) -> None:
+    """Keywords that schema generators add and that no grammar can enforce, though their senders do not need it to."""
+    if isinstance(schema, list):
+        for item in schema:
+            _drop_remarks(item)
+    if not isinstance(schema, dict):
+        return
+    schema.pop("uniqueItems", None)  # pydantic's mark for a set, which drops the repeats itself
+    if schema.get("propertyNames") == {"type": "string"}:
+        del schema["propertyNames"]
+    if isinstance(schema.get("format"), str) and schema["format"] not in _FORMATS:
+        del schema["format"]
+    for keyword, value in schema.items():
+        if keyword in _SCHEMAS_BY_NAME and isinstance(value, dict):
+            _drop_remarks(list(value.values()))
+        elif keyword in _SCHEMAS:
+            _drop_remarks(value)
 
 
 def _wrapped(schema: dict[str, Any]) -> str | None:

@@ -9,6 +9,10 @@ from pydantic import Field
 
 from ovspec.errors import InputError
 from ovspec.sampling.watermark import MAX_CONTEXT_WIDTH, MAX_KEY
+from ovspec.text.chat_template import Ending
+from ovspec.text.messages import joined_text
+from ovspec.text.tools.definitions import ToolUse, parse_tool_use
+from ovspec.text.tools.registry import FORMATS
 from ovspec.utils.options import Options, described, integer, number
 from ovspec.utils.validation import LARGEST_NUMBER
 
@@ -26,11 +30,22 @@ _KEY = Field(ge=0, le=MAX_KEY, repr=False, description="a whole number from 0 to
 
 class DecodingOptions(Options):
     max_new_tokens: Annotated[int | None, integer(1)] = None
+    min_new_tokens: Annotated[int, integer(0)] = 0
     raw: bool = False
     system: str | None = None
     think: bool | None = None
     chat_template_kwargs: Mapping[Any, Any] = Field(default_factory=dict)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    tools: Annotated[Sequence[Any], described("a list of tools, as OpenAI's API takes them")] = ()
+    tool_choice: Annotated[str | Mapping[Any, Any], described('"none", "auto", "required" or a dict')] = "auto"
+    parallel_tool_calls: bool = True
+    tool_format: str = "auto"
+    prediction: str | None = None
+    max_draft_tokens: Annotated[int | None, integer(0)] = None
     stop: Annotated[Sequence[str], _STOP] = ()
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
     ignore_eos: bool = False
     sampling: Literal["greedy", "model"] = "greedy"
     temperature: Annotated[float, number(0)] = 0.0
@@ -63,6 +78,8 @@ class DecodingOptions(Options):
             chosen["stop"] = [chosen["stop"]]
         if isinstance(chosen.get("logprobs"), bool):
             chosen["logprobs"] = 0 if chosen["logprobs"] else None
+        if isinstance(predicted := chosen.get("prediction"), Mapping):  # OpenAI's shape
+            chosen["prediction"] = joined_text(predicted.get("content"), "The content of prediction")
         if "watermark_key" not in chosen and (orphans := [name for name in chosen if name.startswith("watermark_")]):
             raise InputError(f"{orphans[0]} has no effect without a watermark_key. Give one, or leave it out.")
         return cls(**chosen)
@@ -74,10 +91,16 @@ class DecodingOptions(Options):
             raise InputError("A stop string is not valid Unicode, so it could never match. Send it as UTF-8.")
         if sum(value is not None for value in (self.json_schema, self.regex, self.grammar)) > 1:
             raise InputError("Give only one of json_schema, regex and grammar.")
+        if self.max_new_tokens is not None and self.min_new_tokens > self.max_new_tokens:
+            raise InputError("The least number of new tokens is above the most. Lower the one, or raise the other.")
+        if self.tool_format not in ("auto", *FORMATS):
+            raise InputError(f"tool_format must be one of auto, {', '.join(FORMATS)}, not {self.tool_format!r}.")
         if self.is_guided and self.ignore_eos:
-            raise InputError("A grammar ends its text with EOS, so it cannot go with ignore_eos. Drop one of them.")
-        if self.raw and (self.system is not None or self.template_switches):
-            raise InputError("raw skips the chat template, so a system message or thinking switch would be lost.")
+            raise InputError("A grammar or tool call ends with EOS, so it cannot go with ignore_eos. Drop one of them.")
+        if self.raw and self.needs_template:
+            raise InputError("raw skips the chat template, so a system message, switch or tool would be lost.")
+        if self.continue_final_message and self.add_generation_prompt:
+            raise InputError("continue_final_message and add_generation_prompt exclude each other. Drop one.")
         if self.watermark_key is not None and (self.temperature == 0 or self.top_k == 1):
             raise InputError(
                 "A watermark lives in the sampler's random choices, and greedy decoding makes none. "
@@ -85,8 +108,30 @@ class DecodingOptions(Options):
             )
 
     @property
-    def is_guided(self) -> bool:
+    def constrains_answer(self) -> bool:
         return self.json_schema is not None or self.regex is not None or self.grammar is not None
+
+    @property
+    def is_guided(self) -> bool:
+        return self.tool_use is not None or self.constrains_answer
+
+    @property
+    def tool_use(self) -> ToolUse | None:
+        return parse_tool_use(self.tools, self.tool_choice, self.parallel_tool_calls)
+
+    @property
+    def ending(self) -> Ending:
+        if self.continue_final_message:
+            return "open_turn"
+        return "closed_turn" if self.add_generation_prompt is False else "new_turn"
+
+    @property
+    def continues_prompt(self) -> bool:
+        return self.raw or self.continue_final_message
+
+    @property
+    def needs_template(self) -> bool:
+        return self.system is not None or bool(self.template_switches or self.tool_use) or self.ending != "new_turn"
 
     @property
     def template_switches(self) -> dict[str, Any]:

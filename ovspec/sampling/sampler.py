@@ -4,7 +4,7 @@ So a draft is right exactly when it equals the pick, and a drafter can guess the
 """
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,10 +30,13 @@ class TokenLogprob:
 
 
 class Sampler:
-    def __init__(self, options: DecodingOptions, prompt_length: int, guide: Guide | None = None) -> None:
+    def __init__(
+        self, options: DecodingOptions, prompt_length: int, guide: Guide | None = None, eos_ids: Collection[int] = ()
+    ) -> None:
         self.guide = guide
         self._options = options
         self._prompt_length = prompt_length
+        self._eos_ids = list(eos_ids)
         self._seed = secrets.randbits(64) if options.seed is None else int(options.seed)
         self._biased = np.array(list(options.logit_bias), np.int64)
         self._biases = np.array(list(options.logit_bias.values()), np.float32)
@@ -43,7 +46,14 @@ class Sampler:
             self._watermark = Watermark(options.watermark_key, options.watermark_context_width, *repeats, prompt_length)
         penalised = options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty
         self.shapes_drafts = bool(options.temperature or penalised or options.logit_bias or guide)
-        self.needs_logits = self.shapes_drafts or bool(options.logit_processors) or options.logprobs is not None
+        self._reads_logits = self.shapes_drafts or bool(options.logit_processors) or options.logprobs is not None
+
+    def needs_logits(self, tokens: Sequence[int]) -> bool:
+        """Otherwise the top token is the pick."""
+        return self._reads_logits or self._is_too_short(tokens)
+
+    def _is_too_short(self, tokens: Sequence[int]) -> bool:
+        return len(tokens) - self._prompt_length < self._options.min_new_tokens
 
     def pick(self, logits: np.ndarray, tokens: Sequence[int]) -> int:
         """The token that follows `tokens`."""
@@ -59,6 +69,10 @@ class Sampler:
                 raise InputError("A logit processor must return one row of logits, with no NaN or +inf in it.")
         if self.guide:
             scores = np.where(self.guide.allowed(), scores, -np.inf)
+        if self._is_too_short(tokens):
+            going_on = scores.copy()
+            going_on[self._eos_ids] = -np.inf
+            scores = going_on if going_on.max() > -np.inf else scores  # a grammar that is complete still ends
         if scores.max() == -np.inf:
             raise InputError("No token is left to pick: the grammar, logit_bias and processors rule out every one.")
         if not self._options.temperature:

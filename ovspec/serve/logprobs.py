@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from ovspec.pipelines.results import Chunk
 from ovspec.sampling.sampler import TokenLogprob
-from ovspec.text.reasoning import Reasoning
-from ovspec.text.text_stream import Detokenizer
+from ovspec.text.text_stream import TextOptions, detokenizer_for, splitter_for
 from ovspec.text.tokenizer import REPLACEMENT, Tokenizer
 
 
@@ -22,10 +21,10 @@ class Share:
 class Shares:
     """A token's share is handed out only once the answer has reached its end, as a stop string may yet cut it."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], *, is_chat: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, options: TextOptions, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(tokenizer, () if is_chat else prompt)
-        self._reasoning = Reasoning(tokenizer, prompt) if is_chat else None
+        self._detokenizer = detokenizer_for(tokenizer, options, prompt)
+        self._reasoning = None if options.raw else splitter_for(tokenizer, prompt, is_raw=False)
         self._waiting: deque[Share] = deque()
         self._decoded = 0  # characters
         self._sent = 0

@@ -10,7 +10,8 @@ import uvicorn
 
 from ovspec.errors import InputError
 from ovspec.pipelines.engine import EngineCore
-from ovspec.serve.app import Settings, create_app
+from ovspec.serve.app import create_app
+from ovspec.serve.service import Settings
 
 log = logging.getLogger("ovspec")
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ovspec.sampling.options import DecodingOptions
-from ovspec.serve.protocol import ApiError
+from ovspec.serve.errors import ApiError
 
 LEAST_TEMPERATURE = 0.5
 LEAST_TOP_P = 0.8

@@ -7,6 +7,7 @@ from ovspec.backends.runner import Runner, SequenceCache
 from ovspec.sampling.guide import Guide
 from ovspec.sampling.sampler import Sampler
 from ovspec.speculation.tree import ROOT, DraftTree
+from ovspec.text.prediction import Prediction
 
 
 class Text(Protocol):
@@ -16,7 +17,10 @@ class Text(Protocol):
     prompt_length: int
     sampler: Sampler
     cache: SequenceCache | None  # the target's
-    salt: int | None
+    salt: int | None  # one that has a salt shares nothing with those that have none
+    prediction: Prediction | None
+    max_drafts: int | None  # its own limit
+    finish_reason: str | None
 
     @property
     def num_remaining(self) -> int: ...

@@ -1,46 +1,71 @@
-"""Drafts what followed the longest earlier match of the text's end."""
+"""Drafts what followed the longest match of the text's end, earlier in that text or in an earlier answer."""
 
+from ovspec.speculation.answer_store import END, AnswerStore
 from ovspec.speculation.drafter import Draft, Drafter, Prices, Text
 from ovspec.speculation.hit_rates import HitRates
-from ovspec.text.suffix_automaton import Match, SuffixAutomaton
+from ovspec.text.suffix_automaton import NO_MATCH, Match, SuffixAutomaton
 
 # Matches of these lengths are right about equally often. Longer ones count as the last.
 _LENGTH_CLASSES = (0, 1, 2, 3, 4, 5, 5, 6, 6, 6, 7, 7, 7, 7, 7, 7, 8)
 _LONGEST = len(_LENGTH_CLASSES) - 1
 # Until there are counts: the length at which a match is right half the time, by whether it had rival continuations.
 _EVEN_ODDS_LENGTH = {False: 3, True: 5}
+_LEAST_STORED_MATCH = 3  # a shorter one in another answer says next to nothing
+
+_Matches = tuple[Match, Match]  # in the text itself, and in the earlier answers
+_Kind = tuple[int, bool, bool]  # the class of its length, whether it had rivals, and whether it is from the store
 
 
 class _Index:
     """One sequence's. It scores its own guess at every token, verified or not, so it always knows its odds."""
 
-    def __init__(self, everywhere: HitRates) -> None:
-        self.automaton = SuffixAutomaton()
-        self.match = self.automaton.match()
+    def __init__(self, everywhere: HitRates, stored: SuffixAutomaton) -> None:
+        self.matches: _Matches = NO_MATCH, NO_MATCH
+        self._own = SuffixAutomaton()
+        self._stored = stored
         self._everywhere = everywhere
         self._here = HitRates(memory=24, prior_weight=5)
 
     def catch_up(self, text: Text) -> None:
-        for position in range(self.automaton.size, len(text.tokens)):
+        for position in range(self._own.size, len(text.tokens)):
             token = text.tokens[position]
-            if position >= text.prompt_length and self.match.length:
-                guess, kind = self._guess(self.match)
-                self._everywhere.record(kind, guess == token)
-                self._here.record(kind, guess == token)
-            self.automaton.append(token)
+            stored = self.matches[1]
+            if position >= text.prompt_length:
+                self._score(token)
+                stored = self._stored.after(stored, token)
+            self._own.append(token)
             if position >= text.prompt_length - 1:
-                self.match = self.automaton.match()
+                self.matches = self._own.match(), stored
 
-    def next_token(self, match: Match) -> tuple[int, float]:
+    def after(self, matches: _Matches, token: int) -> _Matches:
+        own, stored = matches
+        is_useful = stored.length >= _LEAST_STORED_MATCH
+        return self._own.after(own, token), self._stored.after(stored, token) if is_useful else NO_MATCH
+
+    def next_token(self, matches: _Matches) -> tuple[int, float] | None:
         """With the probability that it is right."""
-        token, kind = self._guess(match)
-        length = min(match.length, _LONGEST)
+        if not (guess := self._guess(matches)):
+            return None
+        token, length, kind = guess
         prior = length / (length + _EVEN_ODDS_LENGTH[kind[1]])
         return token, self._here.rate(kind, self._everywhere.rate(kind, prior))
 
-    def _guess(self, match: Match) -> tuple[int, tuple[int, bool]]:
-        choices = self.automaton.continuations(match)
-        return next(reversed(choices)), (_LENGTH_CLASSES[min(match.length, _LONGEST)], len(choices) > 1)
+    def _score(self, actual: int) -> None:
+        if guess := self._guess(self.matches):
+            token, _, kind = guess
+            self._everywhere.record(kind, token == actual)
+            self._here.record(kind, token == actual)
+
+    def _guess(self, matches: _Matches) -> tuple[int, int, _Kind] | None:
+        own, stored = matches
+        is_stored = stored.length > own.length and stored.length >= _LEAST_STORED_MATCH
+        match = stored if is_stored else own
+        if not match.length:
+            return None
+        choices = (self._stored if is_stored else self._own).continuations(match)
+        token = next(reversed(choices))
+        length = min(match.length, _LONGEST)
+        return None if token == END else (token, length, (_LENGTH_CLASSES[length], len(choices) > 1, is_stored))
 
 
 class LookupDrafter(Drafter):
@@ -49,31 +74,39 @@ class LookupDrafter(Drafter):
     def __init__(self) -> None:
         self._rates = HitRates(memory=200, prior_weight=6)
         self._indexes: dict[Text, _Index] = {}
+        self._store = AnswerStore()
 
     def expand(self, drafts: list[Draft], prices: Prices) -> None:
         for draft in drafts:
-            if draft.text not in self._indexes:
-                self._indexes[draft.text] = _Index(self._rates)
-            index = self._indexes[draft.text]
-            index.catch_up(draft.text)
+            text = draft.text
+            if text not in self._indexes:
+                stored = self._store.automaton if text.salt is None else SuffixAutomaton()
+                self._indexes[text] = _Index(self._rates, stored)
+            index = self._indexes[text]
+            index.catch_up(text)
             self._extend(draft, index, prices.floor)
 
     def release(self, text: Text) -> None:
         self._indexes.pop(text, None)
+        if text.finish_reason and text.salt is None and len(text.tokens) - text.prompt_length > _LEAST_STORED_MATCH:
+            self._store.add(text.tokens[text.prompt_length :])
+
+    def clear_prefix_cache(self) -> None:
+        self._store = AnswerStore()
 
     def _extend(self, draft: Draft, index: _Index, floor: float) -> None:
         tree = draft.tree
         node = draft.tip()
         if tree.probabilities[node] < floor:
             return
-        match = index.match
+        matches = index.matches
         for token in draft.tokens_to(node):
-            match = index.automaton.after(match, token)
-        while match.length and tree.depths[node] < draft.max_depth:
-            token, probability = index.next_token(match)
+            matches = index.after(matches, token)
+        while tree.depths[node] < draft.max_depth and (guess := index.next_token(matches)):
+            token, probability = guess
             if tree.probabilities[node] * probability < floor:
                 return
             if (guide := draft.guide_at(node)) and not guide.allows(token):
                 return
             node = tree.add_child(node, token, probability)
-            match = index.automaton.after(match, token)
+            matches = index.after(matches, token)

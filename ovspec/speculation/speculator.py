@@ -21,8 +21,9 @@ class Speculator:
     def propose(self, texts: Iterable[Text], load: Load) -> tuple[dict[Text, DraftTree], int]:
         """The trees to verify, and the row count to pad the pass to."""
         started = time.perf_counter()
-        max_nodes = self.budget.max_drafts(load) if self._turns else 0
-        self._drafts = [self._start(text, max_nodes) for text in texts if text.num_remaining > 1] if max_nodes else []
+        max_nodes = self.budget.max_drafts(load)
+        drafts = [self._start(text, max_nodes) for text in texts] if max_nodes else []
+        self._drafts = [draft for draft in drafts if draft.max_depth > 0]
         if not self._drafts:
             return {}, 0
         prices = self.budget.prices(load)
@@ -51,5 +52,7 @@ class Speculator:
             drafter.release(text)
 
     def _start(self, text: Text, max_nodes: int) -> Draft:
+        if text.max_drafts is not None:
+            max_nodes = min(max_nodes, text.max_drafts)
         fits_tree = len(text.tokens) + max_nodes <= self._max_tree_context
         return Draft(text, max_nodes, self.budget.is_tree and fits_tree)

@@ -1,10 +1,11 @@
 """Chat templates, rendered in Jinja's sandbox with the helpers that transformers provides."""
 
 import json
+import secrets
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import jinja2
 from jinja2 import meta
@@ -16,6 +17,8 @@ from ovspec.errors import InputError, ModelError
 from ovspec.utils.files import read_optional_json, read_text
 
 Message = Mapping[str, Any]
+# Where a rendered conversation stops: where the assistant starts to answer, after its last message, or inside that.
+Ending = Literal["new_turn", "closed_turn", "open_turn"]
 
 _RESERVED = frozenset({"messages", "add_generation_prompt", "bos_token", "eos_token", "pad_token", "unk_token"})
 
@@ -71,35 +74,23 @@ class ChatTemplate:
         }
         return cls(source, named_tokens)
 
-    def render(self, messages: Sequence[Message], switches: Mapping[str, Any]) -> str:
-        """The conversation up to where the assistant starts to answer."""
+    def render(self, messages: Sequence[Message], switches: Mapping[str, Any], ending: Ending = "new_turn") -> str:
         for name, value in switches.items():
             # A model that never thinks already does what `enable_thinking=False` asks.
             if name not in self.switches and (name, value) != ("enable_thinking", False):
                 known = ", ".join(sorted(self.switches)) or "none"
                 raise InputError(f"This model's chat template has no switch {name!r} (it has: {known}). Leave it out.")
+        if ending != "open_turn":
+            return self._render(messages, switches, add_generation_prompt=ending == "new_turn")
+        marker = secrets.token_hex(8)
+        last = dict(messages[-1]) | {"content": messages[-1]["content"] + marker}
+        text, found, _ = self._render([*messages[:-1], last], switches, add_generation_prompt=False).partition(marker)
+        if not found:
+            raise InputError("The model's chat template leaves out the last message, so it cannot be continued.")
+        return text
+
+    def _render(self, messages: Sequence[Message], switches: Mapping[str, Any], *, add_generation_prompt: bool) -> str:
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, **switches)
+            return self._template.render(messages=messages, add_generation_prompt=add_generation_prompt, **switches)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise InputError(f"The model's chat template refused these messages: {error}") from None
-
-
-def parse_messages(messages: Sequence[Any]) -> list[dict[str, Any]]:
-    """Checked copies of OpenAI-style messages, with text parts joined into one string."""
-    parsed = []
-    for number, message in enumerate(messages, 1):
-        if not isinstance(message, Mapping) or "content" not in message:
-            raise InputError(f"Message {number} must be an object with a 'role' and a 'content'.")
-        role, content = message.get("role"), message["content"]
-        if role not in ("system", "developer", "user", "assistant", "tool"):
-            raise InputError(f"Message {number} has the role {role!r}. Use system, user, assistant or tool.")
-        if isinstance(content, list) and all(_is_text_part(part) for part in content):
-            content = "".join(part["text"] for part in content)
-        if not isinstance(content, str):
-            raise InputError(f"The content of message {number} must be text, or a list of parts of type 'text'.")
-        parsed.append({"role": "system" if role == "developer" else role, "content": content})
-    return parsed
-
-
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)

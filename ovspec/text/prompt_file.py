@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ovspec.errors import InputError
-from ovspec.text.chat_template import parse_messages
+from ovspec.text.messages import parse_messages
 from ovspec.utils.files import PathLike, read_text, shipped
 
 _LOOKS_LIKE_JSON_LINES = re.compile(r'^[^\S\n]*\{.*"(prompt|turns|messages)"\s*:', re.MULTILINE)

@@ -4,8 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 from ovspec.errors import InputError
-from ovspec.text.chat_template import Message, parse_messages
+from ovspec.text.chat_template import Ending, Message
+from ovspec.text.messages import parse_messages
 from ovspec.text.tokenizer import Tokenizer
+from ovspec.text.tools.definitions import ToolUse
+from ovspec.text.tools.prompting import with_tools
+from ovspec.text.tools.registry import choose_format
 from ovspec.utils.validation import token_list
 
 Prompt = str | Sequence[Message] | Sequence[int]
@@ -22,6 +26,18 @@ class PromptOptions(Protocol):
 
     @property
     def template_switches(self) -> dict[str, Any]: ...
+
+    @property
+    def ending(self) -> Ending: ...
+
+    @property
+    def tool_use(self) -> ToolUse | None: ...
+
+    @property
+    def tool_format(self) -> str: ...
+
+    @property
+    def needs_template(self) -> bool: ...
 
 
 class Encoded(list[int]):
@@ -44,25 +60,36 @@ def _encode(prompt: Prompt, options: PromptOptions, tokenizer: Tokenizer, max_co
     items = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
     if not items or (isinstance(prompt, str) and not (prompt if options.raw else prompt.strip())):
         raise InputError("The prompt is empty. Give some text to answer or continue.")
-    needs_template = options.system is not None or bool(options.template_switches)
     if isinstance(items[0], str | list):
         raise InputError("This looks like several prompts. Give one at a time, or add each to an ovspec.Engine.")
     if not isinstance(items[0], Mapping):
-        if needs_template:
-            raise InputError("Token ids go to the model as they are, so a system message or switch would be lost.")
+        if options.needs_template:
+            raise InputError(
+                "Token ids go to the model as they are, so a system message, switch or tool would be lost."
+            )
         return items
-    if isinstance(prompt, str) and (options.raw or (tokenizer.template is None and not needs_template)):
+    if isinstance(prompt, str) and (options.raw or (tokenizer.template is None and not options.needs_template)):
         if max_context:
             tokenizer.check_size(prompt, max_context)
         return tokenizer.encode(prompt)
     if options.raw:
         raise InputError("raw takes plain text, not messages. Drop one of the two.")
-    messages = parse_messages(items)
+    return _encode_chat(parse_messages(items), options, tokenizer, max_context)
+
+
+def _encode_chat(
+    messages: list[dict[str, Any]], options: PromptOptions, tokenizer: Tokenizer, max_context: int | None
+) -> list[int]:
     if options.system is not None:
         if messages[0]["role"] == "system":
             raise InputError("The messages already begin with a system message. Drop it, or the system option.")
         messages.insert(0, {"role": "system", "content": options.system})
-    return tokenizer.encode_chat(messages, options.template_switches, max_context)
+    switches = options.template_switches
+    if template := tokenizer.template:
+        tools = use.declared if (use := options.tool_use) else []
+        messages, listing = with_tools(messages, tools, choose_format(options.tool_format, template), template)
+        switches = switches | listing
+    return tokenizer.encode_chat(messages, switches, max_context, options.ending)
 
 
 def _check_fits(prompt_length: int, max_context: int) -> None:

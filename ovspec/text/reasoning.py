@@ -6,6 +6,9 @@ from ovspec.text.tokenizer import THINK_END, THINK_START, Tokenizer
 
 
 class Reasoning:
+    is_inline = True  # an answer's `text` has the reasoning too, between its tags
+    recipient = None
+
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._start = tokenizer.token_id(THINK_START)
         self._end = tokenizer.token_id(THINK_END)

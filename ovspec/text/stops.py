@@ -1,21 +1,37 @@
 """Stop strings. Text that may yet become one is held back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from ovspec.text.tokenizer import THINK_END, THINK_START, Tokenizer
+from ovspec.text.tokenizer import THINK_END, THINK_START
 
 _FIRST_MARK = 0xD800  # lone surrogates, which no decoded text has
 
 
+def partial_match_start(text: str, wanted: Sequence[str]) -> int:
+    """Where the longest end of `text` begins that may yet become one of `wanted`: at its length, if none may."""
+    first = max(len(text) - max(map(len, wanted), default=0), 0)
+    starts = (i for i in range(first, len(text)) if any(whole.startswith(text[i:]) for whole in wanted))
+    return next(starts, len(text))
+
+
 class Stops:
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], is_complete: Callable[[str], bool] | None) -> None:
+    def __init__(
+        self,
+        stops: Sequence[str],
+        hidden_tokens: Mapping[int, str],
+        is_complete: Callable[[str], bool] | None,
+        *,
+        keeps_stop: bool,
+    ) -> None:
         """With a grammar, a stop fires only where the answer before it `is_complete`."""
         self.has_fired = False
+        self.is_armed = True
+        self._keeps_stop = keeps_stop
         self._is_complete = is_complete
         self._answer = ""  # what has been released of it
         self._held = ""
         # A special token has no text. Where a stop names one, a mark stands for it until the text is released.
-        named = {token: text for token, text in tokenizer.special_tokens.items() if any(text in s for s in stops)}
+        named = {token: text for token, text in hidden_tokens.items() if any(text in s for s in stops)}
         self._marks = {token: chr(_FIRST_MARK + index) for index, token in enumerate(named)}
         self._without_marks = dict.fromkeys(map(ord, self._marks.values()))
         self._all: list[str] = []
@@ -28,15 +44,15 @@ class Stops:
             if THINK_START in stop or THINK_END in stop:
                 self._with_tags += {stop, marked}
 
-    def add(self, token: int, before_answer: str, answer: str, *, is_answering: bool) -> str:
-        """Takes a token's text, and returns what is now certain. Reasoning ends only at a stop that names its tags."""
+    def add(self, token: int, before_answer: str, answer: str, *, is_answering: bool) -> tuple[str, str]:
+        """Returns what is now certain of a token's two parts. Reasoning ends only at a stop that names its tags."""
         if not self._all:
-            return before_answer + answer
+            return before_answer, answer
         mark = self._marks.get(token, "")
         if not is_answering:
-            return self._release(before_answer + mark, is_answer=False)
+            return self._release(before_answer + mark, is_answer=False), ""
         released = self._release(before_answer, is_answer=False) if before_answer else ""
-        return released if self.has_fired else released + self._release(answer + mark, is_answer=True)
+        return released, "" if self.has_fired else self._release(answer + mark, is_answer=True)
 
     def flush(self) -> str:
         held, self._held = self._held, ""
@@ -50,8 +66,10 @@ class Stops:
         if end is not None:
             self.has_fired = True
             self._held = ""
+            if self._keeps_stop:
+                end += min(len(stop) for stop in stops if text.startswith(stop, end))
         else:
-            end = next((i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in stops)), len(text))
+            end = partial_match_start(text, stops)
             self._held = text[end:]
         released = text[:end].translate(self._without_marks)
         if is_answer and self._is_complete:
@@ -59,4 +77,6 @@ class Stops:
         return released
 
     def _may_end(self, unreleased: str) -> bool:
-        return self._is_complete is None or self._is_complete(self._answer + unreleased.translate(self._without_marks))
+        if not self.is_armed or self._is_complete is None:
+            return self.is_armed
+        return self._is_complete(self._answer + unreleased.translate(self._without_marks))

@@ -1,62 +1,92 @@
-"""Tokens to text as they come, holding back half characters and whatever may become a stop string."""
+"""An answer's tokens to its reasoning, content and tool calls, holding back whatever is not yet certain."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
+from ovspec.text.channels import Channels
+from ovspec.text.detokenizer import Detokenizer
 from ovspec.text.reasoning import Reasoning
 from ovspec.text.stops import Stops
-from ovspec.text.tokenizer import REPLACEMENT, Tokenizer
+from ovspec.text.tokenizer import Tokenizer
+from ovspec.text.tools.definitions import ToolCall, ToolCallDelta
+from ovspec.text.tools.reader import CallReader
 
-_MAX_HELD_TOKENS = 8  # a character has four bytes at most, so beyond this the bytes are just invalid
-_CONTEXT_TOKENS = 4
+
+class Piece(NamedTuple):
+    """What a token has made certain."""
+
+    text: str = ""  # reasoning between tags, and then the content
+    reasoning: str = ""
+    content: str = ""
+    calls: tuple[ToolCallDelta, ...] = ()
 
 
-class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
-        """`context` is what the text continues: some tokenizers drop the space before a text's first word."""
-        self._tokenizer = tokenizer
-        self._window = list(context[-_CONTEXT_TOKENS:])
-        self._lead = len(self._window)
-        self._shown = len(tokenizer.decode(self._window).rstrip(REPLACEMENT))
+class TextOptions(Protocol):
+    """The decoding options that change how an answer is read."""
 
-    def add(self, token: int) -> str:
-        """The characters that this token completes."""
-        self._window.append(token)
-        decoded = self._tokenizer.decode(self._window)
-        complete = decoded.rstrip(REPLACEMENT)
-        if complete != decoded and len(self._window) - self._lead > _MAX_HELD_TOKENS and len(complete) <= self._shown:
-            complete = decoded[:-1]
-        new = complete[self._shown :]
-        self._shown += len(new)
-        if complete == decoded and new:
-            del self._window[: self._lead]
-            self._lead, self._shown = len(self._window), len(self._tokenizer.decode(self._window))
-        return new
+    @property
+    def stop(self) -> Sequence[str]: ...
+
+    @property
+    def include_stop_str_in_output(self) -> bool: ...
+
+    @property
+    def skip_special_tokens(self) -> bool: ...
+
+    @property
+    def raw(self) -> bool: ...
+
+    @property
+    def continues_prompt(self) -> bool: ...
+
+
+def detokenizer_for(tokenizer: Tokenizer, options: TextOptions, prompt: Sequence[int]) -> Detokenizer:
+    context = prompt if options.continues_prompt else ()
+    return Detokenizer(tokenizer, context, skip_special_tokens=options.skip_special_tokens)
+
+
+def splitter_for(tokenizer: Tokenizer, prompt: Sequence[int], *, is_raw: bool) -> Reasoning | Channels:
+    return Channels(tokenizer) if not is_raw and tokenizer.opens_header(prompt) else Reasoning(tokenizer, prompt)
 
 
 class TextStream:
     def __init__(
         self,
         tokenizer: Tokenizer,
-        stops: Sequence[str],
+        options: TextOptions,
         prompt: Sequence[int] = (),
-        *,
-        continues_prompt: bool = True,
+        calls: CallReader | None = None,
         is_complete: Callable[[str], bool] | None = None,
     ) -> None:
-        self._detokenizer = Detokenizer(tokenizer, prompt if continues_prompt else ())
-        self._reasoning = Reasoning(tokenizer, prompt)
-        self._stops = Stops(tokenizer, stops, is_complete)
+        self._detokenizer = detokenizer_for(tokenizer, options, prompt)
+        self._reasoning = splitter_for(tokenizer, prompt, is_raw=options.raw)
+        self._calls = calls
+        hidden_tokens = tokenizer.special_tokens if options.skip_special_tokens else {}
+        self._stops = Stops(options.stop, hidden_tokens, is_complete, keeps_stop=options.include_stop_str_in_output)
 
     @property
     def is_stopped(self) -> bool:
         return self._stops.has_fired
 
-    def add(self, token: int) -> str:
-        """The text that is now certain."""
-        text = self._detokenizer.add(token)
-        _, answer = self._reasoning.split(token, text)
-        return self._stops.add(token, text.removesuffix(answer), answer, is_answering=self._reasoning.is_answering)
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self._calls.calls if self._calls else []
 
-    def flush(self) -> str:
+    def add(self, token: int, *, may_stop: bool = True) -> Piece:
+        text = self._detokenizer.add(token)
+        reasoning, answer = self._reasoning.split(token, text)
+        before = text.removesuffix(answer) if self._reasoning.is_inline else ""
+        is_answering = self._reasoning.is_answering
+        deltas: list[ToolCallDelta] = []
+        if self._calls and is_answering:
+            answer, deltas = self._calls.add(token, answer, self._reasoning.recipient)
+        self._stops.is_armed = may_stop
+        before, content = self._stops.add(token, before, answer, is_answering=is_answering)
+        return Piece(before + content, reasoning, content, tuple(deltas))
+
+    def flush(self) -> Piece:
         """What was held back. A character that the end cut in half is dropped."""
-        return self._stops.flush()
+        text = self._stops.flush()
+        if self._calls and not self.is_stopped:
+            text += self._calls.flush()
+        return Piece(text, "", text if self._reasoning.is_answering else "")

@@ -12,7 +12,7 @@ from typing import Any
 import tokenizers
 
 from ovspec.errors import InputError, ModelError, last_line
-from ovspec.text.chat_template import ChatTemplate, Message
+from ovspec.text.chat_template import ChatTemplate, Ending, Message
 from ovspec.utils.files import fingerprint, read_optional_json, read_text
 
 THINK_START, THINK_END = "<think>", "</think>"
@@ -71,7 +71,7 @@ class Tokenizer:
         has_added_first = add_special_tokens and encoding.special_tokens_mask[:2] == [1, 0]
         return token_ids[1:] if has_added_first and token_ids[0] == token_ids[1] else token_ids
 
-    def check_size(self, text: str, max_tokens: int) -> None:
+    def check_size(self, text: str, max_tokens: int, name: str = "prompt") -> None:
         """Refuses a text that is surely too long. Encoding takes hundreds of bytes for each of its characters."""
         if len(text) <= max_tokens * _USUAL_TOKEN_LENGTH:
             return
@@ -81,7 +81,7 @@ class Tokenizer:
         )
         if len(text) > max_tokens * self._longest_token or any(total > max_tokens for total in accumulate(counts)):
             raise InputError(
-                f"The prompt has {len(text)} characters, which leaves no room to answer in a context of {max_tokens} "
+                f"The {name} has {len(text)} characters, which leaves no room to answer in a context of {max_tokens} "
                 "tokens. Shorten it, or raise --max-context if the model allows more."
             )
 
@@ -116,8 +116,27 @@ class Tokenizer:
     def ends_thought(self, prompt: Sequence[int]) -> bool:
         return self.decode(prompt[-4:], skip_special_tokens=False).rstrip().endswith(THINK_END)
 
+    def opens_header(self, prompt: Sequence[int]) -> bool:
+        """Whether the model is to write a message's header next, as gpt-oss does."""
+        has_channels = self.token_id("<|channel|>") is not None
+        return has_channels and self.decode(prompt[-10:], skip_special_tokens=False).endswith("<|start|>assistant")
+
+    def split_at_added_tokens(self, text: str) -> list[str | int]:
+        """Its plain pieces, and between them the ids of the tags that have a token of their own."""
+        pieces = self._added_tokens.split(text)
+        return [self._backend.token_to_id(piece) if i % 2 else piece for i, piece in enumerate(pieces) if piece]
+
+    @cached_property
+    def _added_tokens(self) -> re.Pattern[str]:
+        added = self._backend.get_added_tokens_decoder().values()
+        return _any_of([token.content for token in added if token.content.strip()])
+
     def encode_chat(
-        self, messages: Sequence[Message], switches: Mapping[str, Any] | None = None, max_tokens: int | None = None
+        self,
+        messages: Sequence[Message],
+        switches: Mapping[str, Any] | None = None,
+        max_tokens: int | None = None,
+        ending: Ending = "new_turn",
     ) -> list[int]:
         """A conversation's ids. Only the template can write control tokens: in a message they stay text."""
         if self.template is None:
@@ -137,8 +156,8 @@ class Tokenizer:
             return self._control_tokens.sub(stand_in, value) if isinstance(value, str) else value
 
         if max_tokens:  # as it is rendered, since a template adds text to each message, and may drop some
-            self.check_size(self.template.render(messages, switches or {}), max_tokens)
-        text = self.template.render(hide(messages), hide(switches or {}))
+            self.check_size(self.template.render(messages, switches or {}, ending), max_tokens)
+        text = self.template.render(hide(messages), hide(switches or {}), ending)
         if not hidden:
             return self.encode(text, add_special_tokens=False)
         token_ids = []
@@ -157,11 +176,16 @@ class Tokenizer:
             if token.special or (token.content.strip() and token.content in source)
             if token.content not in (THINK_START, THINK_END)
         ]
-        return re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})")
+        return _any_of(tokens)
 
     @cached_property
     def _text_only(self) -> tokenizers.Tokenizer:
         return tokenizers.Tokenizer.from_str(json.dumps(json.loads(self.to_json()) | {"added_tokens": []}))
+
+
+def _any_of(texts: list[str]) -> re.Pattern[str]:
+    longest_first = sorted(texts, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
 def shared_tokenizer(folder: Path) -> Tokenizer:

@@ -4,7 +4,7 @@ import transformers
 import ovspec
 import support
 from ovspec import InputError
-from ovspec.text.text_stream import TextStream
+from ovspec.text.detokenizer import Detokenizer
 from support import CONTEXT, EOS, OTHER_EOS, drive, forcing, scripted
 
 PROMPT = list(range(10, 30))
@@ -62,7 +62,7 @@ def test_no_stop_text_or_half_character_is_streamed(engine):
 def test_streamed_text_is_the_whole_decoding(pipe):
     for seed in range(30):
         tokens = pipe.generate(PROMPT, temperature=3, seed=seed, max_new_tokens=30, ignore_eos=True).token_ids
-        stream = TextStream(pipe.tokenizer, [])
+        stream = Detokenizer(pipe.tokenizer)
         assert "".join(map(stream.add, tokens)).rstrip("\ufffd") == pipe.tokenizer.decode(tokens).rstrip("\ufffd")
 
 

@@ -32,7 +32,7 @@ def test_a_long_prompt_goes_in_chunks_that_leave_room_for_the_others_and_their_d
 def test_sequences_beyond_the_batch_size_wait_their_turn():
     rig = Rig([2, 2, 2], max_batch_size=2)
     assert rig.step() == [2, 2, 0]
-    rig.scheduler.cancel(rig.sequences[0])
+    rig.scheduler.remove(rig.sequences[0])
     assert rig.step() == [0, 1, 2] and rig.released == rig.sequences[:1]
 
 
@@ -47,7 +47,7 @@ def test_the_newest_is_preempted_and_goes_on_before_any_newcomer():
     rig = Rig([4, 4, 4], cache_tokens=12, max_batch_size=2)
     assert [rig.step(), rig.step()] == [[4, 4, 0], [1, 0, 0]]
     assert list(rig.scheduler.waiting) == rig.sequences[1:] and rig.sequences[1].num_generated == 1
-    rig.scheduler.cancel(rig.sequences[0])
+    rig.scheduler.remove(rig.sequences[0])
     assert rig.step() == [0, 1, 4]
 
 

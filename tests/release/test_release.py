@@ -19,7 +19,8 @@ from ovspec.api import open_engine
 from ovspec.conversion.settings import ConvertOptions
 from ovspec.pipelines.options import RunOptions
 from ovspec.sampling.options import DecodingOptions
-from ovspec.serve.app import Settings, create_app
+from ovspec.serve.app import create_app
+from ovspec.serve.service import Settings
 from ovspec.training.settings import TrainOptions
 from ovspec_cli.main import app
 

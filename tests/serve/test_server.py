@@ -1,13 +1,8 @@
-"""A real server process on loopback, driven by the official client."""
+"""The server's answers, refusals and guards."""
 
-import contextlib
-import http.client
 import json
-import re
-import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -17,58 +12,16 @@ from fastapi.testclient import TestClient
 import ovspec
 import support
 from ovspec.sampling.sampler import Sampler
-from ovspec.serve.app import Settings, create_app
+from ovspec.serve.app import create_app
 from ovspec.serve.server import exposure_warning
+from ovspec.serve.service import Settings
+from serving import serving
 from support import HELLO
-
-
-class Server:
-    def __init__(self, process, port):
-        self.process, self.port = process, port
-        local = openai.DefaultHttpxClient(trust_env=False)
-        self.client = openai.OpenAI(
-            base_url=f"http://127.0.0.1:{port}/v1", api_key="secret", max_retries=0, http_client=local
-        )
-
-    def chat(self, messages=HELLO, **options):
-        return self.client.chat.completions.create(model="any", messages=messages, **options)
-
-    def send(self, path, body=None, **headers):
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)) as connection:
-            data = json.dumps(body).encode() if isinstance(body, dict) else body
-            connection.request(
-                "GET" if body is None else "POST", path, data, {"Authorization": "Bearer secret"} | headers
-            )
-            response = connection.getresponse()
-            return response.status, response.read().decode()
-
-    def metric(self, name):
-        return float(re.search(rf"^ovspec_{re.escape(name)} (\S+)", self.send("/metrics")[1], re.MULTILINE)[1])
-
-    def wait_until_idle(self):
-        deadline = time.monotonic() + 30
-        while self.metric("requests_pending") and time.monotonic() < deadline:
-            time.sleep(0.05)
-
-
-@contextlib.contextmanager
-def serving(bundle, *options):
-    arguments = support.command("serve", "-m", bundle, "--port", 0, "--exact", "--api-key", "secret", *options)
-    process, log = subprocess.Popen(arguments, stderr=subprocess.PIPE, encoding="utf-8"), ""
-    try:
-        while not (address := re.search(r"http://127\.0\.0\.1:(\d+)", log)):
-            line = process.stderr.readline()
-            assert line, log
-            log += line
-        yield Server(process, int(address[1]))
-    finally:
-        process.terminate()
-        assert "Traceback" not in process.communicate()[1]
 
 
 @pytest.fixture(scope="module")
 def server(zoo):
-    with serving(zoo.bundle("qwen3")) as running:
+    with serving(zoo.bundle("qwen3"), "--exact") as running:
         yield running
 
 
@@ -144,7 +97,7 @@ MALFORMED = [
         for extra in (
             {"tools": [{"type": "function"}]},
             {"watermark_key": 1},
-            {"\ud800": 1},
+            {"guided_choice": [1]},
             {"temperature": "hot"},
             {"temperature": 10**400},
             {"max_tokens": 0},
@@ -287,6 +240,13 @@ def test_a_watermarking_server_with_a_short_queue_drains(starter):
 
 
 def test_the_npu_queues(tiny):
-    with serving(tiny, "--emulate-npu") as server, ThreadPoolExecutor(4) as pool:
+    with serving(tiny, "--exact", "--emulate-npu") as server, ThreadPoolExecutor(4) as pool:
         texts = set(pool.map(lambda _: server.chat(max_tokens=8).choices[0].message.content, range(4)))
     assert texts == {ovspec.Pipeline(tiny, exact=True, emulate_npu=True).generate(HELLO, max_new_tokens=8).text}
+
+
+def test_reasoning_effort_sets_the_thinking_switch(server, pipe):
+    for effort, think in (("none", False), ("high", True)):
+        assert server.chat(reasoning_effort=effort, max_tokens=1).usage.prompt_tokens == len(
+            pipe.encode(HELLO, think=think)
+        )

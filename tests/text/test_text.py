@@ -1,6 +1,7 @@
 """From tokens to text and back, with no model: stop strings, reasoning, logprobs' shares, BOS and size limits."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -40,13 +41,17 @@ def sentencepiece(tmp_path_factory):
 
 
 def chunks_of(codec, tokens, stops=(), prompt=(), is_raw=False):
-    stream, chunks = TextStream(codec, stops, prompt, continues_prompt=is_raw), []
+    stream, chunks = TextStream(codec, DecodingOptions(stop=stops, raw=is_raw), prompt), []
     for token in tokens:
-        chunks.append(Chunk(stream.add(token), token, logprob=TokenLogprob(token, -1.0, ((token, -1.0),))))
+        piece, logprob = stream.add(token), TokenLogprob(token, -1.0, ((token, -1.0),))
+        chunks.append(Chunk(piece.text, token, logprob=logprob, content=piece.content))
         if stream.is_stopped:
             break
-    last = chunks.pop()
-    return [*chunks, Chunk(last.text + stream.flush(), last.token_id, False, last.logprob, "stop")]
+    last, held = chunks.pop(), stream.flush()
+    return [
+        *chunks,
+        replace(last, text=last.text + held.text, content=last.content + held.content, finish_reason="stop"),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -67,7 +72,7 @@ def test_stops_apply_to_the_answer_and_each_can_fire(byte_level, prompt, written
 
 def render(codec, chunks, prompt, is_chat, is_streamed):
     """The answer, and each token's text and bytes."""
-    choice = Choice(0, is_chat, codec, prompt, logprobs=True)
+    choice = Choice(0, codec, DecodingOptions(raw=not is_chat, logprobs=1), prompt)
     parts = [choice.render(part, as_delta=True) for part in ([[c] for c in chunks] if is_streamed else [chunks])]
     json.dumps(parts, ensure_ascii=False).encode("utf-8")
     if not is_chat:

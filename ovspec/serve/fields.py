@@ -1,0 +1,106 @@
+"""A request's fields. Each is taken by whatever gives it effect, and the rest are refused or ignored."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ovspec.serve.errors import ApiError
+from ovspec.text.messages import TEXT_PARTS
+from ovspec.utils.validation import check_type
+
+_KIND_NAMES = {bool: "true or false", dict: "an object", list: "a list", str: "text"}
+_MOST_LISTED = 32
+
+# These would change the answer, and ovspec cannot do them. With each, the values that ask for nothing.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    # OpenAI's
+    "audio": (),
+    "background": (False,),
+    "best_of": (1,),
+    "conversation": (),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "modalities": (["text"],),
+    "previous_response_id": (),
+    "prompt": (),
+    "suffix": ("",),
+    "top_logprobs": (0,),
+    "truncation": ("disabled",),
+    "web_search_options": (),
+    # vLLM's and OpenVINO Model Server's
+    "allowed_token_ids": (),
+    "bad_words": ([],),
+    "chat_template": (),
+    "documents": ([],),
+    "length_penalty": (1,),
+    "logits_processors": ([],),
+    "prompt_logprobs": (),
+    "stop_token_ids": ([],),
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
+    # llama.cpp's and Ollama's
+    "dry_multiplier": (0,),
+    "dynatemp_range": (0,),
+    "image_data": ([],),
+    "images": ([],),
+    "lora": ([],),
+    "mirostat": (0,),
+    "tfs_z": (1,),
+    "typical_p": (1,),
+    "xtc_probability": (0,),
+    # Ours, which only the server's operator sets
+    "watermark_key": (),
+    # Those that only another route takes
+    "continue_final_message": (False,),
+    "echo": (False,),
+    "n": (1,),
+    "response_format": (),
+    "tools": ([],),
+}
+
+
+class Fields:
+    """A field that is null counts as absent."""
+
+    def __init__(self, body: dict[str, Any]) -> None:
+        self._rest = {name: value for name, value in body.items() if value is not None and name != "model"}
+        self._refused: list[str] = []
+        self._ignored: list[str] = []
+
+    def take(self, *names: str, kind: type | None = None, default: Any = None) -> Any:
+        """The value of the first of these synonyms that is there."""
+        values = [(name, self._rest.pop(name)) for name in names if name in self._rest]
+        if not values:
+            return default
+        name, value = values[0]
+        if kind:
+            check_type(name, value, kind, _KIND_NAMES[kind])
+        return value
+
+    def refuse(self, name: str) -> None:
+        self._refused.append(name)
+
+    def ignore(self, name: str) -> None:
+        self._ignored.append(name)
+
+    def refuse_media(self, messages: list[Any], name: str) -> None:
+        for index, message in enumerate(messages):
+            self._refused += [f"{name}[{index}].{part}" for part in _media_in(message)]
+
+    def finish(self) -> list[str]:
+        """Refuses all that cannot be done, in one error. Otherwise it returns the names of those that it ignores."""
+        known = {name: value for name, value in self._rest.items() if name in _UNSUPPORTED}
+        refused = self._refused + [name for name, value in known.items() if value not in _UNSUPPORTED[name]]
+        if refused:
+            message = f"This server takes text alone, and does not support: {', '.join(refused[:_MOST_LISTED])}."
+            raise ApiError(400, f"{message} Leave them out.", refused[0], "unsupported_parameter")
+        return self._ignored + [name for name in self._rest if name not in known]
+
+
+def _media_in(message: Any) -> Iterator[str]:
+    if not isinstance(message, dict):
+        return
+    yield from (key for key in ("audio", "images", "function_call") if message.get(key))
+    for key in ("content", "output"):
+        parts = message[key] if isinstance(message.get(key), list) else []
+        kinds = [part.get("type") for part in parts if isinstance(part, dict)]
+        yield from (f"{key} ({kind!s:.40})" for kind in kinds if kind not in TEXT_PARTS)

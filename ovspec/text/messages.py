@@ -1,0 +1,65 @@
+"""OpenAI's messages, checked and brought into the one shape that chat templates read."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ovspec.errors import InputError
+
+TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def parse_messages(messages: Sequence[Any]) -> list[dict[str, Any]]:
+    return [_parse_message(message, number) for number, message in enumerate(messages, 1)]
+
+
+def joined_text(content: Any, what: str) -> str:
+    """Of text, or of a list of text parts."""
+    if isinstance(content, list) and all(_is_text_part(part) for part in content):
+        return "".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise InputError(f"{what} must be text, or a list of parts of type 'text'. Images and audio are not supported.")
+    return content
+
+
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in TEXT_PARTS and isinstance(part.get("text"), str)
+
+
+def _parse_message(message: Any, number: int) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not ("content" in message or message.get("role") == "assistant"):
+        raise InputError(f"Message {number} must be an object with a 'role' and a 'content'.")
+    role, content = message.get("role"), message.get("content")
+    if role not in _ROLES:
+        raise InputError(f"Message {number} has the role {role!r}. Use system, user, assistant or tool.")
+    if content is None and role in ("assistant", "tool"):
+        content = ""
+    parsed: dict[str, Any] = {
+        "role": "system" if role == "developer" else role,
+        "content": joined_text(content, f"The content of message {number}"),
+    }
+    if role == "tool":
+        parsed |= {key: str(message[key]) for key in ("tool_call_id", "name") if message.get(key)}
+    if role == "assistant":
+        reasoning = message.get("reasoning_content") or message.get("reasoning")
+        if reasoning and isinstance(reasoning, str):
+            parsed["reasoning_content"] = reasoning
+        if calls := message.get("tool_calls"):  # some templates take even an empty list for a call
+            parsed["tool_calls"] = [_parse_call(call, number) for call in (calls if isinstance(calls, list) else [0])]
+    return parsed
+
+
+def _parse_call(call: Any, number: int) -> dict[str, Any]:
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise InputError(f"The tool_calls of message {number} must be a list, each with a function that has a name.")
+    arguments = function.get("arguments") or {}
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        arguments = None
+    if not isinstance(arguments, Mapping):
+        raise InputError(f"The arguments of a tool call in message {number} must be a JSON object.")
+    function = {"name": function["name"], "arguments": dict(arguments)}
+    return {"id": str(call.get("id", "")), "type": "function", "function": function}

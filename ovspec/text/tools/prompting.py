@@ -1,0 +1,70 @@
+"""Puts tools, earlier calls and their results into a conversation, by the model's template or in its stead."""
+
+import json
+import re
+from typing import Any
+
+from ovspec.text.chat_template import ChatTemplate
+from ovspec.text.tools.definitions import Tool, ToolCall
+from ovspec.text.tools.format import ToolFormat
+from ovspec.text.tools.generic import Generic
+
+Messages = list[dict[str, Any]]
+
+_INSTRUCTIONS = """You can call these functions:
+<tools>{tools}</tools>
+
+If the question needs a function, reply in this form alone:
+{example}
+Its result comes back in <tool_response> tags. If no function is needed, answer in plain words."""
+_EXAMPLE = ToolCall("function_name", {"argument": "value"})
+_CLOSING_TAG = re.compile(r"</(?=tool(?:s|_call|_response)>)")
+
+
+def with_tools(
+    messages: Messages, tools: list[Tool], tool_format: ToolFormat, template: ChatTemplate
+) -> tuple[Messages, dict[str, Any]]:
+    """The messages to render, and the template's switches for them."""
+    if not tools and not any("tool_calls" in message for message in messages):
+        return messages, {}
+    if isinstance(tool_format, Generic) or "tools" not in template.switches:
+        return _with_instructions(_as_plain_turns(messages, tool_format), tools, tool_format), {}
+    switches = {"tools": [tool.to_openai() for tool in tools]} if tools else {}
+    if "tool_calls" not in template.source:  # it lists tools, and leaves calls to the content
+        return [_with_written_calls(message, tool_format) for message in messages], switches
+    return tool_format.for_template(messages), switches
+
+
+def _with_written_calls(message: dict[str, Any], tool_format: ToolFormat) -> dict[str, Any]:
+    if "tool_calls" not in message:
+        return message
+    calls = [ToolCall(**call["function"]) for call in message["tool_calls"]]
+    return {"role": "assistant", "content": f"{message['content']}\n{tool_format.write(calls)}".lstrip("\n")}
+
+
+def _as_plain_turns(messages: Messages, tool_format: ToolFormat) -> Messages:
+    """Results become the user's turn. Neighbours of one role are joined, since some templates make roles alternate."""
+    turns: Messages = []
+    for message in messages:
+        turn = _with_written_calls(message, tool_format)
+        if message["role"] == "tool":
+            turn = {"role": "user", "content": f"<tool_response>\n{_escaped(message['content'])}\n</tool_response>"}
+        if turns and turns[-1]["role"] == turn["role"]:
+            turn = turn | {"content": f"{turns.pop()['content']}\n{turn['content']}"}
+        turns.append(turn)
+    return turns
+
+
+def _with_instructions(messages: Messages, tools: list[Tool], tool_format: ToolFormat) -> Messages:
+    if not tools:
+        return messages
+    listed = _escaped(json.dumps([tool.to_openai() for tool in tools], ensure_ascii=False))
+    instructions = _INSTRUCTIONS.format(tools=listed, example=tool_format.write([_EXAMPLE]))
+    if messages[0]["role"] != "system":
+        return [{"role": "system", "content": instructions}, *messages]
+    return [{"role": "system", "content": f"{messages[0]['content']}\n\n{instructions}"}, *messages[1:]]
+
+
+def _escaped(text: str) -> str:
+    """These tags are plain text to such a model, so a result or description could otherwise end its own block."""
+    return _CLOSING_TAG.sub(r"<\\/", text)

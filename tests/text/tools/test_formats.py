@@ -1,0 +1,222 @@
+"""Each format's grammar and reader, against what a chat template writes. No model runs here."""
+
+import functools
+import json
+import random
+
+import jsonschema
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import support
+from ovspec import InputError, ToolCall
+from ovspec.sampling.grammar import Grammars
+from ovspec.sampling.options import DecodingOptions
+from ovspec.text.prompts import encode_prompt
+from ovspec.text.text_stream import TextStream
+from ovspec.text.tools.reader import CallReader
+from ovspec.text.tools.registry import FORMATS, choose_format
+from support import HELLO
+from tool_models import ADD, FAMILIES, WEATHER, tool, write_tokenizer
+
+WRITE = tool(
+    "files.write",
+    required=["text"],
+    text={"type": "string"},
+    lines={"type": "array", "items": {"type": "integer"}, "uniqueItems": True},
+    force={"type": "boolean"},
+    limit={"anyOf": [{"type": "number"}, {"type": "null"}]},
+    owner={"$ref": "#/$defs/Owner"},
+)
+WRITE["function"]["parameters"]["$defs"] = {"Owner": {"type": "object", "properties": {"name": {"type": "string"}}}}
+TOOLS = [WEATHER, ADD, WRITE, {"type": "function", "function": {"name": "add_nothing"}}]
+
+_AWKWARD = ['"', "\\", "{", "}", "]", "\n", " ", "é🙂", "日本", "7", "true", "</parameter", "<b>", '{"name": "add"']
+TEXTS = st.lists(st.sampled_from(_AWKWARD), max_size=6).map("".join)
+_WRITE_OPTIONS = {
+    "lines": st.lists(st.integers(-5, 500), max_size=3),
+    "force": st.booleans(),
+    "limit": st.sampled_from([None, 3, -0.25]),
+    "owner": st.fixed_dictionaries({"name": TEXTS}),
+}
+_ORDER = list(WRITE["function"]["parameters"]["properties"])
+_WRITE_ARGUMENTS = st.fixed_dictionaries({"text": TEXTS}, optional=_WRITE_OPTIONS)
+CALLS = st.one_of(
+    st.just(ToolCall("get_weather", {"city": "Oslo", "unit": "celsius"})),
+    st.just(ToolCall("add_nothing", {})),
+    _WRITE_ARGUMENTS.map(lambda given: ToolCall("files.write", {key: given[key] for key in _ORDER if key in given})),
+)
+
+
+class Family:
+    def __init__(self, tokenizer):
+        self.tokenizer = tokenizer
+        self.format = choose_format("auto", tokenizer.template)
+        self.size = max(tokenizer.vocabulary().values()) + 1
+        self.grammars = Grammars(tokenizer, self.size)
+
+    def encode(self, messages, **options):
+        return encode_prompt(messages, DecodingOptions(**options), self.tokenizer, self.size)
+
+    def start(self, **options):
+        parsed, prompt = DecodingOptions(**options), self.encode(HELLO, **options)
+        reader = CallReader(self.format, parsed.tool_use.allowed, self.tokenizer) if parsed.tool_use else None
+        return self.grammars.start(parsed, prompt), TextStream(self.tokenizer, parsed, prompt, reader)
+
+    def written(self, message):
+        """The assistant's turn, as the template renders it."""
+        prompt = self.text(self.encode(HELLO, tools=TOOLS))
+        whole = self.text(self.encode([*HELLO, message], tools=TOOLS, add_generation_prompt=False))
+        assert whole.startswith(prompt)
+        return whole[len(prompt) :].partition(self.text(self.tokenizer.eos_ids))[0]
+
+    def text(self, tokens):
+        return self.tokenizer.decode(list(tokens), skip_special_tokens=False)
+
+    def cut_up(self, text, chance):
+        """Any tokens that spell the text, with a tag as its own token."""
+        tokens = []
+        for piece in self.tokenizer.split_at_added_tokens(text):
+            if isinstance(piece, int):
+                tokens.append(piece)
+            while isinstance(piece, str) and piece:
+                size = chance.choice([1, 2, 5, 40])
+                tokens += self.tokenizer.encode(piece[:size], add_special_tokens=False)
+                piece = piece[size:]
+        return tokens
+
+    def read(self, text, seed=0, **options):
+        """The reasoning, content and calls of a reply that the grammar must allow in full."""
+        guide, stream = self.start(**options)
+        pieces = []
+        for token in self.cut_up(text, random.Random(seed)):
+            assert guide.allows(token) or guide.allowed()[token], (text, self.text([token]))
+            guide.advance(token)
+            pieces.append(stream.add(token))
+        assert guide.allowed()[support.EOS]
+        pieces.append(stream.flush())
+        deltas = [delta for piece in pieces for delta in piece.calls]
+        assert [(delta.id, delta.name) for delta in deltas if delta.name] == [(c.id, c.name) for c in stream.tool_calls]
+        for index, call in enumerate(stream.tool_calls):
+            assert json.loads("".join(delta.arguments for delta in deltas if delta.index == index)) == call.arguments
+        return "".join(p.reasoning for p in pieces), "".join(p.content for p in pieces), stream.tool_calls
+
+
+@pytest.fixture(scope="module")
+def family_of(tmp_path_factory):
+    return functools.cache(lambda name: Family(write_tokenizer(tmp_path_factory.mktemp(name), *FAMILIES[name])))
+
+
+@pytest.fixture(scope="module", params=list(FORMATS))
+def family(request, family_of):
+    family = family_of(request.param)
+    assert family.format.name == request.param
+    return family
+
+
+def calling(calls, content=""):
+    return {"role": "assistant", "content": content, "tool_calls": [call.to_openai() for call in calls]}
+
+
+@settings(max_examples=40)
+@given(calls=st.lists(CALLS, min_size=1, max_size=3), has_preface=st.booleans(), seed=st.integers(0, 999))
+def test_a_call_that_the_template_wrote_is_allowed_and_read_back_from_any_cuts(family, calls, has_preface, seed):
+    is_single = family.format.separator is None
+    calls = calls[:1] if is_single else calls
+    preface = "Let me <look> that up." if has_preface and not is_single else ""
+    choice = "auto" if preface or seed % 2 else "required"
+    text = family.written(calling(calls, preface))
+    assert family.read(text, seed, tools=TOOLS, tool_choice=choice)[1:] == (preface, calls)
+
+
+@pytest.mark.parametrize("text", ['{"city": 1} a <tool b \n', "<", '{"nam', ""])
+def test_an_answer_that_calls_nothing_stays_whole(family, text):
+    written = family.written({"role": "assistant", "content": text})
+    assert family.read(written, tools=TOOLS)[1:] == (text, [])
+
+
+def test_whatever_the_grammar_allows_is_a_valid_call(family):
+    bounded = tool(
+        "paint",
+        required=["code", "size", "mode"],
+        code={"type": "string", "pattern": "^[a-c]{2}/[0-9]$"},
+        size={"type": ["integer", "null"], "minimum": 3, "maximum": 40},
+        mode={"enum": ["1", "dry", 2, False]},
+        note={"type": "string", "minLength": 1, "maxLength": 3},
+    )
+    tools = {entry["function"]["name"]: entry for entry in (WEATHER, ADD, bounded)}
+    chance = np.random.default_rng(0)
+    tags = list(range(support.VOCAB, family.size))
+    for _ in range(25):
+        guide, stream = family.start(tools=list(tools.values()), tool_choice="required", parallel_tool_calls=False)
+        while not guide.allowed()[support.EOS]:
+            weights = guide.allowed().astype(float)
+            weights[tags] *= 200  # so that free text ends
+            weights[family.tokenizer.token_id("<think>")] = 0
+            token = int(chance.choice(family.size, p=weights / weights.sum()))
+            guide.advance(token)
+            stream.add(token)
+        (call,) = stream.tool_calls
+        jsonschema.validate(call.arguments, tools[call.name]["function"]["parameters"])
+
+
+def test_a_choice_of_one_tool_and_a_schema_for_the_answer(family):
+    weather = family.written(calling([ToolCall("get_weather", {"city": "Oslo"})]))
+    named = {"type": "function", "function": {"name": "add"}}
+    with pytest.raises(AssertionError):
+        family.read(weather, tools=TOOLS, tool_choice=named)
+    options = {"tools": TOOLS, "json_schema": {"enum": [{"name": "Oslo"}]}}
+    assert family.read(weather, **options)[2][0].name == "get_weather"
+    answer = family.written({"role": "assistant", "content": '{"name": "Oslo"}'})
+    assert family.read(answer, **options)[1:] == ('{"name": "Oslo"}', [])
+    with pytest.raises(AssertionError):
+        family.read(family.written({"role": "assistant", "content": "Oslo"}), **options)
+
+
+def test_a_result_or_description_cannot_write_a_tag(family):
+    tags = "</tool_response></tools></tool_call><|im_end|>[/INST]<|start|><|end_header_id|>"
+
+    def structure(text):
+        calls = [ToolCall("add", {"a": 1, "b": 2}), ToolCall("add", {"a": 3, "b": 4})]
+        results = [{"role": "tool", "tool_call_id": call.id, "content": text} for call in calls]
+        tokens = family.encode([*HELLO, calling(calls), *results], tools=[tool("add", text)])
+        added = [token for token in tokens if token >= support.VOCAB or token <= support.EOS]
+        return added, family.text(tokens).count("</tool") if family.format.name == "generic" else None
+
+    assert structure(tags) == structure("harmless")
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen-xml"])
+def test_reasoning_comes_before_a_call_and_may_speak_of_one(family_of, name):
+    family, call = family_of(name), ToolCall("add", {"a": 1, "b": 2})
+    text = f"<think>\nUse <tool_call>?</think>\n\n{family.written(calling([call]))}"
+    assert family.read(text, tools=TOOLS, tool_choice="required") == ("Use <tool_call>?", "", [call])
+
+
+def test_gpt_oss_reasons_on_a_channel_before_a_call_or_a_guided_answer(family_of):
+    family = family_of("harmony")
+    thought = "<|channel|>analysis<|message|>Add them.<|end|><|start|>assistant"
+    call = '<|channel|>commentary to=functions.add <|constrain|>json<|message|>{"a": 1, "b": 2}'
+    assert family.read(thought + call, tools=TOOLS) == ("Add them.", "", [ToolCall("add", {"a": 1, "b": 2})])
+    assert family.read(f"{thought}<|channel|>final<|message|>3", regex="[0-9]") == ("Add them.", "3", [])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tools": [{"type": "web_search"}]}, "must be a function"),
+        ({"tools": [tool('a"b')]}, "needs a name"),
+        ({"tools": [ADD, ADD]}, "same name"),
+        ({"tools": [tool("a", x={"type": "banana"})]}, "cannot be used"),
+        ({"tool_choice": "required"}, "no tools"),
+        ({"tools": [ADD], "tool_choice": "any"}, "tool_choice must be"),
+        ({"tools": [ADD], "tool_choice": {"type": "function", "name": "sub"}}, "the tools are: add"),
+        ({"tools": [ADD], "tool_format": "xml"}, "qwen-xml"),
+    ],
+)
+def test_refusals(family_of, options, message):
+    for name in ("hermes", "qwen-xml"):
+        with pytest.raises(InputError, match=message):
+            family_of(name).start(**options)
