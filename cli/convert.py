@@ -12,7 +12,7 @@ from .options import integers
 
 
 def convert(
-    model: Annotated[str, Argument(help="A Hugging Face id or folder, an optimum-intel export, or a catalog name.")],
+    model: Annotated[str, Argument(help="A Hugging Face id or folder, a GGUF file, an export, or a catalog name.")],
     head: Annotated[
         str | None, Argument(help="With --eagle3: the head's id or folder. Default: the catalog's.")
     ] = None,
@@ -25,6 +25,7 @@ def convert(
     ratio: Annotated[float | None, Option(metavar="R", help="The share in int4; the rest is int8.")] = None,
     awq: Annotated[bool, Option("--awq", help="int4: activation-aware scaling.")] = False,
     scale_estimation: Annotated[bool, Option("--scale-estimation", help="int4: fit the scales to data.")] = False,
+    dataset: Annotated[Path | None, Option(metavar="FILE", help="Your own text, for those two to fit to.")] = None,
     device: Annotated[str, Option("-d", "--device", metavar="DEVICE", help="NPU picks symmetric int4.")] = "CPU",
     hidden_layers: Annotated[str | None, Option(metavar="2,15,27", help="Tap the inputs of these layers.")] = None,
     rope_theta: Annotated[float | None, Option(metavar="BASE", help="Override the head's rope base.")] = None,
@@ -50,6 +51,7 @@ def convert(
         ratio=ratio,
         awq=awq,
         scale_estimation=scale_estimation,
+        dataset=dataset,
         device=device,
         hidden_layers=None if hidden_layers is None else integers(hidden_layers, "--hidden-layers", "2,15,27"),
         rope_theta=rope_theta,

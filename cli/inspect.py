@@ -63,7 +63,7 @@ def _model(model: str) -> dict[str, Any]:
     config = bundle.config
     sizes = {"layers": config.layers, "hidden_size": config.hidden_size, "vocab_size": config.vocab_size}
     return {"path": str(found), **bundle.manifest, "weight_format": weight_format(bundle)} | {
-        "target": {"type": config.raw["model_type"], **sizes, "max_context": config.max_context},
+        "target": {"type": config.model_type, **sizes, "max_context": config.max_context},
         "target_bytes": folder_size(bundle.target),
         "draft_bytes": folder_size(bundle.draft) if bundle.draft else 0,
         "cpu_route": describe_default_route(bundle),

@@ -8,7 +8,7 @@ import typer
 from ovspec import __version__
 from ovspec.errors import InputError, OvspecError
 
-from . import bench, cache, chat, convert, detect, generate, inspect, serve, terminal, train
+from . import bench, cache, chat, convert, detect, evaluate, generate, inspect, serve, terminal, train
 
 # By way of Typer, which may use Click or a copy of its own.
 _UsageError: type[Exception] = typer.BadParameter.__bases__[0]
@@ -22,6 +22,7 @@ app = typer.Typer(
 )
 for command in (generate.generate, chat.chat, convert.convert, bench.bench, serve.serve, train.train, detect.detect):
     app.command()(command)
+app.command("eval")(evaluate.evaluate)
 app.command()(inspect.inspect)
 app.add_typer(cache.app, name="cache")
 

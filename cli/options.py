@@ -35,7 +35,7 @@ RUN = _group(
         "model",
         str,
         "MODEL",
-        "A bundle, export, Hugging Face id or folder, or catalog name. Default: the starter pair.",
+        "A bundle, export, GGUF file, Hugging Face id or folder, or catalog name. Default: the starter pair.",
         "-m",
         "--model",
     ),

@@ -26,11 +26,19 @@ void rms_norm(float *to, const float *from, const Norm *norm) {
     }
 }
 
-void apply_gate(float *gate_up, int64_t width) {
+// GELU in its tanh form is x times the sigmoid of this, as SiLU is x times the sigmoid of x.
+INLINE Floats gelu_argument(Floats x) {
+    const float linear = 1.5957691216F;  // 2 * sqrt(2 / pi)
+    const float cubic = 0.044715F;
+    return linear * x * (1.0F + (cubic * x * x));
+}
+
+void apply_gate(float *gate_up, int64_t width, bool uses_gelu) {
     // The last store can run into the first values of `up`, which have been read by then.
     for (int64_t i = 0; i < width; i += LANES) {
         Floats gate = load(gate_up + i);
-        store(gate_up + i, gate / (1.0F + exponential(-gate)) * load(gate_up + width + i));
+        Floats argument = uses_gelu ? gelu_argument(gate) : gate;
+        store(gate_up + i, gate / (1.0F + exponential(-argument)) * load(gate_up + width + i));
     }
 }
 

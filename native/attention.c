@@ -19,6 +19,7 @@ typedef struct {
     int64_t count;
     const Row *rows[QUERY_TILE];
     int64_t starts[QUERY_TILE];  // the first position in each one's window
+    int64_t ends[QUERY_TILE];    // the position after the last that it sees
     int64_t base;                // the slot, and later the position, of column 0 of `scores`
     Buffer vectors;              // the queries, and then their outputs
     Buffer scores;
@@ -28,10 +29,17 @@ static int64_t slot_at(const Stage *stage, const Row *row, int64_t position) {
     return position < row->trunk ? position : stage->batch->indices[row->branch + position - row->trunk];
 }
 
-// For the slots up to `row`'s, which is the last of the queries'.
-static void score_keys(const Queries *queries, const Row *row) {
+static int64_t first_seen(const Layer *layer, const Row *row) {
+    return max((layer->window_ends_at_anchor ? row->anchor : row->position + 1) - layer->window, 0);
+}
+
+static int64_t end_of_seen(const Layer *layer, const Row *row) {
+    return layer->is_causal ? row->position + 1 : row->trunk;
+}
+
+// For the slots of `row`'s sequence before `end`.
+static void score_keys(const Queries *queries, const Row *row, int64_t end) {
     const Stage *stage = queries->stage;
-    int64_t end = row->slot + 1;
     int64_t size = stage->model->head_size;
     for (int64_t block = queries->base; block < end; block += BLOCK_SIZE) {
         const Half *keys = keys_of(stage, row, queries->kv_head, block);
@@ -76,7 +84,7 @@ static float weigh_positions(const Queries *queries, int64_t query) {
     for (int64_t position = max(start, row->trunk); position <= row->position; position++) {
         scores[position - base] = scores[slot_at(queries->stage, row, position) - base];
     }
-    return softmax(scores, start - base, row->position + 1 - base);
+    return softmax(scores, start - base, queries->ends[query] - base);
 }
 
 // Adds the values of the positions from `start` to `end` to `count` outputs, which must all see the same slots there.
@@ -105,7 +113,7 @@ static void mix_values(const Queries *queries) {
     int64_t shared_end = INT32_MAX;
     for (int64_t query = 0; query < queries->count; query++) {
         shared_start = max(shared_start, queries->starts[query]);
-        shared_end = min(shared_end, queries->rows[query]->trunk);
+        shared_end = min(shared_end, min(queries->rows[query]->trunk, queries->ends[query]));
         for (int64_t i = 0; i < queries->vectors.stride; i += LANES) {
             store(row_of(queries->vectors, query) + i, splat(0.0F));
         }
@@ -119,7 +127,7 @@ static void mix_values(const Queries *queries) {
     }
     add_values(queries, 0, queries->count, shared_start, shared_end);
     for (int64_t query = 0; query < queries->count; query++) {
-        add_values(queries, query, 1, max(queries->starts[query], shared_end), queries->rows[query]->position + 1);
+        add_values(queries, query, 1, max(queries->starts[query], shared_end), queries->ends[query]);
     }
 }
 
@@ -152,16 +160,18 @@ static void attend_task(const void *context, int64_t task, int thread) {
         int64_t column = ((queries.kv_head * group) + ((bounds[0] + query) % group)) * size;
         const Row *row = &stage->batch->rows[index];
         queries.rows[query] = row;
-        queries.starts[query] = max(row->position + 1 - model->layers[stage->layer].window, 0);
+        queries.starts[query] = first_seen(&model->layers[stage->layer], row);
+        queries.ends[query] = end_of_seen(&model->layers[stage->layer], row);
         queries.base = min(queries.base, queries.starts[query] / BLOCK_SIZE * BLOCK_SIZE);
         scale_floats(row_of(queries.vectors, query), row_of(space->qkv, index) + column, size, model->attention_scale);
         outputs[query] = row_of(space->attended, index) + column;
     }
     const Row *last = &stage->batch->rows[(bounds[1] - 1) / group];
-    int64_t score_stride = round_up(last->slot + 1 - queries.base, TILE) + LANES;
+    int64_t end = max(last->slot + 1, queries.ends[queries.count - 1]);
+    int64_t score_stride = round_up(end - queries.base, TILE) + LANES;
     queries.scores = (Buffer){row_of(queries.vectors, QUERY_TILE), score_stride};
 
-    score_keys(&queries, last);
+    score_keys(&queries, last, end);
     float totals[QUERY_TILE];
     for (int64_t query = 0; query < queries.count; query++) {
         totals[query] = weigh_positions(&queries, query);

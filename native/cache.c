@@ -6,7 +6,9 @@ static void position_head(float *head, const Norm *norm, const float *angles, in
     if (norm->weight) {
         rms_norm(head, head, norm);
     }
-    rotate(head, angles, rotary_size);
+    if (angles) {
+        rotate(head, angles, rotary_size);
+    }
 }
 
 // Within one head of a block: the first dimension of a place's key, whose others follow TILE apart.
@@ -35,6 +37,12 @@ static void store_value(Half *values, const float *value, int64_t place, int64_t
     }
 }
 
+static const float *angles_of(const Stage *stage, const Row *row) {
+    const Model *model = stage->model;
+    int64_t rope = model->layers[stage->layer].rope;
+    return rope < 0 ? 0 : stage->space->rope + (((row->position * model->rope_count) + rope) * model->rotary_size);
+}
+
 static void update_task(const void *context, int64_t task, int thread) {
     (void)thread;
     const Stage *stage = context;
@@ -42,10 +50,10 @@ static void update_task(const void *context, int64_t task, int thread) {
     const Layer *layer = &model->layers[stage->layer];
     int64_t size = model->head_size;
     int64_t group = model->heads / model->kv_heads;
-    int64_t kv_head = task / stage->batch->row_count;
-    int64_t index = task % stage->batch->row_count;
+    int64_t kv_head = task / cached_rows(stage->batch);
+    int64_t index = task % cached_rows(stage->batch);
     const Row *row = &stage->batch->rows[index];
-    const float *angles = stage->space->rope + (row->position * model->rotary_size);
+    const float *angles = angles_of(stage, row);
 
     float *queries = row_of(stage->space->qkv, index);
     float *key = queries + ((model->heads + kv_head) * size);
@@ -59,7 +67,7 @@ static void update_task(const void *context, int64_t task, int thread) {
 }
 
 void update_cache(const Stage *stage) {
-    parallel_for(stage->space->pool, stage->model->kv_heads * stage->batch->row_count, update_task, stage);
+    parallel_for(stage->space->pool, stage->model->kv_heads * cached_rows(stage->batch), update_task, stage);
 }
 
 typedef struct {

@@ -15,6 +15,9 @@ typedef struct {
     int64_t layer;
 } Stage;
 
+// The rows that get keys and values.
+INLINE int64_t cached_rows(const Batch *batch) { return batch->row_count + batch->context_count; }
+
 // Whole tiles, so that a size such as 80 needs no code of its own.
 INLINE int64_t padded_head_size(const Model *model) { return round_up(model->head_size, TILE); }
 

@@ -1,4 +1,4 @@
-// The pass of a decoder, or of an Eagle3 head, from token ids to the top logits.
+// The pass of a decoder, an Eagle3 head or DFlash, from token ids to the top logits.
 #include <stdbool.h>
 
 #include "attention.h"
@@ -36,13 +36,17 @@ static void embed_task(const void *context, int64_t row, int thread) {
     (void)thread;
     const Stage *stage = context;
     Buffer to = is_head(stage->model) ? stage->space->normed : stage->space->stream;
-    read_weights(row_of(to, row), &stage->model->embedding, stage->batch->rows[row].token);
+    float *values = row_of(to, row);
+    read_weights(values, &stage->model->embedding, stage->batch->rows[row].token);
+    for (int64_t i = 0; i < stage->model->hidden_size; i++) {
+        values[i] *= stage->model->embedding_scale;
+    }
 }
 
 static void gate_task(const void *context, int64_t row, int thread) {
     (void)thread;
     const Stage *stage = context;
-    apply_gate(row_of(stage->space->gate_up, row), stage->model->intermediate_size);
+    apply_gate(row_of(stage->space->gate_up, row), stage->model->intermediate_size, stage->model->uses_gelu != 0);
 }
 
 static void top_task(const void *context, int64_t row, int thread) {
@@ -103,7 +107,36 @@ static void project_qkv(const Stage *stage) {
     if (model->norms_residual) {
         copy_rows(space->stream, normed, rows, model->hidden_size);
     }
-    linear(space, space->qkv, space->normed, rows, layer->qkv, STORE);
+    linear(space, space->qkv, space->normed, cached_rows(stage->batch), layer->qkv, STORE);
+}
+
+static void add_normed_task(const void *context, int64_t row, int thread) {
+    (void)thread;
+    const Normalising *work = context;
+    float *branch = row_of(work->from, row);
+    float *stream = row_of(work->to, row);
+    rms_norm(branch, branch, work->norm);
+    for (int64_t i = 0; i < work->norm->width; i++) {
+        stream[i] += branch[i];
+    }
+}
+
+static void add_branch(const Workspace *space, Buffer inputs, int64_t rows, Linear weights, const Norm *norm) {
+    if (!norm->weight) {
+        linear(space, space->stream, inputs, rows, weights, ADD);
+        return;
+    }
+    linear(space, space->normed, inputs, rows, weights, STORE);
+    Normalising work = {space->stream, space->normed, norm};
+    for_each_row(space->pool, rows, norm->width, add_normed_task, &work);
+}
+
+// Every layer reads the same context, so it stays in `normed`, after the rows that the layers overwrite.
+static void read_context(const Stage *stage) {
+    const Workspace *space = stage->space;
+    const Batch *batch = stage->batch;
+    Buffer to = from_row(space->normed, batch->row_count);
+    normalise(space, to, from_row(space->stream, batch->row_count), batch->context_count, &stage->model->context_norm);
 }
 
 static void finish_layer(const Stage *stage) {
@@ -111,11 +144,11 @@ static void finish_layer(const Stage *stage) {
     const Layer *layer = &stage->model->layers[stage->layer];
     int64_t rows = stage->batch->row_count;
     attend(stage);
-    linear(space, space->stream, space->attended, rows, layer->output, ADD);
+    add_branch(space, space->attended, rows, layer->output, &layer->output_norm);
     normalise(space, space->normed, space->stream, rows, &layer->mlp_norm);
     linear(space, space->gate_up, space->normed, rows, layer->gate_up, STORE);
     for_each_row(space->pool, rows, stage->model->intermediate_size, gate_task, stage);
-    linear(space, space->stream, space->gate_up, rows, layer->down, ADD);
+    add_branch(space, space->gate_up, rows, layer->down, &layer->down_norm);
 }
 
 void ovspec_forward(const Model *model, const Workspace *space, const Batch *batch) {
@@ -127,6 +160,9 @@ void ovspec_forward(const Model *model, const Workspace *space, const Batch *bat
     Stage stage = {model, space, &live, 0};
 
     for_each_row(space->pool, live.row_count, width, embed_task, &stage);
+    if (live.context_count) {
+        read_context(&stage);
+    }
     for (; stage.layer < model->layer_count; stage.layer++) {
         write_taps(&stage, stage.layer, space->stream);
         project_qkv(&stage);

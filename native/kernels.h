@@ -10,7 +10,7 @@
 #define EXPORT __attribute__((visibility("default")))
 #endif
 
-enum { ABI_VERSION = 2 };  // raise it here and in abi.py with any change to this file or to a layout in memory
+enum { ABI_VERSION = 3 };  // raise it here and in abi.py with any change to this file or to a layout in memory
 enum { BLOCK_SIZE = 32 };  // slots in a block of the KV cache
 enum { QUERY_TILE = 6 };   // queries that share each load of a key or value
 enum { INPUT_STEP = 16 };  // inputs that are quantised and multiplied together
@@ -55,10 +55,16 @@ typedef struct {
     Norm query_norm;
     Norm key_norm;
     Linear output;
+    Norm output_norm;  // Gemma normalises each branch again before it joins the stream
     Norm mlp_norm;
     Linear gate_up;
     Linear down;
+    Norm down_norm;
+    int64_t rope;    // which of the model's rotary embeddings it has, or -1 for none
     int64_t window;  // the positions that a row sees, its own included
+    // These two matter only to a lookahead's rows.
+    int64_t is_causal;
+    int64_t window_ends_at_anchor;  // it then counts the positions before the anchor
 } Layer;
 
 typedef struct {
@@ -74,7 +80,11 @@ typedef struct {
     int64_t kv_heads;
     int64_t head_size;
     int64_t rotary_size;
+    int64_t rope_count;
+    int64_t uses_gelu;  // in place of SiLU
+    float embedding_scale;
     float attention_scale;
+    Norm context_norm;  // only DFlash has it
     // Only an Eagle3 head has this norm. Its stream starts as the caller's hidden states, beside the embedding.
     Norm embedding_norm;
     int64_t norms_residual;  // whether the head's stream goes on from its normalised value
@@ -84,7 +94,8 @@ typedef struct {
 } Model;
 
 // One token of a pass. It attends to the slots before `trunk`, and then to its branch, which ends with its own slot.
-// In a chain, a slot is a position and the branch is empty.
+// In a chain, a slot is a position and the branch is empty. The rows of a lookahead, which is DFlash's block, see each
+// other: their trunk ends after the last of them.
 typedef struct {
     int32_t token;
     int32_t position;
@@ -92,13 +103,14 @@ typedef struct {
     int32_t trunk;
     int32_t table;   // where its sequence's block table starts in `indices`
     int32_t branch;  // where its branch's slots start in `indices`
+    int32_t anchor;  // the first position of its lookahead
 } Row;
 
 // Memory that lasts from pass to pass.
 typedef struct {
     Pool *pool;
     Half *const *blocks;  // of the KV cache, by number
-    const float *rope;    // for each position: the cosines, then the sines
+    const float *rope;    // for each position and rotary embedding: the cosines, then the sines
     Buffer stream;
     Buffer normed;
     Buffer qkv;
@@ -116,6 +128,7 @@ typedef struct {
 typedef struct {
     Row *rows;  // a sequence's are together. The pass overwrites them
     int64_t row_count;
+    int64_t context_count;  // DFlash's further rows, which only turn the caller's hidden states into keys and values
     const int32_t *scored;  // the rows that get logits, in rising order
     int64_t scored_count;
     const int32_t *indices;
@@ -141,5 +154,5 @@ EXPORT void ovspec_pool_close(Pool *pool);
 EXPORT void ovspec_forward(const Model *model, const Workspace *space, const Batch *batch);
 // Copies keys and values from each pair's first slot to its second, in order. Slots count through all the blocks.
 EXPORT void ovspec_move_slots(const Model *model, const Workspace *space, const int32_t *pairs, int count);
-// An Eagle3 head's `fc`, from rows of `features` to rows of `stream`. The norms, if any, cover those side by side.
+// A head's `fc`, from rows of `features` to rows of `stream`. The norms, if any, cover those side by side.
 EXPORT void ovspec_project(const Linear *fc, const Norm *norms, int norm_count, const Workspace *space, int rows);

@@ -35,8 +35,6 @@ static int64_t tile_bytes(const Matrix *matrix) {
     return matrix->inputs / matrix->group_size * group_bytes(matrix);
 }
 
-static Buffer from_row(Buffer buffer, int64_t row) { return (Buffer){row_of(buffer, row), buffer.stride}; }
-
 static void quantise_task(const void *context, int64_t row, int thread) {
     const Product *product = context;
     const Workspace *space = product->space;

@@ -21,6 +21,20 @@ RUNNERS = {
     "paged": {"pipeline": "batching"},
     "npu": {"emulate_npu": True},
 }
+SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": WIDTH,
+    "intermediate_size": 128,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": CONTEXT,
+    "initializer_range": 0.15,
+    "bos_token_id": 1,
+    "eos_token_id": EOS,
+    "pad_token_id": None,
+    "tie_word_embeddings": False,
+}
 HELLO = [{"role": "user", "content": "Hello"}]
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
@@ -45,24 +59,10 @@ def write_tokenizer(folder, thinking):
 
 
 def write_model(folder, kind="llama", seed=0, **changes):
-    sizes = {
-        "vocab_size": VOCAB,
-        "hidden_size": WIDTH,
-        "intermediate_size": 128,
-        "num_hidden_layers": LAYERS,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": CONTEXT,
-        "initializer_range": 0.15,
-        "bos_token_id": 1,
-        "eos_token_id": EOS,
-        "pad_token_id": None,
-        "tie_word_embeddings": False,
-    }
     own = {"qwen3": {"head_dim": 32}, "mistral": {"sliding_window": 24}}.get(kind, {})
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(kind, **sizes | own | changes)
+        transformers.AutoConfig.for_model(kind, **SIZES | own | changes)
     )
     model.generation_config.eos_token_id = [EOS, OTHER_EOS]
     model.save_pretrained(folder)

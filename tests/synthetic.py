@@ -125,7 +125,7 @@ class Synthetic:
 
         layers = [Layer(**{name: pack(part) for name, part in own.items()}, window=shape.window) for own in self.layers]
         sizes = (shape.hidden, shape.intermediate, self.heads, shape.kv_heads, shape.head_size)
-        geometry = Geometry(*sizes, shape.head_size**-0.5, Rope(tuple(self.frequencies), 1.1))
+        geometry = Geometry(*sizes, shape.head_size**-0.5, (Rope(tuple(self.frequencies), 1.1),))
         plan = Decoder(geometry, pack(self.embedding)[0], tuple(layers), pack(self.final_norm), pack(self.lm_head))
         if self.fc:
             target_ids = packer.array(np.arange(VOCAB, dtype=np.int64))

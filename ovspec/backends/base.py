@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from ovspec.backends.devices import Device
@@ -9,6 +10,7 @@ from ovspec.backends.graphs import Graphs
 from ovspec.backends.options import BackendOptions
 from ovspec.backends.runner import Runner
 from ovspec.bundles.bundle import Bundle
+from ovspec.bundles.layout import has_recurrent_state
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,10 @@ class ModelSpec:
     @property
     def folder(self) -> Path:
         return self.bundle.draft if self.is_draft and self.bundle.draft else self.bundle.target
+
+    @cached_property
+    def is_recurrent(self) -> bool:
+        return has_recurrent_state(self.folder) if self.is_draft else self.bundle.is_recurrent
 
     @property
     def windows(self) -> list[int | None]:

@@ -11,7 +11,7 @@ from ovspec.backends.errors import DraftCompileError
 from ovspec.backends.graphs import Graphs
 from ovspec.backends.runner import DRAFT_TOP_K, Runner
 from ovspec.bundles import cache
-from ovspec.bundles.bundle import is_small
+from ovspec.bundles.layout import is_small
 from ovspec.errors import DeviceError, InferenceError, last_line
 from ovspec.transforms.argmax import add_argmax, add_top_k
 from ovspec.transforms.fuse_projections import fuse_projections

@@ -1,6 +1,8 @@
 """Failures that loading can go on from."""
 
-from ovspec.errors import InferenceError
+from ovspec.errors import InferenceError, ModelError
+
+RECURRENT_ON_NPU = "This model has recurrent layers, whose state the NPU cannot roll back. Use the CPU or GPU."
 
 
 class UnsupportedError(Exception):
@@ -9,3 +11,9 @@ class UnsupportedError(Exception):
 
 class DraftCompileError(InferenceError):
     """The target may still run."""
+
+
+class PagingError(ModelError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"This model cannot be paged ({cause}). Use --pipeline stateful.")
+        self.cause = cause

@@ -10,10 +10,11 @@ from ovspec.bundles.bundle import Bundle
 from ovspec.transforms.draft_vocabulary import take_target_ids
 from ovspec.transforms.expose_state import expose_state
 from ovspec.transforms.fp16_scaling import Fp16Scales, scale_for_fp16
-from ovspec.transforms.graph import read_stateful_graph
 from ovspec.transforms.move_fc import move_fc
+from ovspec.transforms.reading import read_stateful_graph
 from ovspec.transforms.share_embedding import needs_embedding, share_embedding
 from ovspec.transforms.tap_layers import tap_layers
+from ovspec.transforms.text_inputs import check_inputs
 
 
 class Wired(NamedTuple):
@@ -41,12 +42,14 @@ class Graphs:
     def wired(self) -> Wired:
         bundle = self._bundle
         target = read_stateful_graph(bundle.target)
+        check_inputs(target)
         if self._raw_taps:
-            tap_layers(target, self._raw_taps, with_final=True)
+            tap_layers(target, self._raw_taps, bundle.config.layers, with_final=True)
         if not (self._uses_draft and bundle.draft):
             return Wired(target, None, None)
         draft = read_stateful_graph(bundle.draft)
         if bundle.draft_kind != "eagle3":
+            check_inputs(draft)
             return Wired(target, draft, None)
         return Wired(target, draft, attach_head(target, draft, bundle, in_fp16=self._in_fp16))
 
@@ -59,6 +62,6 @@ def attach_head(target: ov.Model, head: ov.Model, bundle: Bundle, *, in_fp16: bo
     expose_state(head, normed=bundle.draft_info["normed_state"])
     if in_fp16:
         scale_for_fp16(head, Fp16Scales(**bundle.draft_info["fp16_scales"]))
-    tap_layers(target, bundle.manifest["hidden_layers"])
+    tap_layers(target, bundle.manifest["hidden_layers"], bundle.config.layers)
     move_fc(target, head)
     return target_ids

@@ -114,8 +114,10 @@ class SingleSequenceRunner(Runner):
         call = self._call
         count = len(tokens)
         call.put("input_ids", tokens, (1, count))
-        call.put("position_ids", positions, (1, count))
-        call.put("attention_mask", attention_mask, (1, len(attention_mask)))
+        if "position_ids" in call.inputs:
+            call.put("position_ids", positions, (1, count))
+        if "attention_mask" in call.inputs:
+            call.put("attention_mask", attention_mask, (1, len(attention_mask)))
         if hidden is not None:
             call.put(HIDDEN_IN, hidden, (1, *hidden.shape))
         if TREE_MASK in call.inputs:

@@ -14,7 +14,7 @@ import openvino as ov
 from ovspec.backends.base import ModelSpec
 from ovspec.backends.call import Call
 from ovspec.backends.compiled import CompiledBackend
-from ovspec.backends.runner import Runner, SequenceInput, SequenceOutput
+from ovspec.backends.runner import Runner, SequenceCache, SequenceInput, SequenceOutput
 from ovspec.backends.single import SingleSequenceRunner, additive_tree_mask
 from ovspec.errors import DeviceError, InferenceError, last_line
 from ovspec.transforms.select_rows import select_rows
@@ -42,6 +42,9 @@ class StatefulBackend(CompiledBackend):
     def applies(spec: ModelSpec) -> bool:
         return True
 
+    def tree_obstacle(self, *, is_asked_for: bool) -> str | None:
+        return "its recurrent state cannot be rolled back here" if self.spec.is_recurrent else None
+
     def transform(self, model: ov.Model, *, with_trees: bool) -> None:
         if any(self.spec.windows):
             slide_by_position(model, self.spec.windows)
@@ -50,7 +53,7 @@ class StatefulBackend(CompiledBackend):
         select_rows(model, _ROW_AXIS, skip_last_mlp=self.spec.is_head)
 
     def make_runner(self, call: Call) -> Runner:
-        return StatefulRunner(call, self.spec.max_context)
+        return (RecurrentStatefulRunner if self.spec.is_recurrent else StatefulRunner)(call, self.spec.max_context)
 
 
 class StatefulRunner(SingleSequenceRunner):
@@ -75,7 +78,8 @@ class StatefulRunner(SingleSequenceRunner):
     def _append(self, entry: SequenceInput) -> None:
         length = entry.cache.length
         tolerated = max(_TOLERATED_HIDDEN_ROWS, length * _TOLERATED_HIDDEN_SHARE)
-        if self._has_non_finite_rows:  # a mask cannot hide NaN, because zero times NaN is NaN
+        # A mask cannot hide NaN, because zero times NaN is NaN. Nor can it keep a model from counting rows.
+        if self._has_non_finite_rows or "position_ids" not in self._call.inputs:
             tolerated = 0
         if len(self._mask) - length > tolerated:
             self._compact()
@@ -113,6 +117,13 @@ class StatefulRunner(SingleSequenceRunner):
                 f"The device cannot rewrite its KV cache ({last_line(error)}). Use --pipeline batching."
             ) from error
         self._mask = self._mask[live]
+
+
+class RecurrentStatefulRunner(StatefulRunner):
+    """It verifies no drafts. A text that parts from the cached one starts again from nothing."""
+
+    def rewind(self, cache: SequenceCache, length: int) -> None:
+        super().rewind(cache, length if length >= cache.length else 0)
 
 
 def _padded(entry: SequenceInput, count: int) -> SequenceInput:

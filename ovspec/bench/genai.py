@@ -11,10 +11,11 @@ import numpy as np
 import openvino as ov
 
 from ovspec.bench.cases import Timing
-from ovspec.bundles.bundle import GRAPH, Bundle
+from ovspec.bundles.bundle import Bundle
+from ovspec.bundles.layout import GRAPH
 from ovspec.errors import InferenceError, InputError, last_line
 from ovspec.transforms import graph
-from ovspec.transforms.graph import read_graph
+from ovspec.transforms.reading import read_graph
 from ovspec.transforms.share_embedding import needs_embedding, share_embedding
 from ovspec.utils import progress
 from ovspec.utils.files import read_json, write_json

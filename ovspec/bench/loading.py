@@ -13,7 +13,9 @@ from ovspec.bench.cases import PLAIN, Case, OvspecCase
 from ovspec.bench.llm_bench import Setup
 from ovspec.bench.memory import watching_memory
 from ovspec.bundles import catalog
-from ovspec.bundles.bundle import Bundle, is_head_config, is_small
+from ovspec.bundles.bundle import Bundle
+from ovspec.bundles.config import is_head_config
+from ovspec.bundles.layout import is_small
 from ovspec.conversion.convert import convert_into_cache
 from ovspec.conversion.resolve import convert_device, open_model, weight_format
 from ovspec.conversion.settings import Conversion, ConvertOptions, find_source

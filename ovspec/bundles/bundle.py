@@ -7,77 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ovspec.bundles.config import ModelConfig
+from ovspec.bundles.layout import graph_files, has_recurrent_state, is_exported, weight_files
 from ovspec.bundles.manifest import FORMAT_VERSION, MANIFEST, damaged_key
 from ovspec.errors import InputError, ModelError
 from ovspec.text.tokenizer import Tokenizer, shared_tokenizer
 from ovspec.utils.files import read_json, read_optional_json, write_json
-
-GRAPH = "openvino_model.xml"
-
-_MOST_SMALL_BYTES = 600_000_000
-_SUPPORTED_TYPES = ("llama", "qwen2", "qwen3", "mistral", "phi3")
-
-
-def is_small(folder: Path) -> bool:
-    return (folder / GRAPH).with_suffix(".bin").stat().st_size <= _MOST_SMALL_BYTES
-
-
-def is_head_config(raw: Mapping[str, Any]) -> bool:
-    return "draft_vocab_size" in raw or "eagle" in str(raw.get("architectures")).lower()
-
-
-def _context_limit(raw: Mapping[str, Any]) -> int:
-    stated = int(raw["max_position_embeddings"])
-    rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-    kind = rope.get("rope_type", rope.get("type"))
-    original = rope.get("original_max_position_embeddings") or raw.get("original_max_position_embeddings") or stated
-    if kind in ("longrope", "su"):
-        # Past this length the model changes its rope for the whole call, so drafts would change the text.
-        return min(stated, int(original))
-    if kind == "yarn":  # model cards say to add this block, and to leave the stated length as it is
-        return max(stated, int(int(original) * float(rope.get("factor") or 1)))
-    return stated
-
-
-class ModelConfig:
-    """What ovspec needs from a decoder's `config.json`."""
-
-    def __init__(self, folder: Path) -> None:
-        if not (folder / "config.json").is_file():
-            raise ModelError(f"{folder} has no config.json, so it is not a model folder. Check the path.")
-        self.raw = raw = read_json(folder / "config.json")
-        if is_head_config(raw):
-            raise ModelError(f"{folder} is a draft head, not a model. Use `ovspec convert MODEL --eagle3 HEAD`.")
-        layer_types = raw.get("layer_types") or []
-        if others := set(layer_types) - {"full_attention", "sliding_attention"}:
-            raise ModelError(
-                f"This {raw.get('model_type')} model has {', '.join(sorted(others))} layers, whose state cannot be "
-                "rolled back after a rejected draft. Use a model with attention in every layer."
-            )
-        if raw.get("model_type") not in _SUPPORTED_TYPES:
-            raise ModelError(
-                f"Models of type {raw.get('model_type')!r} are not supported. Use: {', '.join(_SUPPORTED_TYPES)}."
-            )
-        try:
-            self.layers = int(raw["num_hidden_layers"])
-            self.hidden_size = int(raw["hidden_size"])
-            self.vocab_size = int(raw["vocab_size"])
-            self.max_context = _context_limit(raw)
-        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-            raise ModelError(f"{folder / 'config.json'} lacks a valid {error}. Download the model again.") from None
-
-    @property
-    def windows(self) -> list[int | None]:
-        """Each layer's attention window, or None where it sees everything."""
-        raw = self.raw
-        is_qwen = raw["model_type"].startswith("qwen")
-        if raw["model_type"] == "llama" or (is_qwen and not raw.get("use_sliding_window")):
-            return [None] * self.layers
-        window = raw.get("sliding_window")
-        if is_qwen and raw.get("layer_types"):
-            return [window if kind == "sliding_attention" else None for kind in raw["layer_types"]]
-        first = raw.get("max_window_layers", 0) if is_qwen else 0
-        return [window if layer >= first else None for layer in range(self.layers)]
 
 
 @dataclass(frozen=True)
@@ -97,7 +32,7 @@ class Bundle:
 
     @staticmethod
     def is_runnable(folder: Path) -> bool:
-        return (folder / MANIFEST).is_file() or (folder / GRAPH).is_file()
+        return (folder / MANIFEST).is_file() or is_exported(folder)
 
     @property
     def path(self) -> Path:
@@ -122,6 +57,11 @@ class Bundle:
         return ModelConfig(self.target)
 
     @cached_property
+    def is_recurrent(self) -> bool:
+        """Whether the target has layers with a state in place of a KV cache."""
+        return has_recurrent_state(self.target)
+
+    @cached_property
     def tokenizer(self) -> Tokenizer:
         return shared_tokenizer(self.target)
 
@@ -143,7 +83,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def _with_graph(folder: Path) -> Path:
-    for file in (folder / GRAPH, (folder / GRAPH).with_suffix(".bin")):
+    for file in (*graph_files(folder), *weight_files(folder)):
         if not file.is_file():
             raise ModelError(f"{file} is missing. Copy the whole folder, or convert the model again with --force.")
     return folder

@@ -38,6 +38,10 @@ def model_named(name: PathLike) -> Path | None:
     return models() / name if is_name and (models() / name).is_dir() else None
 
 
+def model_names() -> list[str]:
+    return [folder.name for folder in sorted(models().glob("[!.]*"))]
+
+
 def prefer(source: str, bundle: Path) -> None:
     """Make `bundle` the one that runs when the user names its source."""
     write_json(models() / f".{digest(source)}.json", {"bundle": bundle.name})
@@ -49,7 +53,7 @@ def preferred(source: str) -> Path | None:
 
 
 def entries() -> list[Entry]:
-    folders = [*sorted(models().glob("[!.]*")), compiled()]
+    folders = [*(models() / name for name in model_names()), compiled()]
     return [Entry(folder.name, folder, folder_size(folder)) for folder in folders if folder.is_dir()]
 
 

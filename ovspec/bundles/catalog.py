@@ -1,10 +1,15 @@
 """The known pairs of target and head."""
 
+import difflib
+import re
 from dataclasses import dataclass
 
+from ovspec.bundles import cache
 from ovspec.utils.files import read_json, shipped
 
 STARTER_HEAD = "starter"
+
+_LEAST_LIKENESS = 0.75
 
 
 @dataclass(frozen=True)
@@ -13,6 +18,7 @@ class Pair:
     target: str
     head: str
     tested: bool  # whether it has been run with ovspec
+    kind: str = "eagle3"
 
 
 def pairs() -> list[Pair]:
@@ -24,5 +30,27 @@ def starter() -> Pair:
 
 
 def find(name: str) -> Pair | None:
-    """The pair with this name, target or head."""
-    return next((p for p in pairs() if name.lower() in (p.name, p.target.lower(), p.head.lower())), None)
+    """The pair with this name or head, or this target's Eagle3 pair."""
+    wanted = name.lower()
+    for pair in pairs():
+        if wanted in (pair.name, pair.head.lower()) or (wanted == pair.target.lower() and pair.kind == "eagle3"):
+            return pair
+    return None
+
+
+def for_target(name: str, kind: str) -> Pair | None:
+    """By the last part of the target's id, however a folder or a GGUF file spells that."""
+    return next((pair for pair in pairs() if pair.kind == kind and _bare(pair.target) == _bare(name)), None)
+
+
+def suggestion(name: str) -> str:
+    """A sentence to add to an error, if a known name is close."""
+    known = [known for pair in pairs() for known in (pair.name, pair.target, pair.head)] + cache.model_names()
+    spellings = {known_name.lower(): known_name for known_name in known}
+    spellings = {spelling.rpartition("/")[2]: full for spelling, full in spellings.items()} | spellings
+    close = difflib.get_close_matches(name.lower(), spellings, 1, _LEAST_LIKENESS)
+    return f" Did you mean {spellings[close[0]]}?" if close and spellings[close[0]] != name else ""
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", name.rpartition("/")[2].lower())

@@ -6,16 +6,17 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from ovspec.bundles.bundle import Bundle, ModelConfig
+from ovspec.bundles.bundle import Bundle
+from ovspec.bundles.config import ModelConfig
+from ovspec.bundles.layout import is_exported
 from ovspec.conversion import trial
 from ovspec.conversion.export import fit
 from ovspec.conversion.export.checkpoint import Checkpoint, read_checkpoint
 from ovspec.conversion.export.exported_head import read_exported_head
 from ovspec.conversion.export.head_ir import export_head
-from ovspec.conversion.sources import is_exported
 from ovspec.errors import InputError, ModelError
 from ovspec.transforms import graph
-from ovspec.transforms.graph import read_graph
+from ovspec.transforms.reading import read_graph
 from ovspec.transforms.tap_layers import check_taps, default_taps
 
 log = logging.getLogger("ovspec")

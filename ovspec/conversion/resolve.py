@@ -10,7 +10,7 @@ from ovspec.conversion.settings import Conversion, ConvertOptions
 from ovspec.conversion.sources import Source
 from ovspec.errors import InputError
 from ovspec.pipelines.options import RunOptions
-from ovspec.transforms.graph import read_graph
+from ovspec.transforms.reading import read_graph
 from ovspec.transforms.weight_format import stored_weights
 from ovspec.utils import progress
 from ovspec.utils.files import PathLike
@@ -76,10 +76,6 @@ def small_files(model: PathLike | None, run: RunOptions) -> Path:
     found = locate(model, run)
     if isinstance(found, Path):
         return Bundle.open(found).target
-    if found.target.local is None:
-        from ovspec.conversion.convert import require_export_libraries
-
-        require_export_libraries()
     return found.target.small_files()
 
 

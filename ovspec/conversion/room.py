@@ -17,7 +17,10 @@ def parameter_count(config: Mapping[str, Any]) -> int:
     hidden, heads = config["hidden_size"], config["num_attention_heads"]
     attention = 2 * (heads + (config.get("num_key_value_heads") or heads)) * (config.get("head_dim") or hidden // heads)
     tables = config["vocab_size"] * (1 if config.get("tie_word_embeddings") else 2)
-    return hidden * (tables + config["num_hidden_layers"] * (attention + 3 * config["intermediate_size"]))
+    mlp_width = config["intermediate_size"]
+    if experts := config.get("num_experts"):
+        mlp_width = experts * config.get("moe_intermediate_size", mlp_width)
+    return hidden * (tables + config["num_hidden_layers"] * (attention + 3 * mlp_width))
 
 
 def check_disk(folder: Path, needed: float, purpose: str, fix: str) -> None:

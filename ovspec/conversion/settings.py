@@ -14,7 +14,7 @@ from ovspec.bundles.manifest import MANIFEST, WeightFormat
 from ovspec.conversion.export.compression import Compression
 from ovspec.conversion.sources import Source
 from ovspec.errors import InputError, ModelError
-from ovspec.utils.files import PathLike, digest, read_optional_json
+from ovspec.utils.files import PathLike, digest, read_json, read_optional_json, read_text
 from ovspec.utils.options import Options, described, number
 from ovspec.utils.validation import check_choice
 
@@ -35,6 +35,7 @@ class ConvertOptions(Options):
     rope_theta: Annotated[int | float | None, number(1, above=True)] = None
     awq: bool = False
     scale_estimation: bool = False
+    dataset: Annotated[_Path | None, described("a file's path")] = None
     device: str = "CPU"
     hidden_layers: HiddenLayers = None
     head_embedding: Literal["target", "own"] | None = None
@@ -45,6 +46,8 @@ class ConvertOptions(Options):
         check_choice("device", self.device.upper().partition(".")[0], ("CPU", "GPU", "NPU"))
         if self.eagle3 and self.draft_model:
             raise InputError("A bundle holds one draft. Give either --eagle3 or --draft-model.")
+        if self.dataset is not None and not (self.awq or self.scale_estimation):
+            raise InputError("dataset is what --awq and --scale-estimation fit to. Add one of them, or leave it out.")
 
     @property
     def compression(self) -> Compression:
@@ -68,7 +71,7 @@ class Conversion:
             pair and not head and not options.draft_model and str(model).lower() != pair.target.lower()
         ):
             # A local copy is known by its folder's name, or by the id that its bundle records.
-            pair = pair or next((p for p in catalog.pairs() if p.target.rpartition("/")[2] == target.short_name), None)
+            pair = pair or _pair_for(target, "eagle3")
             if pair is None:
                 raise ModelError(
                     f"The catalog has no Eagle3 head for {model}. Name one after --eagle3, or make one with "
@@ -94,9 +97,17 @@ class Conversion:
     def cache_path(self) -> Path:
         options, compression = self.options, self.options.compression
         head = options.hidden_layers, options.rope_theta, options.head_embedding
-        settings = digest(self.target.identity, self.draft and self.draft.identity, compression, head)
+        dataset = [read_text(options.dataset)] if options.dataset else []
+        settings = digest(self.target.identity, self.draft and self.draft.identity, compression, head, *dataset)
         stem = re.sub(r"[^\w.-]", "_", self.target.short_name).lstrip(".")[:48]
         return cache.models() / "-".join(filter(None, (stem, compression.weight_format, self.draft_kind, settings[:8])))
+
+
+def _pair_for(target: Source, kind: str) -> catalog.Pair | None:
+    pair = catalog.for_target(target.short_name, kind)
+    if pair is None and target.gguf:
+        return catalog.for_target(str(read_json(target.small_files() / "config.json")["gguf"]["name"]), kind)
+    return pair
 
 
 def find_source(name: PathLike) -> Source:

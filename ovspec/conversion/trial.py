@@ -1,10 +1,13 @@
 """Short runs of a bundle that is being written, on the CPU and the built-in prompts."""
 
+import heapq
+import random
 from collections import abc
 
 import numpy as np
 
 from ovspec.bundles.bundle import Bundle
+from ovspec.conversion.divergence import EngineScorer, with_answers
 from ovspec.errors import ModelError
 from ovspec.pipelines.engine import EngineCore
 from ovspec.pipelines.loading import load_engine
@@ -12,15 +15,20 @@ from ovspec.pipelines.options import RunOptions
 from ovspec.pipelines.sequence import Sequence
 from ovspec.pipelines.stats import pooled_acceptance, pooled_tokens_per_pass
 from ovspec.sampling.options import DecodingOptions
-from ovspec.text.prompt_file import built_in_prompts
+from ovspec.text.passages import Passage, read_passages
+from ovspec.text.prompt_file import FilePrompt, built_in_prompts
 from ovspec.text.prompts import encode_prompt
 from ovspec.text.tokenizer import Tokenizer
 
 _ANSWER_TOKENS = 40
+_CALIBRATION_SEEDS = 4
+_CALIBRATION_TOKENS = 128
+_MOST_CALIBRATION_TEXTS = 128
+_LONGEST_CALIBRATION_TEXT = 512
 _SAMPLE = "the river rose, and then it fell."
 
 
-def _engine(bundle: Bundle, options: RunOptions, taps: tuple[int, ...] = ()) -> EngineCore:
+def trial_engine(bundle: Bundle, options: RunOptions, taps: tuple[int, ...] = ()) -> EngineCore:
     # The kernels would leave a packed copy in the cache, of a bundle that may be meant for another machine.
     options = options.replace(kernels="openvino")
     return load_engine(bundle, options, one_user=False, raw_taps=taps)
@@ -45,13 +53,13 @@ def check_round_trip(tokenizer: Tokenizer, name: str) -> None:
 
 def first_token(bundle: Bundle) -> None:
     """Raises if the model does not compile, or gives NaN."""
-    engine = _engine(bundle, RunOptions(drafter="none"))
+    engine = trial_engine(bundle, RunOptions(drafter="none"))
     engine.result(engine.add("Hello", raw=True, max_new_tokens=1))
 
 
 def answers_with_features(bundle: Bundle, taps: abc.Sequence[int]) -> list[tuple[list[int], int, np.ndarray]]:
     """For each prompt: all its tokens, where the answer starts, and the taps of every token but the last."""
-    engine = _engine(bundle, RunOptions(drafter="none"), tuple(taps))
+    engine = trial_engine(bundle, RunOptions(drafter="none"), tuple(taps))
     sequences = _start(engine)
     for sequence in sequences:
         sequence.wants_features = True
@@ -63,14 +71,27 @@ def answers_with_features(bundle: Bundle, taps: abc.Sequence[int]) -> list[tuple
     return answers
 
 
-def calibration_texts(bundle: Bundle) -> list[list[int]]:
-    engine = _engine(bundle, RunOptions(drafter="none"))
-    sequences = [sequence for seed in range(4) for sequence in _start(engine, 128, temperature=0.9, seed=seed)]
-    return [sequence.tokens[: sequence.prompt_length] + engine.result(sequence).token_ids for sequence in sequences]
+def calibration_texts(bundle: Bundle, dataset: list[FilePrompt] | None) -> list[list[int]]:
+    """The user's text, spread over the whole file, or else the model's own answers to the built-in prompts."""
+    engine = trial_engine(bundle, RunOptions(drafter="none"))
+    if dataset is None:
+        seeds = range(_CALIBRATION_SEEDS)
+        sequences = [one for seed in seeds for one in _start(engine, _CALIBRATION_TOKENS, temperature=0.9, seed=seed)]
+        return [one.tokens[: one.prompt_length] + engine.result(one).token_ids for one in sequences]
+    longest = min(engine.max_context, _LONGEST_CALIBRATION_TEXT)
+    chosen = _spread(read_passages(dataset, engine.tokenizer, longest), _MOST_CALIBRATION_TEXTS)
+    answered = with_answers(chosen, EngineScorer(engine), _CALIBRATION_TOKENS, engine.max_context)
+    return [passage.tokens for passage in answered]
+
+
+def _spread(passages: abc.Iterable[Passage], count: int) -> list[Passage]:
+    """A sample that is the same each time."""
+    order = random.Random(0)
+    return heapq.nsmallest(count, passages, key=lambda _: order.random())
 
 
 def acceptance(bundle: Bundle) -> tuple[float, float]:
     """With three drafts: tokens per pass, and the share of first drafts that were accepted."""
-    engine = _engine(bundle, RunOptions.parse({"drafter": bundle.draft_kind, "draft_tokens": 3}))
+    engine = trial_engine(bundle, RunOptions.parse({"drafter": bundle.draft_kind, "draft_tokens": 3}))
     stats = [engine.result(sequence).stats for sequence in _start(engine)]
     return pooled_tokens_per_pass(stats), next(iter(pooled_acceptance(stats)), 0.0)

@@ -4,7 +4,7 @@ import sys
 from dataclasses import replace
 
 from ovspec.backends.base import ModelSpec
-from ovspec.backends.errors import DraftCompileError
+from ovspec.backends.errors import DraftCompileError, PagingError
 from ovspec.backends.loading import LoadedModels, checked_devices, context_limit
 from ovspec.bundles.bundle import Bundle
 from ovspec.errors import InputError, ModelError
@@ -20,7 +20,7 @@ from ovspec.speculation.predicted import PredictionDrafter
 from ovspec.speculation.speculator import Speculator
 from ovspec.utils import progress
 
-_NPU_DRAFTS = 7  # it pays for every compiled row
+_DEAR_DRAFTS = 7  # the NPU pays for every compiled row, and a recurrent model keeps a state for each
 _DEFAULT_DRAFTS = 15
 _MODEL_DRAFTERS = {kind.name: kind for kind in (ModelDrafter, Eagle3Drafter)}  # by the bundle's kind of draft
 
@@ -28,9 +28,23 @@ _MODEL_DRAFTERS = {kind.name: kind for kind in (ModelDrafter, Eagle3Drafter)}  #
 def load_engine(
     bundle: Bundle, options: RunOptions, *, one_user: bool, raw_taps: tuple[int, ...] = (), least_drafts: int = 0
 ) -> EngineCore:
+    try:
+        return _load_with_any_draft(bundle, options, one_user, raw_taps, least_drafts)
+    except PagingError as error:
+        if options.pipeline != "auto" or options.limits_batching:
+            raise
+        progress.log.info("Running one request at a time, since this model cannot be paged (%s).", error.cause)
+    return _load_with_any_draft(bundle, options.replace(pipeline="stateful"), one_user, raw_taps, least_drafts)
+
+
+def _load_with_any_draft(
+    bundle: Bundle, options: RunOptions, one_user: bool, raw_taps: tuple[int, ...], least_drafts: int
+) -> EngineCore:
     device, _ = checked_devices(options)
+    if options.pipeline == "stateful" and bundle.is_recurrent:
+        options = _without_drafts(options)
     max_context = context_limit(bundle.config.max_context, options)
-    max_drafts = max(_max_drafts(options, one_user), least_drafts)
+    max_drafts = max(_max_drafts(bundle, options, one_user), least_drafts)
     spec = ModelSpec(bundle, options, device, max_context, max_drafts, one_user, _uses_draft(bundle, options), raw_taps)
     try:
         return _load(spec, options)
@@ -39,6 +53,15 @@ def load_engine(
             raise
         progress.log.warning("%s. Going on with lookup alone; --draft-device CPU may run the draft.", error)
     return _load(replace(spec, uses_draft=False), options)
+
+
+def _without_drafts(options: RunOptions) -> RunOptions:
+    if options.drafter not in ("auto", "none") or any((options.fixed_lengths or {}).values()):
+        raise InputError(
+            "This model has recurrent layers, whose state only the batching pipeline can roll back after a draft. "
+            "Drop --pipeline stateful, or the options for drafts."
+        )
+    return options.replace(drafter="none", draft_tokens=0, draft_schedule=None)
 
 
 def _uses_draft(bundle: Bundle, options: RunOptions) -> bool:
@@ -53,12 +76,12 @@ def _uses_draft(bundle: Bundle, options: RunOptions) -> bool:
     return uses_draft
 
 
-def _max_drafts(options: RunOptions, one_user: bool) -> int:
+def _max_drafts(bundle: Bundle, options: RunOptions, one_user: bool) -> int:
     longest = max(options.fixed_lengths.values()) if options.fixed_lengths else 0
     has_no_caller_drafts = options.fixed_lengths or (one_user and options.device.startswith("NPU"))
     if options.drafter == "none" and has_no_caller_drafts:
         return longest
-    return max(longest, _NPU_DRAFTS if options.uses_npu else _DEFAULT_DRAFTS)
+    return max(longest, _DEAR_DRAFTS if options.uses_npu or bundle.is_recurrent else _DEFAULT_DRAFTS)
 
 
 def _load(spec: ModelSpec, options: RunOptions) -> EngineCore:

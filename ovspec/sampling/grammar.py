@@ -1,11 +1,12 @@
 """Guided decoding with llguidance: which tokens a JSON schema, regex or Lark grammar allows next."""
 
+import re
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from functools import cached_property, partial
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from ovspec.errors import InputError, ModelError, last_line
 from ovspec.sampling import grammar_limits as limits
@@ -14,11 +15,35 @@ from ovspec.sampling.guide import Guide
 from ovspec.sampling.options import DecodingOptions
 from ovspec.text.tokenizer import THINK_END, THINK_START, Tokenizer
 
+_LEAD = "\x02"  # merges with no other character
+
 
 class _Phase(Enum):
     MAY_THINK = auto()
     THINKING = auto()
     ANSWERING = auto()
+
+
+class _TokenList:
+    """What llguidance asks of a tokenizer that has no `tokenizer.json`."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, tokens: list[bytes], size: int) -> None:
+        self.tokens = tokens + [b""] * (size - len(tokens))
+        self.eos_token_id = min(tokenizer.eos_ids, default=0)
+        # As it does with a `tokenizer.json`, it should never take a tag's token for text.
+        added = tokenizer.codec.added_tokens().items()
+        self.special_token_ids = [i for i, token in added if token.special or re.fullmatch("<.*>", token.content)]
+        self._codec = tokenizer.codec
+
+    def __call__(self, text: str) -> list[int]:
+        """After a first character, since some tokenizers would put a space before a text's first word."""
+        if not isinstance(text, str):
+            raise TypeError("It takes text.")  # which is how llguidance finds that out
+        lead = self._codec.encode_as_text(_LEAD)
+        tokens = self._codec.encode_as_text(_LEAD + text)
+        return tokens[len(lead) :] if tokens[: len(lead)] == lead else self._codec.encode_as_text(text)
 
 
 class Grammars:
@@ -31,8 +56,10 @@ class Grammars:
     @cached_property
     def vocabulary(self) -> LLTokenizer:
         size = max(self.vocab_size, max(self.tokenizer.vocabulary().values()) + 1)
+        tokens = self.tokenizer.codec.for_grammars()
+        source = tokens if isinstance(tokens, str) else TokenizerWrapper(_TokenList(self.tokenizer, tokens, size))
         try:
-            return LLTokenizer(self.tokenizer.to_json(), n_vocab=size, eos_token=sorted(self.tokenizer.eos_ids))
+            return LLTokenizer(source, n_vocab=size, eos_token=sorted(self.tokenizer.eos_ids))
         except ValueError as error:
             raise ModelError(f"This model's tokenizer cannot be used with a grammar: {last_line(error)}") from None
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from ovspec.pipelines.results import Chunk
 from ovspec.sampling.sampler import TokenLogprob
+from ovspec.text.codec import REPLACEMENT
 from ovspec.text.text_stream import TextOptions, detokenizer_for, splitter_for
-from ovspec.text.tokenizer import REPLACEMENT, Tokenizer
+from ovspec.text.tokenizer import Tokenizer
 
 
 @dataclass

@@ -58,11 +58,11 @@ class ChatTemplate:
         self.switches = meta.find_undeclared_variables(environment.parse(source)) - _RESERVED
 
     @classmethod
-    def load(cls, folder: Path) -> "ChatTemplate | None":
-        config = read_optional_json(folder / "special_tokens_map.json")
-        config |= read_optional_json(folder / "tokenizer_config.json")
+    def load(cls, folder: Path, config: Mapping[str, Any]) -> "ChatTemplate | None":
+        """`config` is the tokenizer's."""
         file = folder / "chat_template.jinja"
         source = read_text(file) if file.is_file() else config.get("chat_template")
+        source = source or read_optional_json(folder / "chat_template.json").get("chat_template")
         if isinstance(source, list):
             source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
         if not source:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from functools import partial
 
-from ovspec.text.tokenizer import REPLACEMENT, Tokenizer
+from ovspec.text.codec import REPLACEMENT
+from ovspec.text.tokenizer import Tokenizer
 
 _MAX_HELD_TOKENS = 8  # a character has four bytes at most, so beyond this the bytes are just invalid
 _CONTEXT_TOKENS = 4

@@ -21,6 +21,7 @@ class FilePrompt:
     origin: str  # where it stands, for messages
     category: str | None = None
     later_turns: tuple[str, ...] = ()
+    is_plain_text: bool = False  # the whole of a file that is not JSON
 
 
 def read_prompts(path: PathLike) -> list[FilePrompt]:
@@ -31,7 +32,7 @@ def read_prompts(path: PathLike) -> list[FilePrompt]:
     if (entries := _whole_document(text, path, is_json)) is not None:
         return [_parse_entry(entry, f"{path}, entry {number}") for number, entry in enumerate(entries, 1)]
     if not is_json and not _LOOKS_LIKE_JSON_LINES.search(text):
-        return [FilePrompt(text.strip("\n"), str(path))]
+        return [FilePrompt(text.strip("\n"), str(path), is_plain_text=True)]
     # Not splitlines, which also breaks at characters that JSON strings may hold. Joined files repeat the BOM.
     lines = [(number, line.strip().lstrip("\ufeff")) for number, line in enumerate(text.split("\n"), 1)]
     return [_parse_line(line, f"{path}, line {number}") for number, line in lines if line.strip("\x1a")]
@@ -60,6 +61,11 @@ def _whole_document(text: str, path: PathLike, is_json: bool) -> list[Any] | Non
 
 def built_in_prompts() -> list[FilePrompt]:
     return read_prompts(shipped("prompts.jsonl"))
+
+
+def evaluation_prompts() -> list[FilePrompt]:
+    """Others than those that compression calibrates on."""
+    return read_prompts(shipped("eval-prompts.jsonl"))
 
 
 def _parse_line(line: str, origin: str) -> FilePrompt:

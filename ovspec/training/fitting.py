@@ -14,7 +14,7 @@ from ovspec.training.settings import RunFolder, TrainOptions
 from ovspec.training.shards import Shards, endless, epoch
 from ovspec.training.trainer import Recipe, Trainer, feature_rms, new_head, training_device
 from ovspec.transforms import graph
-from ovspec.transforms.graph import read_graph
+from ovspec.transforms.reading import read_graph
 
 log = logging.getLogger("ovspec")
 
@@ -33,7 +33,7 @@ def fit_head(
 ) -> None:
     target, width, device = read_graph(bundle.target), bundle.config.hidden_size, training_device()
     embedding = torch.from_numpy(graph.read_weight(graph.embedding(target).input_value(0)))
-    lm_head = torch.from_numpy(graph.read_weight(graph.lm_head(target).input_value(1)))
+    lm_head = torch.from_numpy(graph.lm_head_weights(target))
     training = shards.training
     held_out = shards.held_out or training[:8]
     rate = options.learning_rate

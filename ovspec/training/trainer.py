@@ -21,6 +21,8 @@ from ovspec.utils.files import replacing
 _REPORTS = 12
 _SECONDS_BETWEEN_SAVES = 90
 
+_NORM_EPSILON = 1e-5
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -56,14 +58,20 @@ def new_head(
         head_dim=target.get("head_dim") or width // heads,
         vocab_size=len(lm_head),
         draft_vocab_size=len(target_ids),
-        rms_norm_eps=target["rms_norm_eps"],
-        rope={"rope_type": "default", "rope_theta": take_rope(dict(target))["rope_theta"]},
+        rms_norm_eps=target.get("rms_norm_eps", _NORM_EPSILON),
+        rope={"rope_type": "default", "rope_theta": _rope_base(target)},
         max_positions=target["max_position_embeddings"],
         taps=tuple(taps),
     )
     head = Eagle3Head(config)
     head.lm_head.weight.data.copy_(lm_head[target_ids])
     return Checkpoint(head, target_ids)
+
+
+def _rope_base(target: Mapping[str, Any]) -> float:
+    """Where layers differ in it, that of those which see everything, as the head does."""
+    rope = take_rope(dict(target))
+    return rope.get("full_attention", rope)["rope_theta"]
 
 
 def feature_rms(batches: Iterable[Batch]) -> Tensor:

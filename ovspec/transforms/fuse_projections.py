@@ -13,11 +13,12 @@ from ovspec.transforms import graph
 def fuse_projections(model: ov.Model) -> int:
     """Fuse the projections that read one tensor and store their weights alike. Returns how many groups."""
     groups = defaultdict(list)
-    for node in graph.nodes_of(model, "MatMul"):
-        if graph.is_projection(node.output(0)) and node.get_attributes()["transpose_b"]:
-            weight = node.input_value(1)
+    projections = [node for node in graph.nodes_of(model, "MatMul") if graph.is_projection(node.output(0))]
+    for node in projections:
+        weight = node.input_value(1)
+        if node.get_attributes()["transpose_b"] and len(weight.get_shape()) == 2:  # experts' have a third axis
             groups[graph.identity(node.input_value(0)), _layout(weight, weight.get_shape()[0])].append(node)
-    if not groups:
+    if not projections:
         raise graph.PatternError("any projection")
     fusable = [group for group in groups.values() if len(group) > 1]
     for group in fusable:

@@ -1,30 +1,27 @@
-"""What the passes share: reading a graph, finding parts of a decoder by structure, and rewiring them."""
+"""What the passes share: finding parts of a decoder by structure, and rewiring them."""
 
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import openvino as ov
 from openvino import opset13 as ops
 
-from ovspec.bundles.bundle import GRAPH
-from ovspec.errors import ModelError, last_line
-from ovspec.utils.core import core
+from ovspec.errors import ModelError
 
 # The NPU plugin knows these two by name.
 HIDDEN_IN, HIDDEN_OUT = "hidden_states", "last_hidden_state"
 
 ATTENTION = ("ScaledDotProductAttention", "PagedAttentionExtension")
 MASK_INPUT = 3  # of ScaledDotProductAttention
-_DECOMPRESSION = frozenset({"Convert", "Subtract", "Multiply", "Reshape", "Transpose"})
+_DECOMPRESSION = frozenset({"Convert", "Add", "Subtract", "Multiply", "Reshape", "Transpose"})
 
 
 class PatternError(ModelError):
     def __init__(self, missing: str) -> None:
         super().__init__(
-            f"Cannot find {missing} in the model's graph. Use a Llama, Qwen2, Qwen3, Mistral or Phi-3 model, "
-            "and let `ovspec convert` export it from the original checkpoint."
+            f"Cannot find {missing} in the model's graph, which these options need. "
+            "The table of model families in docs/models.md says what each can do."
         )
 
 
@@ -32,22 +29,6 @@ class Norm(NamedTuple):
     source: ov.Output
     epsilon: ov.Input
     result: ov.Output
-
-
-def read_graph(folder: Path) -> ov.Model:
-    try:
-        return core().read_model(folder / GRAPH)
-    except RuntimeError as error:
-        raise ModelError(
-            f"The model in {folder} is cut short or damaged ({last_line(error)}). Copy or convert it again."
-        ) from None
-
-
-def read_stateful_graph(folder: Path) -> ov.Model:
-    model = read_graph(folder)
-    if not model.get_sinks() or not nodes_of(model, *ATTENTION):
-        raise ModelError(f"{folder} is not a stateful export. Export it with `--task text-generation-with-past`.")
-    return model
 
 
 def kind(value: ov.Output) -> str:
@@ -90,8 +71,8 @@ def is_projection(value: ov.Output) -> bool:
 
 
 def projection_behind(value: ov.Output) -> ov.Node | None:
-    """The weight MatMul that gives `value`, looking through a bias or a constant factor."""
-    while kind(value) in ("Add", "Multiply", "Convert") and all(map(is_weight, sources(value)[1:])):
+    """The weight MatMul that gives `value`, looking through a bias, a constant factor or a soft cap."""
+    while kind(value) in ("Add", "Multiply", "Divide", "Tanh", "Convert") and all(map(is_weight, sources(value)[1:])):
         value = sources(value)[0]
     return value.get_node() if is_projection(value) else None
 
@@ -116,12 +97,36 @@ def result(model: ov.Model, name: str) -> ov.op.Result:
     raise PatternError(f"the output {name!r}")
 
 
+def has_input(model: ov.Model, name: str) -> bool:
+    return any(name in port.get_names() for port in model.inputs)
+
+
 def has_output(model: ov.Model, name: str) -> bool:
     return any(name in port.get_names() for port in model.outputs)
 
 
 def lm_head(model: ov.Model) -> ov.Node:
     return projection_of(result(model, "logits").input(0))
+
+
+def lm_head_weights(model: ov.Model) -> np.ndarray:
+    """With any constant factor on the logits, such as Granite's."""
+    weights = read_weight(lm_head(model).input_value(1))
+    value = result(model, "logits").input_value(0)
+    while kind(value) != "MatMul":
+        if kind(value) in ("Multiply", "Divide"):
+            factor = float(read_weight(sources(value)[1]).ravel()[0])
+            weights *= factor if kind(value) == "Multiply" else 1 / factor
+        value = sources(value)[0]
+    return weights
+
+
+def angle_product(cosine: ov.Node) -> ov.Node | None:
+    """The MatMul of a rotary embedding's frequencies with the positions."""
+    value = cosine.input_value(0)
+    while kind(value) in ("Concat", "Transpose"):
+        value = sources(value)[0]
+    return value.get_node() if kind(value) == "MatMul" else None
 
 
 def embedding(model: ov.Model) -> ov.Node:

@@ -13,10 +13,9 @@ from ovspec.transforms import graph
 def match_rope_table(model: ov.Model) -> None:
     """The plugin wants constant frequencies, broadcast over a batch size that is read from a shape."""
     positions = graph.parameter(model, "position_ids").output(0)
-    products = [_angle_product(cosine) for cosine in graph.nodes_of(model, "Cos")]
-    if not products:
-        raise graph.PatternError("a rotary embedding")
-    for product in products:
+    for cosine in graph.nodes_of(model, "Cos"):
+        if (product := graph.angle_product(cosine)) is None:
+            raise graph.PatternError("the rotary embedding's frequencies")
         # Long rope chooses its frequencies by position, but a bundle's context ends where it would switch.
         frequencies = graph.evaluate_at(model, product.input_value(0), 0).reshape(1, -1, 1)
         batch = ops.gather(ops.shape_of(positions), np.array([0]), 0)
@@ -25,12 +24,3 @@ def match_rope_table(model: ov.Model) -> None:
         product.input(0).replace_source_output(broadcast.output(0))
         product.input(1).replace_source_output(ops.convert(ops.unsqueeze(positions, 1), ov.Type.f32).output(0))
     model.validate_nodes_and_infer_types()
-
-
-def _angle_product(cosine: ov.Node) -> ov.Node:
-    value = cosine.input_value(0)
-    while graph.kind(value) in ("Concat", "Transpose"):
-        value = graph.sources(value)[0]
-    if graph.kind(value) != "MatMul":
-        raise graph.PatternError("the rotary embedding's frequencies")
-    return value.get_node()

@@ -21,13 +21,13 @@ def check_taps(taps: Sequence[int], layer_count: int) -> None:
         )
 
 
-def tap_layers(target: ov.Model, taps: Sequence[int], *, with_final: bool = False) -> None:
+def tap_layers(target: ov.Model, taps: Sequence[int], layer_count: int, *, with_final: bool = False) -> None:
     """Output the inputs of the layers `taps`, side by side. The layer count names the last layer's output.
 
     `with_final` appends what the LM head reads, from which training derives the target's distribution.
     """
-    inputs = _layer_inputs(target)
-    check_taps(taps, len(inputs) - 1)
+    inputs = _layer_inputs(target, layer_count)
+    check_taps(taps, layer_count)
     tapped = [inputs[tap] for tap in taps] + ([graph.lm_head(target).input_value(0)] if with_final else [])
     graph.add_output(target, ops.concat(tapped, -1).output(0), graph.HIDDEN_OUT)
 
@@ -38,11 +38,20 @@ def tap_one_column(target: ov.Model) -> None:
     graph.add_output(target, column.output(0), graph.HIDDEN_OUT)
 
 
-def _layer_inputs(target: ov.Model) -> list[ov.Output]:
+def _layer_inputs(target: ov.Model, layer_count: int) -> list[ov.Output]:
     """Walk the residual stream back from the LM head: two sums a layer, down to the embedding."""
+    order = {node.get_instance_id(): place for place, node in enumerate(target.get_ordered_ops())}
+
+    def place(value: ov.Output) -> int:
+        return order[value.get_node().get_instance_id()]
+
     stream = [graph.final_stream(target)]
-    for _ in range(2 * len(graph.nodes_of(target, *graph.ATTENTION))):
-        stream.append(graph.before_converts(graph.split_residual(stream[-1])[0].get_source_output()))
-    if graph.identity(stream[-1]) != graph.identity(graph.embedding(target).output(0)):
-        raise graph.PatternError("a residual stream that runs from the embedding to the LM head")
+    while graph.kind(stream[-1]) == "Add":
+        # A branch is computed from the stream, and so comes after it.
+        stream.append(min(map(graph.before_converts, graph.sources(stream[-1])), key=place))
+    start = stream[-1]
+    if graph.kind(start) == "Multiply":  # Gemma and Granite scale the embedding
+        start = graph.before_converts(graph.sources(start)[0])
+    if len(stream) != 2 * layer_count + 1 or graph.identity(start) != graph.identity(graph.embedding(target).output(0)):
+        raise graph.PatternError("a residual stream with two sums a layer, which a head could read")
     return stream[::-2]

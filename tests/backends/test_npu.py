@@ -15,6 +15,7 @@ from ovspec.backends.runner import SequenceInput
 from ovspec.conversion.resolve import locate
 from ovspec.pipelines.options import RunOptions
 from ovspec.transforms import graph
+from ovspec.transforms.reading import read_graph
 from ovspec.transforms.symmetric_int8 import make_int8_symmetric
 from ovspec.utils.core import core
 
@@ -68,14 +69,14 @@ def zero_points(model):
 def test_the_npu_gets_only_symmetric_weights(zoo, tmp_path):
     head = support.write_head(tmp_path / "head")
     stored = ovspec.convert(zoo.target("llama", "int8"), tmp_path / "stored", eagle3=head)
-    assert zero_points(graph.read_graph(stored / "target"))
+    assert zero_points(read_graph(stored / "target"))
     assert not any(zero_points(prepared(stored, NPU, is_draft=is_draft).model) for is_draft in (False, True))
     converted = ovspec.convert(zoo.source("llama"), tmp_path / "new", device="NPU", ratio=0.5)
-    assert not zero_points(graph.read_graph(converted / "target"))
+    assert not zero_points(read_graph(converted / "target"))
 
 
 def test_making_weights_symmetric_moves_each_by_half_a_step_at_most(zoo):
-    model = graph.read_graph(zoo.target("llama", "int8") / "target")
+    model = read_graph(zoo.target("llama", "int8") / "target")
     before = graph.read_weight(graph.lm_head(model).input_value(1))
     assert make_int8_symmetric(model) == 7 * support.LAYERS + 2
     after = graph.read_weight(graph.lm_head(model).input_value(1))

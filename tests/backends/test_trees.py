@@ -122,7 +122,7 @@ def test_a_small_model_drafts_trees_and_a_window_changes_no_text(zoo, tmp_path, 
     ],
 )
 def test_the_description_names_the_shape_and_only_trees_take_a_callers_tree(tiny, options, shape, logged):
-    engine = ovspec.Engine(tiny, **options)
+    engine = ovspec.Engine(tiny, exact=True, **options)
     assert f", {shape}" in engine.description
     assert ("Verifying chains" in logged.text) == ("quantised" in shape)
     wanted = engine.add_request(PROMPT, max_new_tokens=5).result().token_ids

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 import ovspec
 import support
 from ovspec import InputError
-from ovspec.text import tokenizer
+from ovspec.text.codec import JsonCodec
 from ovspec.text.prompt_file import read_prompts
 from ovspec_cli.main import app
 from ovspec_cli.terminal import harmless
@@ -229,9 +229,9 @@ def test_a_huge_input_is_refused_from_its_size(tiny, command, size):
 
 
 def test_a_prompt_is_encoded_once(tiny, monkeypatch):
-    texts, encode = [], tokenizer._encode
+    texts, encode = [], JsonCodec.encode
     monkeypatch.setattr(
-        tokenizer, "_encode", lambda backend, text, *more: texts.append(text) or encode(backend, text, *more)
+        JsonCodec, "encode", lambda codec, text, **more: texts.append(text) or encode(codec, text, **more)
     )
     assert (
         CliRunner().invoke(app, ["generate", "-m", str(tiny), "-n", "1", "--system", "Be brief.", "Hello"]).exit_code

@@ -15,7 +15,7 @@ from ovspec import DeviceError, InferenceError, InputError, ModelError
 from ovspec.bundles import cache
 from ovspec.bundles.bundle import Bundle
 from ovspec.conversion import room
-from ovspec.transforms.graph import read_graph
+from ovspec.transforms.reading import read_graph
 from ovspec.transforms.weight_format import stored_weights
 from support import VOCAB, WIDTH, head_config, head_tensors, write_head
 
@@ -88,16 +88,6 @@ def test_a_head_that_cannot_fit_is_refused(target, tmp_path, config, tensors, op
     with pytest.raises(InputError, match=message):
         ovspec.convert(target, tmp_path / "out", eagle3=write_head(tmp_path / "head", config, tensors), **options)
     assert not (tmp_path / "out").exists()
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [({"layer_types": ["linear_attention", "full_attention"]}, "linear_attention"), ({"model_type": "mamba"}, "mamba")],
-)
-def test_a_recurrent_target_is_refused_by_type(zoo, tmp_path, changes, message):
-    edit_json(shutil.copytree(zoo.source("llama"), tmp_path / "model") / "config.json", **changes)
-    with pytest.raises(ModelError, match=message):
-        ovspec.convert(tmp_path / "model", tmp_path / "out")
 
 
 def test_a_random_stored_embedding_is_replaced_unless_asked_for(zoo, target, tmp_path, logged):

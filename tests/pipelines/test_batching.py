@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import ovspec
 import support
 from ovspec import InferenceError, InputError
+from ovspec.speculation import answer_store
 
 PROMPT = list(range(10, 30))
 
@@ -162,7 +163,8 @@ def test_a_shared_prefix_is_not_read_again(zoo, runner):
 
 
 @pytest.mark.parametrize("weights", ["fp32", "int8"])  # on OpenVINO, and on the kernels
-def test_memory_is_flat_over_1000_requests(zoo, tiny, weights):
+def test_memory_is_flat_over_1000_requests(zoo, tiny, weights, monkeypatch):
+    monkeypatch.setattr(answer_store, "MAX_TOKENS", 64)  # so that it is full early on
     engine = ovspec.Engine(tiny if weights == "fp32" else zoo.target("llama", weights), cache_tokens=1024)
     chance = random.Random(0)
 

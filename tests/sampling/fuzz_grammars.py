@@ -65,7 +65,7 @@ def fuzz(rounds):
         try:
             guide = grammars.start(DecodingOptions(**{kind: constraint}), [])
             for _ in range(4):
-                guide.fork().forced()
+                guide.forced()
                 guide.advance(int(np.flatnonzero(guide.allowed())[-1]))
             print("taken")
         except InputError:

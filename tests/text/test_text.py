@@ -123,8 +123,8 @@ def test_a_raw_prompt_gets_one_bos(sentencepiece):
 )
 @pytest.mark.parametrize("context", [384, 131072])
 def test_an_oversized_prompt_is_never_encoded_whole(byte_level, monkeypatch, prompt, context):
-    lengths, encode = [0], tokenizer._encode
-    monkeypatch.setattr(tokenizer, "_encode", lambda *call: lengths.append(len(call[1])) or encode(*call))
+    lengths = [0]
+    monkeypatch.setattr(tokenizer, "_checked", lambda text: lengths.append(len(text)) or text)
     with pytest.raises(InputError, match="no room"):
         encode_prompt(prompt, DecodingOptions(), byte_level, support.VOCAB, context)
     assert max(lengths) <= 20_000 and sum(lengths) < 8 * context

@@ -17,7 +17,7 @@ from ovspec.transforms import graph
 from ovspec.transforms.draft_vocabulary import take_target_ids
 from ovspec.transforms.expose_state import expose_state
 from ovspec.transforms.fp16_scaling import Fp16Scales, scale_for_fp16
-from ovspec.transforms.graph import read_graph
+from ovspec.transforms.reading import read_graph
 from ovspec.transforms.share_embedding import share_embedding
 from ovspec.utils.files import shipped
 

@@ -12,8 +12,8 @@ from ovspec.transforms.draft_vocabulary import take_target_ids
 from ovspec.transforms.expose_state import expose_state
 from ovspec.transforms.fp16_scaling import Fp16Scales, scale_for_fp16
 from ovspec.transforms.fuse_projections import fuse_projections
-from ovspec.transforms.graph import read_graph
 from ovspec.transforms.move_fc import move_fc
+from ovspec.transforms.reading import read_graph
 from ovspec.transforms.select_rows import select_rows
 from ovspec.transforms.share_embedding import share_embedding
 from ovspec.transforms.sliding_window import slide_by_position
@@ -36,7 +36,7 @@ def run(model, **extra):
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "mistral", "phi3"])
 def test_taps_are_the_inputs_of_those_layers(zoo, kind):
     model = read_graph(zoo.target(kind, "fp32") / "target")
-    tap_layers(model, (0, 2, 5))
+    tap_layers(model, (0, 2, 5), support.LAYERS)
     wanted = support.reference_features(zoo.reference(kind), TOKENS, (0, 2, 5))
     np.testing.assert_allclose(run(model)["last_hidden_state"][0], wanted, atol=1e-3)
 
@@ -45,7 +45,7 @@ def test_taps_are_the_inputs_of_those_layers(zoo, kind):
 def test_taps_survive_compression(zoo, weights, least):
     model = read_graph(zoo.target("llama", weights) / "target")
     assert stored_weights(model).name == weights
-    tap_layers(model, (1, 2, 3))
+    tap_layers(model, (1, 2, 3), support.LAYERS)
     wanted = support.reference_features(zoo.reference("llama"), TOKENS, (1, 2, 3))
     assert np.corrcoef(run(model)["last_hidden_state"].ravel(), wanted.ravel())[0, 1] > least
 
@@ -71,7 +71,7 @@ def test_the_draft_on_disk_has_no_embedding(tiny):
 def test_moving_fc_changes_no_logit(tiny):
     target, draft = read_graph(tiny / "target"), read_graph(tiny / "draft")
     share_embedding(target, draft)
-    tap_layers(target, (2, 3, 3))
+    tap_layers(target, (2, 3, 3), support.LAYERS)
     wanted = run(draft, hidden_states=run(target)["last_hidden_state"])["logits"]
     move_fc(target, draft)
     projected = run(target)["last_hidden_state"]
@@ -139,7 +139,7 @@ def test_argmax_takes_the_lowest_id_on_a_tie_and_reports_nan():
 @pytest.mark.parametrize(
     "apply",
     [
-        lambda model: tap_layers(model, (1, 2, 3)),
+        lambda model: tap_layers(model, (1, 2, 3), support.LAYERS),
         lambda model: share_embedding(model, model),
         lambda model: move_fc(model, model),
         lambda model: select_rows(model, 1),

@@ -3,12 +3,13 @@
 from ctypes import CDLL, POINTER, Structure, c_float, c_int, c_int64, c_void_p
 from typing import Any
 
-ABI_VERSION = 2
+ABI_VERSION = 3
 BLOCK_SIZE = 32
 QUERY_TILE = 6
 INPUT_STEP = 16
 MAX_THREADS = 256
 NO_WINDOW = 2**31 - 1
+NO_ROPE = -1
 
 
 def _fields(kind: Any, *names: str) -> list[tuple[str, Any]]:
@@ -41,10 +42,12 @@ class Layer(Structure):
         ("query_norm", Norm),
         ("key_norm", Norm),
         ("output", Linear),
+        ("output_norm", Norm),
         ("mlp_norm", Norm),
         ("gate_up", Linear),
         ("down", Linear),
-        ("window", c_int64),
+        ("down_norm", Norm),
+        *_fields(c_int64, "rope", "window", "is_causal", "window_ends_at_anchor"),
     )
 
 
@@ -56,8 +59,9 @@ class Model(Structure):
         ("final_norm", Norm),
         ("lm_head", Linear),
         *_fields(c_int64, "hidden_size", "intermediate_size", "vocab_size"),
-        *_fields(c_int64, "heads", "kv_heads", "head_size", "rotary_size"),
-        ("attention_scale", c_float),
+        *_fields(c_int64, "heads", "kv_heads", "head_size", "rotary_size", "rope_count", "uses_gelu"),
+        *_fields(c_float, "embedding_scale", "attention_scale"),
+        ("context_norm", Norm),
         ("embedding_norm", Norm),
         ("norms_residual", c_int64),
         ("taps", POINTER(c_int)),
@@ -77,7 +81,7 @@ class Workspace(Structure):
 class Batch(Structure):
     _fields_ = (
         ("rows", c_void_p),
-        ("row_count", c_int64),
+        *_fields(c_int64, "row_count", "context_count"),
         ("scored", c_void_p),
         ("scored_count", c_int64),
         ("indices", c_void_p),

@@ -17,42 +17,54 @@ class Segment(NamedTuple):
     block_table: Sequence[int]
     num_scored: int
     parents: Sequence[int] | None = None  # in a tree: the index of the token that each follows, or -1
+    lookahead: Sequence[int] = ()  # DFlash's block, after the tokens. Its last rows are then the scored ones
 
 
 class Batch:
     def __init__(self, segments: Sequence[Segment], token_count: int, block_count: int) -> None:
         rows: list[int] = []  # the fields of each native Row, in turn
+        context_rows: list[int] = []
         scored: list[int] = []
         indices: list[int] = []
         self.row_count = 0
+        self.context_count = 0
         self.longest = 0  # in slots
         _check(len(segments) > 0, "no sequence")
-        for tokens, num_cached, block_table, num_scored, parents in segments:
-            end = num_cached + len(tokens)
-            _check(0 < num_scored <= len(tokens), "more scored rows than tokens, or none")
-            _check(0 <= min(tokens) <= max(tokens) < token_count, "a token that the embedding lacks")
+        for tokens, num_cached, block_table, num_scored, parents, lookahead in segments:
+            end = num_cached + len(tokens) + len(lookahead)
+            embedded = lookahead or tokens
+            _check(0 < num_scored <= len(embedded), "more scored rows than tokens, or none")
+            _check(0 <= min(embedded) <= max(embedded) < token_count, "a token that the embedding lacks")
             _check(0 <= num_cached < end <= len(block_table) * abi.BLOCK_SIZE, "too few blocks")
             _check(0 <= min(block_table) <= max(block_table) < block_count, "a block that does not exist")
             table = len(indices)
             indices += block_table
-            if parents:
+            if lookahead:
+                anchor = end - len(lookahead)
+                for slot in range(num_cached, anchor):
+                    context_rows += (0, slot, slot, 0, table, 0, 0)
+                for slot, token in enumerate(lookahead, anchor):
+                    rows += (token, slot, slot, end, table, 0, anchor)
+                self.context_count += len(tokens)
+            elif parents:
                 _check(len(parents) == len(tokens), "not one parent for each token")
                 for row, (trunk, branch) in enumerate(_paths(parents, num_cached)):
-                    rows += (tokens[row], trunk + len(branch) - 1, num_cached + row, trunk, table, len(indices))
+                    rows += (tokens[row], trunk + len(branch) - 1, num_cached + row, trunk, table, len(indices), 0)
                     indices += branch
             else:
                 for slot, token in enumerate(tokens, num_cached):
-                    rows += (token, slot, slot, slot + 1, table, 0)
-            self.row_count += len(tokens)
+                    rows += (token, slot, slot, slot + 1, table, 0, 0)
+            self.row_count += len(embedded)
             scored += range(self.row_count - num_scored, self.row_count)
             self.longest = max(self.longest, end)
         self.scored_count = len(scored)
-        self._arrays = array("i", rows), array("i", scored), array("i", indices)
+        self._arrays = array("i", rows + context_rows), array("i", scored), array("i", indices)
 
     def struct(self, top_k: int, wants_probabilities: bool) -> abi.Batch:
         """It points into this batch, and serves for one call."""
         rows, scored, indices = (values.buffer_info()[0] for values in self._arrays)
-        return abi.Batch(rows, self.row_count, scored, self.scored_count, indices, top_k, wants_probabilities)
+        counts = self.row_count, self.context_count
+        return abi.Batch(rows, *counts, scored, self.scored_count, indices, top_k, wants_probabilities)
 
 
 def _paths(parents: Sequence[int], num_cached: int) -> list[tuple[int, list[int]]]:

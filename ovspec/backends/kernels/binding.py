@@ -27,7 +27,7 @@ class Packed:
     @property
     def target_ids(self) -> np.ndarray | None:
         """A head's: the target's id for each of its own."""
-        if self.plan.head is None:
+        if self.plan.head is None or self.plan.head.target_ids is None:
             return None
         span = self.plan.head.target_ids
         return self.data[span.offset : span.offset + span.size].view(np.int64)
@@ -39,7 +39,7 @@ def _check(holds: bool) -> None:
 
 
 class Binding:
-    """`embedding_of` is the target of a head that has no embedding. `taps` are as in native/kernels.h."""
+    """`embedding_of` is the target that lends a head its embedding or LM head. `taps` are as in native/kernels.h."""
 
     def __init__(self, packed: Packed, embedding_of: Packed | None = None, taps: Sequence[int] = ()) -> None:
         plan, shape = packed.plan, packed.plan.geometry
@@ -50,7 +50,11 @@ class Binding:
         _check(table is not None and table.bits != FLOAT_BITS and self._table_owner.library is packed.library)
         assert table is not None
         self.token_count = table.outputs
-        rotary_size = 2 * len(shape.rope.frequencies)
+        self._lm_head_owner = packed if plan.lm_head or embedding_of is None else embedding_of
+        lm_head = self._lm_head_owner.plan.lm_head
+        self.vocab_size = sum(matrix.outputs for matrix in lm_head)
+        _check(len({len(rope.frequencies) for rope in shape.ropes}) == 1)
+        rotary_size = 2 * len(shape.ropes[0].frequencies)
         _check(shape.kv_heads > 0 and shape.heads > 0 and shape.heads % shape.kv_heads == 0)
         _check(0 < rotary_size <= shape.head_size and len(plan.layers) > 0)
         _check(all(0 <= tap <= len(plan.layers) + 1 for tap in taps))
@@ -60,21 +64,25 @@ class Binding:
             layers=(abi.Layer * len(layers))(*layers),
             layer_count=len(layers),
             final_norm=self._norm(plan.final_norm, shape.hidden_size),
-            lm_head=self._linear(plan.lm_head, shape.hidden_size, plan.vocab_size),
+            lm_head=self._linear(lm_head, shape.hidden_size, self.vocab_size, self._lm_head_owner),
             hidden_size=shape.hidden_size,
             intermediate_size=shape.intermediate_size,
-            vocab_size=plan.vocab_size,
+            vocab_size=self.vocab_size,
             heads=shape.heads,
             kv_heads=shape.kv_heads,
             head_size=shape.head_size,
             rotary_size=rotary_size,
+            rope_count=len(shape.ropes),
+            uses_gelu=shape.uses_gelu,
+            embedding_scale=plan.embedding_scale,
             attention_scale=shape.attention_scale,
             taps=(ctypes.c_int * len(taps))(*taps),
             tap_count=len(taps),
         )
         self.feature_width = len(taps) * shape.hidden_size  # what a target writes, or what a head's `fc` reads
         if head := plan.head:
-            _check(not taps and len(head.fc) > 0)
+            _check(not taps and len(head.fc) > 0 and plan.is_eagle3 != plan.is_dflash)
+            self.model.context_norm = self._norm(head.context_norm, shape.hidden_size)
             self.model.embedding_norm = self._norm(head.embedding_norm, shape.hidden_size)
             self.model.norms_residual = head.norms_residual
             self.feature_width = head.fc[0].inputs
@@ -82,23 +90,30 @@ class Binding:
             norms = [self._norm(norm, norm.width) for norm in head.tap_norms]
             _check(sum(norm.width for norm in norms) in (0, self.feature_width))
             self.tap_norms = (abi.Norm * len(norms))(*norms)
-            _address(packed, head.target_ids, plan.vocab_size * np.dtype(np.int64).itemsize)
+            _address(packed, head.target_ids, self.vocab_size * np.dtype(np.int64).itemsize)
 
     def _layer(self, layer: Layer) -> abi.Layer:
         plan, shape = self._packed.plan, self._packed.plan.geometry
         hidden, queries = shape.hidden_size, shape.heads * shape.head_size
-        qkv_inputs = 2 * hidden if plan.head else hidden
+        qkv_inputs = 2 * hidden if plan.is_eagle3 else hidden
         _check(layer.window is None or layer.window > 0)
+        _check(layer.rope is None or 0 <= layer.rope < len(shape.ropes))
+        _check(plan.is_dflash or (layer.is_causal and not layer.window_ends_at_anchor))
         return abi.Layer(
             attention_norm=self._norm(layer.attention_norm, hidden),
             qkv=self._linear(layer.qkv, qkv_inputs, queries + 2 * shape.kv_heads * shape.head_size),
             query_norm=self._norm(layer.query_norm, shape.head_size),
             key_norm=self._norm(layer.key_norm, shape.head_size),
             output=self._linear(layer.output, queries, hidden),
+            output_norm=self._norm(layer.output_norm, hidden),
             mlp_norm=self._norm(layer.mlp_norm, hidden),
             gate_up=self._linear(layer.gate_up, hidden, 2 * shape.intermediate_size),
             down=self._linear(layer.down, shape.intermediate_size, hidden),
             window=min(layer.window or abi.NO_WINDOW, abi.NO_WINDOW),
+            down_norm=self._norm(layer.down_norm, hidden),
+            rope=abi.NO_ROPE if layer.rope is None else layer.rope,
+            is_causal=layer.is_causal,
+            window_ends_at_anchor=layer.window_ends_at_anchor,
         )
 
     def _norm(self, norm: Norm | None, width: int) -> abi.Norm:
@@ -107,9 +122,9 @@ class Binding:
         _check(norm.width == width > 0)
         return abi.Norm(_address(self._packed, norm.weight, width * _FLOAT_BYTES), width, norm.epsilon)
 
-    def _linear(self, linear: Linear, inputs: int, outputs: int) -> abi.Linear:
+    def _linear(self, linear: Linear, inputs: int, outputs: int, owner: Packed | None = None) -> abi.Linear:
         _check(sum(matrix.outputs for matrix in linear) == outputs > 0)
-        parts = [self._matrix(matrix, inputs, self._packed) for matrix in linear]
+        parts = [self._matrix(matrix, inputs, owner or self._packed) for matrix in linear]
         return abi.Linear((abi.Matrix * len(parts))(*parts), len(parts))
 
     def _matrix(self, matrix: Matrix, inputs: int, owner: Packed) -> abi.Matrix:

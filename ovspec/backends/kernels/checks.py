@@ -39,7 +39,7 @@ def _logits(model: KernelModel, tokens: list[int], features: np.ndarray | None =
 def check_against_openvino(model: KernelModel, original: ov.Model) -> None:
     """`original` is the graph that the plan was read from. This guards against a misreading of it."""
     random = np.random.default_rng(0)
-    tokens = random.integers(model.plan.vocab_size, size=_CHECKED_TOKENS)
+    tokens = random.integers(model.vocab_size, size=_CHECKED_TOKENS)
     inputs = {
         "input_ids": tokens[None],
         "attention_mask": np.ones((1, len(tokens)), np.int64),
@@ -81,7 +81,7 @@ def _small_model(library: Library) -> KernelModel:
         norm, linear(2 * width, 8), None, None, linear(width, 4), norm, linear(2 * width, 4), linear(width, 8), None
     )
     rope = Rope(tuple(np.geomspace(1, 0.01, width // 4)), 1.0)
-    geometry = Geometry(width, width, heads=2, kv_heads=1, head_size=width // 2, attention_scale=0.2, rope=rope)
+    geometry = Geometry(width, width, heads=2, kv_heads=1, head_size=width // 2, attention_scale=0.2, ropes=(rope,))
     lm_head = linear(width, 8)
     plan = Decoder(geometry, lm_head[0], (layer,), norm, lm_head)
     packer.write(file := io.BytesIO())

@@ -13,10 +13,11 @@ from ovspec.backends.kernels.plan import Decoder
 from ovspec.backends.kernels.read_plan import read_decoder, read_head
 from ovspec.backends.kernels.store import Entry, Save, graph_key
 from ovspec.backends.kernels.threads import ThreadPool, default_thread_count
-from ovspec.bundles.bundle import Bundle, ModelConfig
+from ovspec.bundles.bundle import Bundle
+from ovspec.bundles.config import ModelConfig
 from ovspec.errors import InferenceError, last_line
-from ovspec.transforms import graph
 from ovspec.transforms.draft_vocabulary import take_target_ids
+from ovspec.transforms.reading import read_graph
 from ovspec.transforms.share_embedding import needs_embedding, share_embedding
 from ovspec.transforms.sliding_window import slide_by_position
 from ovspec.utils import progress
@@ -27,7 +28,7 @@ def load_decoder(folder: Path, library: Library) -> Packed:
     config = ModelConfig(folder)
 
     def build(save: Save) -> Packed:
-        model, packer = graph.read_graph(folder), Packer(library)
+        model, packer = read_graph(folder), Packer(library)
         plan = read_decoder(model, packer, config.windows, config.max_context)
         if any(config.windows):
             slide_by_position(model, config.windows)
@@ -40,7 +41,7 @@ def check_decoder(folder: Path, library: Library) -> None:
     """Raises as `load_decoder` would, as far as that can be known without packing."""
     config = ModelConfig(folder)
     if not _decoder_entry(folder, config, library).open(Binding):
-        read_decoder(graph.read_graph(folder), Packer(library), config.windows, config.max_context)
+        read_decoder(read_graph(folder), Packer(library), config.windows, config.max_context)
 
 
 def _decoder_entry(folder: Path, config: ModelConfig, library: Library) -> Entry:
@@ -54,11 +55,11 @@ def load_head(bundle: Bundle, library: Library, target: Packed | None) -> Packed
     (window,) = bundle.draft_windows
 
     def build(save: Save) -> Packed:
-        model, packer = graph.read_graph(folder), Packer(library)
+        model, packer = read_graph(folder), Packer(library)
         target_ids = take_target_ids(model)
         shares_embedding = needs_embedding(model)
         if shares_embedding:
-            share_embedding(graph.read_graph(bundle.target), model)
+            share_embedding(read_graph(bundle.target), model)
         packs_embedding = target is None or not shares_embedding
         plan = read_head(model, packer, target_ids, window, bundle.config.max_context, packs_embedding=packs_embedding)
         return _pack_and_check(plan, packer, save, model, target)

@@ -39,6 +39,7 @@ class KernelModel:
         self._functions = packed.library.functions
         self._space = Workspace(self.plan, self._binding, pool)
         self.feature_width = self._binding.feature_width
+        self.vocab_size = self._binding.vocab_size
         self.block_bytes = self._space.block_bytes
 
     def grow_cache(self, block_count: int) -> None:
@@ -55,11 +56,14 @@ class KernelModel:
         """`hidden` is a head's input for each segment. The top scores are logits, or else `probabilities`."""
         if not 1 <= top_k <= MAX_TOP_K or bool(hidden) != bool(self.plan.head):
             raise ValueError(f"top_k is from 1 to {MAX_TOP_K}, and a head, but no other model, takes hidden states.")
+        if any(bool(segment.lookahead) != self.plan.is_dflash for segment in segments):
+            raise ValueError("DFlash, and no other model, takes a lookahead.")
         batch = Batch(segments, self._binding.token_count, self._space.block_count)
         rows, scored = batch.row_count, batch.scored_count
-        arrays = self._fit(rows, scored, batch.longest)
+        arrays = self._fit(rows + batch.context_count, scored, batch.longest)
         if hidden:
-            np.concatenate(hidden, out=arrays["stream"][:rows])
+            first = rows if self.plan.is_dflash else 0
+            np.concatenate(hidden, out=arrays["stream"][first : rows + batch.context_count])
         self._functions.ovspec_forward(self._binding.model, self._space.struct, batch.struct(top_k, probabilities))
         return Outputs(
             top_ids=arrays["top_ids"][: scored * top_k].reshape(scored, top_k),

@@ -84,6 +84,16 @@ def split_factors(value: ov.Output) -> tuple[ov.Output, np.ndarray]:
     return value, factors
 
 
+def split_scalar(value: ov.Output) -> tuple[ov.Output, float]:
+    """A value without the one number that it is multiplied or divided by, and that as a factor."""
+    if found := split_constant(value, "Divide"):
+        value, factors = found[0], 1 / found[1]
+    else:
+        value, factors = split_factors(value)
+    require((factors == factors[0]).all(), value)
+    return value, float(factors[0])
+
+
 def with_input_scales(weights: Weights, factors: np.ndarray) -> Weights:
     return replace(weights, input_scales=None if (factors == 1).all() else factors)
 

@@ -45,6 +45,11 @@ class Layer:
     gate_up: Linear
     down: Linear
     window: int | None
+    rope: int | None = 0  # which of the geometry's
+    output_norm: Norm | None = None
+    down_norm: Norm | None = None
+    is_causal: bool = True
+    window_ends_at_anchor: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,18 +68,20 @@ class Geometry:
     kv_heads: int
     head_size: int
     attention_scale: float
-    rope: Rope
+    ropes: tuple[Rope, ...]
+    uses_gelu: bool = False
 
 
 @dataclass(frozen=True)
 class HeadParts:
-    """What an Eagle3 head has besides a decoder's parts."""
+    """What an Eagle3 head or DFlash has besides a decoder's parts."""
 
     tap_norms: tuple[Norm, ...]
     fc: Linear
-    embedding_norm: Norm
-    norms_residual: bool  # whether the stream goes on from the normalised hidden state
-    target_ids: Span
+    target_ids: Span | None  # None if it drafts from the target's whole vocabulary
+    embedding_norm: Norm | None = None  # Eagle3's
+    norms_residual: bool = False  # whether the stream goes on from the normalised hidden state
+    context_norm: Norm | None = None  # DFlash's
 
 
 @dataclass(frozen=True)
@@ -83,9 +90,14 @@ class Decoder:
     embedding: Matrix | None  # None for a head that uses its target's
     layers: tuple[Layer, ...]
     final_norm: Norm | None
-    lm_head: Linear
+    lm_head: Linear  # empty for a head that uses its target's
     head: HeadParts | None = None
+    embedding_scale: float = 1.0
 
     @property
-    def vocab_size(self) -> int:
-        return sum(matrix.outputs for matrix in self.lm_head)
+    def is_eagle3(self) -> bool:
+        return bool(self.head and self.head.embedding_norm)
+
+    @property
+    def is_dflash(self) -> bool:
+        return bool(self.head and self.head.context_norm)

@@ -16,13 +16,21 @@ _LAYOUT = ("Reshape", "Transpose", "Unsqueeze", "Broadcast")
 _SCALE_INPUT = 4  # any input after it, such as attention sinks, is unknown here
 
 
+class Rotation(NamedTuple):
+    cosines: ov.Output
+    sines: ov.Output
+
+    @property
+    def identity(self) -> tuple[int, ...]:
+        return *graph.identity(self.cosines), *graph.identity(self.sines)
+
+
 class Heads(NamedTuple):
     """The queries or the keys."""
 
     projection: Projection
     norm: RmsNorm | None
-    cosines: ov.Output
-    sines: ov.Output
+    rotation: Rotation | None
 
 
 class Attention(NamedTuple):
@@ -40,10 +48,10 @@ def read_attention(output: ov.Output) -> Attention:
     head_size = patterns.width(inputs[0])
     require(patterns.width(attention) == head_size, attention)
     scale = patterns.scalar(inputs[_SCALE_INPUT]) if len(inputs) > _SCALE_INPUT else head_size**-0.5
-    queries = _read_heads(inputs[0])
+    queries = _read_heads(skip(inputs[0], "Slice"))  # DFlash drops its context's
     keys = _read_heads(_new_rows(inputs[1]))
     values = patterns.read_projection(skip(_new_rows(inputs[2]), *_LAYOUT))
-    require(same(queries.cosines, keys.cosines) and same(queries.sines, keys.sines), attention)
+    require(len({heads.rotation and heads.rotation.identity for heads in (queries, keys)}) == 1, attention)
     for norm in (queries.norm, keys.norm):
         require(norm is None or len(norm.weight) == head_size, attention)
     return Attention(queries, keys, values, head_size, scale)
@@ -58,6 +66,17 @@ def _new_rows(value: ov.Output) -> ov.Output:
 
 
 def _read_heads(value: ov.Output) -> Heads:
+    rotation, norm = None, None
+    if graph.kind(value) in ("Concat", "Add"):  # some of SmolLM3's layers have none
+        value, rotation = _read_rotation(value)
+    value = skip(value, *_LAYOUT)
+    if patterns.is_norm(value):
+        norm = patterns.read_norm(value)
+        value = skip(norm.source, *_LAYOUT)
+    return Heads(patterns.read_projection(value), norm, rotation)
+
+
+def _read_rotation(value: ov.Output) -> tuple[ov.Output, Rotation]:
     """x * cos + rotate_half(x) * sin, over the start of each head or all of it."""
     rest = None
     if graph.kind(value) == "Concat":
@@ -76,12 +95,7 @@ def _read_heads(value: ov.Output) -> Heads:
         _require_slice(rotated, heads, slice(0, size))
     if rest is not None:
         _require_slice(rest, heads, slice(size, patterns.width(heads)))
-
-    heads, norm = skip(heads, *_LAYOUT), None
-    if patterns.is_norm(heads):
-        norm = patterns.read_norm(heads)
-        heads = skip(norm.source, *_LAYOUT)
-    return Heads(patterns.read_projection(heads), norm, skip(cosines, "Unsqueeze"), skip(sines, "Unsqueeze"))
+    return heads, Rotation(skip(cosines, "Unsqueeze"), skip(sines, "Unsqueeze"))
 
 
 def _require_slice(value: ov.Output, source: ov.Output, wanted: slice) -> None:
@@ -89,10 +103,10 @@ def _require_slice(value: ov.Output, source: ov.Output, wanted: slice) -> None:
     require(same(found_source, source) and found == wanted, value)
 
 
-def read_rope(model: ov.Model, heads: Heads, max_context: int) -> Rope:
+def read_rope(model: ov.Model, rotation: Rotation, max_context: int) -> Rope:
     """Whatever scaling the model has, the export has turned it into frequencies and a gain."""
-    cosines, gain = patterns.split_factors(heads.cosines)
-    sines, sine_gain = patterns.split_factors(heads.sines)
+    cosines, gain = patterns.split_factors(rotation.cosines)
+    sines, sine_gain = patterns.split_factors(rotation.sines)
     (doubled,) = operands(cosines, "Cos")
     require(same(doubled, operands(sines, "Sin")[0]) and (gain == gain[0]).all() and (sine_gain == gain).all(), sines)
     halves = operands(doubled, "Concat")

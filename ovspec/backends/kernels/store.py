@@ -23,7 +23,7 @@ from ovspec.backends.kernels.library import Library
 from ovspec.backends.kernels.packing import Packer
 from ovspec.backends.kernels.plan import Decoder
 from ovspec.bundles import cache
-from ovspec.bundles.bundle import GRAPH
+from ovspec.bundles.layout import graph_files, weight_files
 from ovspec.utils.files import digest, replacing
 from ovspec.utils.version import __version__
 
@@ -49,9 +49,9 @@ _RECORD = TypeAdapter(_Record)
 
 def graph_key(folder: Path) -> str:
     """Changes when a graph or its weights do, but not when their folder is renamed, as a new bundle's is."""
-    weights = (folder / GRAPH).with_suffix(".bin")
+    weights = weight_files(folder)[0]
     status = weights.stat()
-    content = hashlib.sha256((folder / GRAPH).read_bytes())
+    content = hashlib.sha256(graph_files(folder)[0].read_bytes())
     # Two fine-tunes have one size, and some installers give every file one date.
     with weights.open("rb") as file:
         for sample in range(_SAMPLES):

@@ -55,7 +55,7 @@ class Workspace:
         shape = self._plan.geometry
         widths = {
             "stream": shape.hidden_size,
-            "normed": 2 * shape.hidden_size if self._plan.head else shape.hidden_size,
+            "normed": 2 * shape.hidden_size if self._plan.is_eagle3 else shape.hidden_size,
             "qkv": (shape.heads + 2 * shape.kv_heads) * shape.head_size,
             "attended": shape.heads * shape.head_size,
             "gate_up": 2 * shape.intermediate_size,
@@ -68,7 +68,7 @@ class Workspace:
         self._rows = rows
 
     def _grow_scored_rows(self, rows: int) -> None:
-        self._set_buffer("logits", rows, self._plan.vocab_size)
+        self._set_buffer("logits", rows, self._binding.vocab_size)
         self._set("top_ids", np.zeros(rows * MAX_TOP_K, np.int32))
         self._set("top_scores", np.zeros(rows * MAX_TOP_K, np.float32))
         self._scored_rows = rows
@@ -83,10 +83,12 @@ class Workspace:
         self._context = context
 
     def _rope_table(self, start: int) -> np.ndarray:
-        rope = self._plan.geometry.rope
         positions = np.arange(start, start + _CONTEXT_STEP, dtype=np.float32)
-        angles = np.outer(positions, np.array(rope.frequencies, np.float32))
-        return np.concatenate([np.cos(angles), np.sin(angles)], 1) * np.float32(rope.gain)
+        columns = []
+        for rope in self._plan.geometry.ropes:
+            angles = np.outer(positions, np.array(rope.frequencies, np.float32))
+            columns += [np.cos(angles) * np.float32(rope.gain), np.sin(angles) * np.float32(rope.gain)]
+        return np.concatenate(columns, 1)
 
     def _set_buffer(self, name: str, rows: int, width: int) -> None:
         # An odd number of cache lines, so that a column does not fall into one set of the CPU's cache.

@@ -8,6 +8,7 @@ import openvino as ov
 from ovspec.backends.base import ModelSpec
 from ovspec.backends.call import Call
 from ovspec.backends.compiled import CompiledBackend
+from ovspec.backends.errors import RECURRENT_ON_NPU
 from ovspec.backends.npu.runner import NpuRunner
 from ovspec.backends.npu.sizes import StaticSizes
 from ovspec.backends.runner import Runner
@@ -32,6 +33,8 @@ class NpuBackend(CompiledBackend):
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__(spec)
+        if spec.is_recurrent:
+            raise DeviceError(RECURRENT_ON_NPU)
         self.sizes = StaticSizes.plan(spec.max_context, spec.max_drafts)
 
     @staticmethod

@@ -7,9 +7,12 @@ from ovspec.backends.base import ModelSpec
 from ovspec.backends.call import Call
 from ovspec.backends.compiled import CompiledBackend
 from ovspec.backends.devices import devices_of
+from ovspec.backends.errors import PagingError
+from ovspec.backends.paged.recurrent import RecurrentPagedRunner
 from ovspec.backends.paged.runner import PagedRunner
 from ovspec.backends.runner import Runner
-from ovspec.errors import ModelError, last_line
+from ovspec.errors import last_line
+from ovspec.transforms import graph
 from ovspec.transforms.select_rows import select_rows
 from ovspec.transforms.sliding_window import slide_by_position
 
@@ -29,6 +32,7 @@ class PagedBackend(CompiledBackend):
         return (
             target.kind == "CPU"  # there it verifies several rows faster, even for one user
             or not spec.one_user
+            or spec.bundle.is_recurrent  # only here can its state be rolled back
             or options.limits_batching
             or target.compresses_state
             or (spec.uses_draft and draft.compresses_state)
@@ -36,6 +40,8 @@ class PagedBackend(CompiledBackend):
 
     def tree_obstacle(self, *, is_asked_for: bool) -> str | None:
         device = self.spec.device
+        if self.spec.is_recurrent:
+            return "a recurrent layer reads its rows in one order"
         if device.quantises_cache:  # the keys of a block share their scales
             return "the rows of a quantised paged cache cannot be moved"
         if device.kind == "GPU":
@@ -46,11 +52,13 @@ class PagedBackend(CompiledBackend):
         try:
             paged_attention_transformation(model, allow_qq_bias=with_trees)
         except RuntimeError as error:
-            raise ModelError(f"This model cannot be paged ({last_line(error)}). Use --pipeline stateful.") from None
+            raise PagingError(last_line(error)) from None
+        if model.get_sinks() or graph.nodes_of(model, "ScaledDotProductAttention"):
+            raise PagingError("OpenVINO does not know some of its layers")
         model.validate_nodes_and_infer_types()
         if any(self.spec.windows):
             slide_by_position(model, self.spec.windows)
         select_rows(model, _ROW_AXIS, skip_last_mlp=self.spec.is_head)
 
     def make_runner(self, call: Call) -> Runner:
-        return PagedRunner(call, self.spec)
+        return (RecurrentPagedRunner if self.spec.is_recurrent else PagedRunner)(call, self.spec)

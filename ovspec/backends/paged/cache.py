@@ -1,4 +1,4 @@
-"""The tensors behind a paged KV cache: host memory for the CPU, remote tensors for a GPU."""
+"""The tensors behind a paged cache: host memory for the CPU, remote tensors for a GPU."""
 
 import math
 from collections.abc import Sequence
@@ -12,22 +12,30 @@ from ovspec.backends.call import Call
 from ovspec.backends.devices import Device
 from ovspec.utils.core import core
 
+KV_TABLES = ("key_cache.", "value_cache.")
+STATE_TABLES = ("conv_state_table.", "gated_delta_state_table.")
 
-class PagedCache:
-    def __init__(self, call: Call, device: Device) -> None:
+
+class Tables:
+    """The inputs whose names have these prefixes. Each is a table of blocks, or of states."""
+
+    def __init__(self, call: Call, device: Device, prefixes: tuple[str, ...]) -> None:
         self._call = call
         self._device = device
         # Types and layouts differ by device and precision, so they are read from the compiled model.
         self._layouts = {
             name: (port.get_element_type(), [axis.get_length() for axis in list(port.get_partial_shape())[1:]])
             for name, port in call.inputs.items()
-            if name.startswith(("key_cache.", "value_cache."))
+            if name.startswith(prefixes)
         }
         self._tensors: dict[str, Any] = {}
         self._arrays: dict[str, np.ndarray] = {}  # of those in host memory
-        # Keys can be transposed, or carry their scales along this axis. Values do neither.
-        self.block_size: int = self._layouts["value_cache.0"][1][1]
         self.block_bytes = sum(element.bitwidth * math.prod(shape) // 8 for element, shape in self._layouts.values())
+
+    @property
+    def block_size(self) -> int:
+        # Keys can be transposed, or carry their scales along this axis. Values do neither.
+        return self._layouts["value_cache.0"][1][1]
 
     def free_bytes(self) -> int:
         memory = psutil.virtual_memory().available
@@ -52,9 +60,9 @@ class PagedCache:
                 continue
             if self._device.kind == "GPU":
                 new = self._call.compiled.get_context().create_tensor(element, ov.Shape([blocks, *shape]), {})
-                if old is not None:
-                    corners = ov.Coordinate([0] * 4), ov.Coordinate(list(old.get_shape()))
-                    ov.RemoteTensor(new, *corners).copy_from(old)
+                kept_part = _zeros(element, [1, *shape]) if old is None else old  # a first state must be zeros
+                corners = ov.Coordinate([0] * (1 + len(shape))), ov.Coordinate(list(kept_part.get_shape()))
+                ov.RemoteTensor(new, *corners).copy_from(kept_part)
             else:
                 new = ov.Tensor(element, [blocks, *shape])
                 kept = 0 if old is None else len(old.data)
@@ -64,3 +72,9 @@ class PagedCache:
                 self._arrays[name] = new.data
             self._call.request.set_tensor(name, new)
             self._tensors[name] = new
+
+
+def _zeros(element: ov.Type, shape: list[int]) -> ov.Tensor:
+    tensor = ov.Tensor(element, shape)
+    tensor.data[...] = 0
+    return tensor

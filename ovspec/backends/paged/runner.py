@@ -14,7 +14,7 @@ import numpy as np
 from ovspec.backends.base import ModelSpec
 from ovspec.backends.block_runner import BlockRunner
 from ovspec.backends.call import Call
-from ovspec.backends.paged.cache import PagedCache
+from ovspec.backends.paged.cache import KV_TABLES, Tables
 from ovspec.backends.runner import SequenceCache, SequenceInput, SequenceOutput
 from ovspec.transforms.graph import HIDDEN_IN, HIDDEN_OUT
 
@@ -44,7 +44,7 @@ class PagedRunner(BlockRunner):
 
     def __init__(self, call: Call, spec: ModelSpec) -> None:
         self._call = call
-        self._tensors = PagedCache(call, spec.device)
+        self._tensors = Tables(call, spec.device, KV_TABLES)
         tensors = self._tensors
         super().__init__(spec, tensors.block_size, tensors.block_bytes, tensors.free_bytes(), tensors.grow)
         self._keeps_bits = spec.device.kind == "CPU" and not spec.device.quantises_cache
@@ -98,7 +98,8 @@ class PagedRunner(BlockRunner):
 
         put = self._call.put
         put("input_ids", tokens)
-        put("position_ids", positions)
+        if "position_ids" in self._call.inputs:
+            put("position_ids", positions)
         put("past_lens", runs.past_lengths)
         put("subsequence_begins", runs.row_ends)
         put("block_indices", runs.blocks)

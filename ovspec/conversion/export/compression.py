@@ -8,6 +8,9 @@ import numpy as np
 import openvino as ov
 
 from ovspec.errors import InputError
+from ovspec.transforms import graph
+
+_EXPERT_WIDTHS = ("moe_intermediate_size", "shared_expert_intermediate_size")
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Compression:
             return self
         heads, hidden = config["num_attention_heads"], config["hidden_size"]
         widths = (hidden, config["intermediate_size"], heads * (config.get("head_dim") or hidden // heads))
+        widths += tuple(config[key] for key in _EXPERT_WIDTHS if config.get(key))
         fitting = [size for size in (128, 64, 32, 16) if not any(width % size for width in widths)] + [-1]
         if self.group_size not in (None, -1) and any(width % (self.group_size or 1) for width in widths):
             raise InputError(
@@ -55,20 +59,25 @@ def compress(
     options: dict[str, Any] = {"ignored_scope": nncf.IgnoredScope(names=list(skipped))}
     if compression.weight_format == "int4":
         options |= {"group_size": compression.group_size, "ratio": compression.ratio or 1.0}
+        # A family may have a width that its config does not state.
+        fallback = nncf.GroupSizeFallbackMode.ADJUST
+        options["advanced_parameters"] = nncf.AdvancedCompressionParameters(group_size_fallback_mode=fallback)
         if compression.sym:  # for the embedding, the LM head and whatever the ratio leaves in int8
             options["backup_mode"] = nncf.BackupMode.INT8_SYM
     if samples:
         options |= {"awq": compression.awq, "scale_estimation": compression.scale_estimation}
-        options |= {"dataset": nncf.Dataset([_inputs(tokens) for tokens in samples]), "subset_size": len(samples)}
+        options |= {"dataset": nncf.Dataset([_inputs(model, tokens) for tokens in samples])}
+        options["subset_size"] = len(samples)
     return nncf.compress_weights(model, mode=mode, **options)
 
 
-def _inputs(tokens: list[int]) -> dict[str, np.ndarray]:
+def _inputs(model: ov.Model, tokens: list[int]) -> dict[str, np.ndarray]:
     ids = np.array([tokens])
     positions = np.arange(len(tokens))[None]
-    return {
+    inputs = {
         "input_ids": ids,
         "attention_mask": ids * 0 + 1,
         "position_ids": positions,
         "beam_idx": np.zeros(1, np.int32),
     }
+    return {name: values for name, values in inputs.items() if graph.has_input(model, name)}

@@ -8,16 +8,20 @@ from pathlib import Path
 
 import openvino as ov
 
-from ovspec.bundles.bundle import GRAPH
+from ovspec.bundles.config import ModelConfig
+from ovspec.bundles.layout import GRAPH, MTP_GRAPH
 from ovspec.conversion.export.compression import Compression, compress
+from ovspec.conversion.export.exportable import TEXT_TASK, export_task
 from ovspec.conversion.export.quiet import quietly
 from ovspec.errors import ModelError, last_line
+from ovspec.transforms.reading import read_graph
 
 log = logging.getLogger("ovspec")
 
 
 def export_decoder(source: Path, output: Path, *, fp32: bool, trust_remote_code: bool) -> None:
     """An ordinary stateful export with its tokenizer, in fp32 or fp16."""
+    task = export_task(ModelConfig(source), source)
     with quietly():
         import torch
         import transformers
@@ -29,7 +33,7 @@ def export_decoder(source: Path, output: Path, *, fp32: bool, trust_remote_code:
             main_export(
                 str(source),
                 output,
-                task="text-generation-with-past",
+                task=task,
                 library_name="transformers",
                 ov_config=OVConfig(dtype="fp32" if fp32 else "fp16"),
                 model_loading_kwargs={"torch_dtype": torch.float32} if fp32 else None,
@@ -41,7 +45,18 @@ def export_decoder(source: Path, output: Path, *, fp32: bool, trust_remote_code:
             raise
         except Exception as error:  # transformers and optimum raise many kinds
             raise ModelError(f"{source} could not be exported: {last_line(error)}") from error
+    if task != TEXT_TASK:
+        _keep_text_part(output)
     gc.collect()
+
+
+def _keep_text_part(folder: Path) -> None:
+    """Of a vision-language export, as one graph that takes token ids."""
+    parts = [file for file in folder.glob("openvino_*_model.*") if file.stem != Path(MTP_GRAPH).stem]
+    ov.save_model(read_graph(folder), folder / GRAPH, compress_to_fp16=False)
+    gc.collect()  # Windows cannot delete a file that is still mapped
+    for file in parts:
+        file.unlink()
 
 
 def _keep_tokenizer(source: Path, output: Path) -> None:
@@ -49,11 +64,11 @@ def _keep_tokenizer(source: Path, output: Path) -> None:
     from optimum.exporters.openvino.convert import export_tokenizer
     from transformers import PreTrainedTokenizerFast
 
-    for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+    for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"):
         if (source / name).is_file():
             shutil.copyfile(source / name, output / name)
     try:
-        export_tokenizer(PreTrainedTokenizerFast.from_pretrained(source), output, task="text-generation-with-past")
+        export_tokenizer(PreTrainedTokenizerFast.from_pretrained(source), output, task=TEXT_TASK)
     except Exception as error:  # ovspec does not read these files, and the converter raises many kinds
         log.warning("The bundle has no tokenizer for other OpenVINO tools: %s", last_line(error))
 
@@ -62,13 +77,20 @@ def compress_decoder(folder: Path, compression: Compression, samples: Sequence[l
     compressed = folder / "compressed.xml"
     with quietly():
         model = compress(ov.Core().read_model(folder / GRAPH), compression, samples)
-    if model.has_rt_info(["runtime_options", "KV_CACHE_PRECISION"]):  # optimum-intel sets it for float weights alone
-        kept = ["runtime_options", "ACTIVATIONS_SCALE_FACTOR"]
-        scale = model.get_rt_info(kept).astype(str)
-        del model.get_rt_info()["runtime_options"]
-        model.set_rt_info(scale, kept)
+    _drop_cache_precision(model)
     ov.save_model(model, compressed, compress_to_fp16=False)
     del model
     gc.collect()  # Windows cannot replace a file that is still mapped
     for suffix in (".xml", ".bin"):
         compressed.with_suffix(suffix).replace((folder / GRAPH).with_suffix(suffix))
+
+
+def _drop_cache_precision(model: ov.Model) -> None:
+    """optimum-intel sets it for float weights alone."""
+    if not model.has_rt_info(["runtime_options", "KV_CACHE_PRECISION"]):
+        return
+    kept = ["runtime_options", "ACTIVATIONS_SCALE_FACTOR"]
+    scale = model.get_rt_info(kept).astype(str) if model.has_rt_info(kept) else None
+    del model.get_rt_info()["runtime_options"]
+    if scale:
+        model.set_rt_info(scale, kept)

@@ -11,7 +11,7 @@ from ovspec.conversion.export.checkpoint import Checkpoint, build_checkpoint
 from ovspec.conversion.export.head_config import parse_head_config
 from ovspec.transforms import graph
 from ovspec.transforms.draft_vocabulary import take_target_ids
-from ovspec.transforms.graph import read_graph
+from ovspec.transforms.reading import read_graph
 from ovspec.utils.files import read_json
 
 

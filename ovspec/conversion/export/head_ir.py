@@ -11,7 +11,7 @@ import torch
 from openvino import opset13 as ops
 from torch import Tensor, nn
 
-from ovspec.bundles.bundle import GRAPH
+from ovspec.bundles.layout import GRAPH
 from ovspec.conversion.export.checkpoint import Checkpoint
 from ovspec.conversion.export.compression import Compression, compress
 from ovspec.conversion.export.quiet import quietly

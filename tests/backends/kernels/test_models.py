@@ -14,6 +14,7 @@ import synthetic
 from drafting import DraftSpy
 from ovspec.backends.runner import SequenceInput
 from ovspec.transforms import graph
+from ovspec.transforms.reading import read_graph
 
 pytestmark = pytest.mark.skipif(not synthetic.libraries(), reason="the kernels do not run here")
 
@@ -118,7 +119,7 @@ def test_each_form_of_weights_matches_openvino_on_their_floats(kind, changes, op
     write_source(tmp_path / "source", kind, **changes)
     bundle = ovspec.convert(tmp_path / "source", tmp_path / "bundle", **{"weight_format": "int4"} | options)
     # Decompressed first, since OpenVINO's CPU plugin is itself off where int4 rows have an odd length.
-    model, floats = graph.read_graph(bundle / "target"), shutil.copytree(bundle / "target", tmp_path / "floats")
+    model, floats = read_graph(bundle / "target"), shutil.copytree(bundle / "target", tmp_path / "floats")
     for node in graph.nodes_of(model, "MatMul"):
         if graph.is_projection(node.output(0)):
             graph.rewire(node.input(1), lambda weight: ops.constant(graph.read_weight(weight)))

@@ -19,6 +19,7 @@ from ovspec.backends.kernels.plan import Rope
 from ovspec.backends.kernels.threads import cpu_quota
 from ovspec.bundles import cache
 from ovspec.transforms import graph
+from ovspec.transforms.reading import read_graph
 
 pytestmark = pytest.mark.skipif(not synthetic.libraries(), reason="the kernels do not run here")
 
@@ -110,7 +111,7 @@ def test_a_faulty_instruction_set_is_caught_by_the_portable_one():
 
 def test_a_graph_with_an_unknown_node_runs_on_openvino(model, tmp_path):
     changed = shutil.copytree(model / "target", tmp_path / "changed")
-    original = graph.read_graph(model / "target")
+    original = read_graph(model / "target")
     graph.rewire(graph.nodes_of(original, "Swish")[3].input(0), ops.tanh)
     ov.save_model(original, changed / "openvino_model.xml", compress_to_fp16=False)
     assert answer(changed)[0] == "OpenVINO, since its graph has a Tanh in an unknown role"
@@ -119,7 +120,7 @@ def test_a_graph_with_an_unknown_node_runs_on_openvino(model, tmp_path):
 def test_a_warm_start_reads_no_graph_even_after_a_rename(model, tmp_path, monkeypatch):
     copy = shutil.copytree(model, tmp_path / "copy")
     wanted = answer(copy)
-    monkeypatch.setattr(loading.graph, "read_graph", None)
+    monkeypatch.setattr(loading, "read_graph", None)
     assert answer(copy.rename(tmp_path / "moved")) == wanted
 
 

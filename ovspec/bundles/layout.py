@@ -1,0 +1,38 @@
+"""Which of an export's files hold its decoder."""
+
+import re
+from pathlib import Path
+
+GRAPH = "openvino_model.xml"
+# A vision-language export has these two instead, beside its vision models.
+LANGUAGE_GRAPH = "openvino_language_model.xml"
+EMBEDDING_GRAPH = "openvino_text_embeddings_model.xml"
+MTP_GRAPH = "openvino_mtp_model.xml"  # and this one, if its checkpoint has an MTP head
+
+_MOST_SMALL_BYTES = 600_000_000
+_STATE_SHAPE = re.compile(rb'variable_shape="([^"]*)"')
+
+
+def graph_files(folder: Path) -> list[Path]:
+    """The decoder's own comes first."""
+    if (folder / LANGUAGE_GRAPH).is_file() and not (folder / GRAPH).is_file():
+        return [folder / LANGUAGE_GRAPH, folder / EMBEDDING_GRAPH]
+    return [folder / GRAPH]
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return [file.with_suffix(".bin") for file in graph_files(folder)]
+
+
+def is_exported(folder: Path) -> bool:
+    return graph_files(folder)[0].is_file()
+
+
+def is_small(folder: Path) -> bool:
+    return weight_files(folder)[0].stat().st_size <= _MOST_SMALL_BYTES
+
+
+def has_recurrent_state(folder: Path) -> bool:
+    """A KV cache grows along an axis, besides the batch's. This is far quicker than reading the graph."""
+    shapes = _STATE_SHAPE.findall(graph_files(folder)[0].read_bytes())
+    return any(all(size.strip().isdigit() for size in shape.split(b",")[1:]) for shape in shapes)

@@ -1,0 +1,110 @@
+"""A GGUF file's sizes, as the `config.json` of the model that it was made from.
+
+transformers has a reader too, but it drops head sizes and rope scaling without a word.
+"""
+
+from typing import Any
+
+from ovspec.conversion.gguf.file import GgufFile
+from ovspec.errors import ModelError
+
+# transformers' name for each of GGUF's architectures.
+_MODEL_TYPES = {
+    "llama": "llama",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+    "qwen3moe": "qwen3_moe",
+    "phi3": "phi3",
+    "smollm3": "smollm3",
+    "granite": "granite",
+    "gemma3": "gemma3_text",
+}
+_REQUIRED = {
+    "num_hidden_layers": "block_count",
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_attention_heads": "attention.head_count",
+    "max_position_embeddings": "context_length",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+}
+_OPTIONAL = {
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "sliding_window": "attention.sliding_window",
+    "num_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "embedding_multiplier": "embedding_scale",
+    "residual_multiplier": "residual_scale",
+    "attention_multiplier": "attention.scale",
+    "logits_scaling": "logit_scale",
+}
+ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
+
+_DEFAULT_ROPE_BASE = 10000.0
+_GEMMA_27B_LAYERS = 62  # the one size that scales its queries by another width than a head's
+
+
+def read_config(file: GgufFile) -> dict[str, Any]:
+    prefix = file.architecture
+    if prefix not in _MODEL_TYPES:
+        raise ModelError(
+            f"{file.path.name} is a GGUF of the architecture {prefix!r}, and ovspec reads {', '.join(_MODEL_TYPES)}. "
+            "Give the original model's Hugging Face id instead."
+        )
+    config = {name: file.require(f"{prefix}.{key}") for name, key in _REQUIRED.items()}
+    config |= {name: value for name, key in _OPTIONAL.items() if (value := file.get(f"{prefix}.{key}"))}
+    config.setdefault("num_key_value_heads", config["num_attention_heads"])
+    config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
+    if "token_embd.weight" not in file.tensors:
+        raise ModelError(f"{file.path} has no token embedding, so it is not a whole model. Download it again.")
+    config |= {
+        "model_type": _MODEL_TYPES[prefix],
+        "vocab_size": len(file.tensors["token_embd.weight"].data),
+        "tie_word_embeddings": "output.weight" not in file.tensors,
+        "attention_bias": "blk.0.attn_output.bias" in file.tensors,
+        "mlp_bias": "blk.0.ffn_down.bias" in file.tensors,
+        "rope_parameters": _rope(file, config),
+        "bos_token_id": file.get("tokenizer.ggml.bos_token_id"),
+        "eos_token_id": file.get("tokenizer.ggml.eos_token_id"),
+        "pad_token_id": None,
+    }
+    return config | _of_family(prefix, config)
+
+
+def _rope(file: GgufFile, config: dict[str, Any]) -> dict[str, Any]:
+    def setting(key: str, default: Any = None) -> Any:
+        return file.get(f"{file.architecture}.rope.{key}", default)
+
+    rope = {"rope_type": "default", "rope_theta": setting("freq_base", _DEFAULT_ROPE_BASE)}
+    if (rotated := setting("dimension_count", config["head_dim"])) != config["head_dim"]:
+        rope["partial_rotary_factor"] = rotated / config["head_dim"]
+    context = config["max_position_embeddings"]
+    original = {"original_max_position_embeddings": setting("scaling.original_context_length", context)}
+    # Llama 3's and Phi-3's scaling come as a divisor for each frequency, which is what long rope takes.
+    if divisors := [file.tensors[name].data.tolist() for name in ROPE_TENSORS if name in file.tensors]:
+        factors = {"short_factor": divisors[0], "long_factor": divisors[-1], "factor": 1.0}
+        gain = {"attention_factor": setting("scaling.attn_factor", 1.0)}
+        stated = original if len(divisors) > 1 else {"original_max_position_embeddings": context}
+        return rope | stated | factors | gain | {"rope_type": "longrope"}
+    kind = setting("scaling.type", "none")
+    if kind == "none":
+        return rope
+    return rope | {"rope_type": kind, "factor": setting("scaling.factor", 1.0)} | (original if kind == "yarn" else {})
+
+
+def _of_family(architecture: str, config: dict[str, Any]) -> dict[str, Any]:
+    """What llama.cpp knows from the architecture's name alone."""
+    rope = config["rope_parameters"]
+    if architecture == "qwen3moe":
+        return {"norm_topk_prob": True}
+    if architecture == "phi3":
+        context = rope.get("original_max_position_embeddings", config["max_position_embeddings"])
+        return {"original_max_position_embeddings": context}
+    if architecture == "gemma3":
+        is_27b = config["num_hidden_layers"] == _GEMMA_27B_LAYERS
+        query_width = config["hidden_size"] // config["num_attention_heads"] if is_27b else config["head_dim"]
+        local_rope = {"rope_type": "default", "rope_theta": _DEFAULT_ROPE_BASE}
+        ropes = {"full_attention": rope, "sliding_attention": local_rope}
+        return {"query_pre_attn_scalar": query_width, "rope_parameters": ropes}
+    return {}

@@ -1,0 +1,38 @@
+"""The two steps of unpacking: the small files, which are kept in the cache, and the weights, which are not."""
+
+import gc
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ovspec.conversion.gguf.config import read_config
+from ovspec.conversion.gguf.file import GgufFile
+from ovspec.conversion.gguf.tokenizer import write_tokenizer
+from ovspec.conversion.gguf.weights import check_tensors, write_weights
+from ovspec.utils import progress
+from ovspec.utils.files import read_json, remove_tree, write_json
+
+
+def write_small_files(path: Path, folder: Path) -> None:
+    file = GgufFile(path)
+    config = read_config(file)
+    check_tensors(file, config)
+    write_tokenizer(file, folder)
+    origin = {"name": file.get("general.name"), "weight_type": file.weight_type}
+    write_json(folder / "config.json", config | {"gguf": origin})
+
+
+@contextmanager
+def unpacked(path: Path, small_files: Path, folder: Path, *, fp32: bool) -> Iterator[Path]:
+    """`folder` holds the whole model for as long as the block runs."""
+    try:
+        with progress.stage(f"Unpacking {path.name}"):
+            shutil.copytree(small_files, folder)
+            config = read_json(folder / "config.json")
+            write_json(folder / "config.json", config | {"dtype": "float32" if fp32 else "float16"})
+            write_weights(GgufFile(path), config, folder, fp32=fp32)
+        yield folder
+    finally:
+        gc.collect()  # Windows cannot delete a file that is still mapped
+        remove_tree(folder, ignore_errors=True)

@@ -1,0 +1,104 @@
+"""A GGUF file's tensors, as floats under transformers' names. They are written one layer at a time."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from safetensors.numpy import save_file
+
+from ovspec.conversion.gguf.config import ROPE_TENSORS
+from ovspec.conversion.gguf.file import GgufFile
+from ovspec.errors import ModelError
+from ovspec.utils.files import write_json
+
+_TENSOR = re.compile(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)")
+_NAMES = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+    "attn_norm": "input_layernorm",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_qkv": "self_attn.qkv_proj",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "attn_output": "self_attn.o_proj",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+}
+_NAMES_OF_FAMILY = {
+    "phi3": {"ffn_up": "mlp.gate_up_proj"},
+    "gemma3": {
+        "post_attention_norm": "post_attention_layernorm",
+        "ffn_norm": "pre_feedforward_layernorm",
+        "post_ffw_norm": "post_feedforward_layernorm",
+    },
+    "qwen3moe": {
+        "ffn_gate_inp": "mlp.gate",
+        "ffn_gate_exps": "mlp.experts.{expert}.gate_proj",
+        "ffn_up_exps": "mlp.experts.{expert}.up_proj",
+        "ffn_down_exps": "mlp.experts.{expert}.down_proj",
+    },
+}
+_ROTATES_NEIGHBOURS = ("llama", "granite", "smollm3")  # where transformers pairs a head's two halves
+
+
+def check_tensors(file: GgufFile, config: dict[str, Any]) -> None:
+    """transformers would fill a missing one with random values, and drop an unknown one."""
+    names = _NAMES | _NAMES_OF_FAMILY.get(file.architecture, {})
+    by_layer: list[set[str]] = [set() for _ in range(config["num_hidden_layers"])]
+    for name in file.tensors.keys() - set(ROPE_TENSORS):
+        parts = _TENSOR.fullmatch(name)
+        if not parts or parts[2] not in names or int(parts[1] or 0) >= len(by_layer):
+            raise ModelError(
+                f"{file.path.name} has the tensor {name}, which ovspec does not know how to use. "
+                "Give the original model's Hugging Face id instead."
+            )
+        if parts[1]:
+            by_layer[int(parts[1])].add(f"{parts[2]}.{parts[3]}")
+    if "output_norm.weight" not in file.tensors or not by_layer[0] or any(own != by_layer[0] for own in by_layer):
+        raise ModelError(f"{file.path} lacks some of its tensors. Download it again.")
+
+
+def write_weights(file: GgufFile, config: dict[str, Any], folder: Path, *, fp32: bool) -> None:
+    names = [name for name in sorted(file.tensors) if name not in ROPE_TENSORS]
+    weight_map: dict[str, str] = {}
+    for number, (_, layer) in enumerate(itertools.groupby(names, lambda name: name.split(".")[:2])):
+        tensors = {
+            new_name: np.ascontiguousarray(values, np.float32 if fp32 else np.float16)
+            for name in layer
+            for new_name, values in _unpacked(file, config, name)
+        }
+        shard = f"model-{number:05}.safetensors"
+        save_file(tensors, folder / shard, {"format": "pt"})
+        weight_map |= dict.fromkeys(tensors, shard)
+    write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": weight_map})
+
+
+def _unpacked(file: GgufFile, config: dict[str, Any], name: str) -> Iterator[tuple[str, np.ndarray]]:
+    tensor = file.tensors[name]
+    try:
+        values = gguf.dequantize(tensor.data, tensor.tensor_type)
+    except NotImplementedError:
+        raise ModelError(f"The gguf library cannot read {tensor.tensor_type.name} weights. Use another file.") from None
+    parts = _TENSOR.fullmatch(name)
+    assert parts is not None
+    layer, role, kind = parts.groups()
+    if role in ("attn_q", "attn_k") and file.architecture in _ROTATES_NEIGHBOURS:
+        by_pair = values.reshape(-1, config["head_dim"] // 2, 2, *values.shape[1:])
+        values = by_pair.swapaxes(1, 2).reshape(values.shape)
+    if role.endswith("norm") and file.architecture == "gemma3":  # its norms multiply by 1 + weight
+        values = values - 1
+    module = (_NAMES | _NAMES_OF_FAMILY.get(file.architecture, {}))[role]
+    new_name = f"model.layers.{layer}.{module}.{kind}" if layer else f"{module}.{kind}"
+    if "{expert}" in new_name:
+        yield from ((new_name.format(expert=expert), own) for expert, own in enumerate(values))
+    else:
+        yield new_name, values

@@ -1,0 +1,1 @@
+"""`ovspec eval`: how far a bundle is from its original."""

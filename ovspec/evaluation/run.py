@@ -1,0 +1,129 @@
+"""Compares a model with its reference, token by token, and finds the answers that part earliest."""
+
+import heapq
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from ovspec.backends.loading import checked_devices
+from ovspec.bundles.bundle import Bundle
+from ovspec.bundles.config import ModelConfig
+from ovspec.bundles.layout import is_exported
+from ovspec.conversion.divergence import Divergence, EngineScorer, Scorer, with_answers
+from ovspec.conversion.resolve import open_model, small_files
+from ovspec.conversion.settings import find_source
+from ovspec.conversion.sources import Source, check_weights, require_export_libraries
+from ovspec.errors import InputError, ModelError
+from ovspec.pipelines.loading import load_engine
+from ovspec.pipelines.options import RunOptions
+from ovspec.text.passages import Passage, read_passages
+from ovspec.text.prompt_file import FilePrompt
+from ovspec.text.tokenizer import Tokenizer, shared_tokenizer
+from ovspec.utils import progress
+from ovspec.utils.files import PathLike
+
+_ANSWER_TOKENS = 128
+_SHOWN_PARTINGS = 3
+_SHOWN_TOKENS = 40  # before and after the place where they part
+_ROWS_AT_ONCE = 8  # that an NPU is compiled for
+
+
+@dataclass(frozen=True)
+class Parting:
+    origin: str
+    agreed_tokens: int
+    before: str
+    reference: str
+    model: str
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    figures: dict[str, float]
+    reference: str
+    partings: list[Parting]
+
+
+def evaluate(
+    model: PathLike | None,
+    reference: PathLike | None,
+    entries: list[FilePrompt],
+    run: RunOptions,
+    on_progress: Callable[[float, str], None],
+) -> Evaluation:
+    checked_devices(run)
+    described = small_files(model, run)
+    tokenizer = shared_tokenizer(described)
+    source = find_source(reference) if reference else None
+    # Reading them all once finds any bad entry before the long work.
+    total = sum(1 for _ in read_passages(entries, tokenizer, ModelConfig(described).max_context))
+    if not total:
+        raise InputError(f"{entries[0].origin} is too short to measure on. Give more text.")
+    bundle = open_model(model, run, with_head=False)
+    source = source or _original_of(model, bundle)
+    original = source.small_files()
+    if not tokenizer.has_tokens_of(Tokenizer(original)):
+        raise ModelError(f"{source.name} has another tokenizer than the model. Give --reference the model's original.")
+
+    with _engine_scorer(bundle, run) as own, _reference_scorer(source, run, tokenizer) as theirs:
+        max_context = min(own.max_context, ModelConfig(original).max_context)
+        passages = with_answers(read_passages(entries, tokenizer, max_context), theirs, _ANSWER_TOKENS, max_context)
+        divergence = Divergence()
+        earliest: list[tuple[int, int, Passage]] = []
+        for number, passage in enumerate(passages, 1):
+            agreed = divergence.add(passage, own.logits(passage), theirs.logits(passage))
+            if agreed is not None:
+                earliest = heapq.nsmallest(_SHOWN_PARTINGS, [*earliest, (agreed, number, passage)])
+            on_progress(min(number / total, 1), f"Comparing: {divergence.tokens} tokens")
+        partings = [_parting(passage, agreed, own, theirs, tokenizer, max_context) for agreed, _, passage in earliest]
+    return Evaluation(divergence.figures(), source.name, partings)
+
+
+def _original_of(model: PathLike | None, bundle: Bundle) -> Source:
+    """What was named, if that had to be converted. Otherwise what the bundle records."""
+    recorded = str(bundle.manifest.get("source") or "")
+    if model is not None and Path(model).expanduser().exists() and not Bundle.is_runnable(Path(model).expanduser()):
+        return Source.find(model)
+    if "/" in recorded:
+        return Source.find(recorded)
+    # A bundle holds no path, so a local original is known only by its name.
+    for place in (bundle.path.parent / recorded, Path(recorded)):
+        if recorded and place.exists() and not Bundle.is_runnable(place):
+            return Source.find(place)
+    known = f"It was made from {recorded!r}, which is not beside it." if recorded else "It does not say which that is."
+    raise InputError(f"Name the original of {bundle.path} with --reference. {known}")
+
+
+@contextmanager
+def _engine_scorer(bundle: Bundle, run: RunOptions) -> Iterator[EngineScorer]:
+    with closing(load_engine(bundle, run, one_user=False, least_drafts=_ROWS_AT_ONCE - 1)) as engine:
+        yield EngineScorer(engine)
+
+
+@contextmanager
+def _reference_scorer(source: Source, run: RunOptions, tokenizer: Tokenizer) -> Iterator[Scorer]:
+    with tempfile.TemporaryDirectory() as scratch, source.whole(Path(scratch, "model"), fp32=True) as folder:
+        if is_exported(folder):
+            with _engine_scorer(Bundle.open(folder), run) as scorer:
+                yield scorer
+            return
+        require_export_libraries()
+        check_weights(folder)
+        with progress.stage(f"Loading {source.name} in PyTorch"):
+            from ovspec.evaluation.original import OriginalScorer
+
+            original = OriginalScorer(folder, tokenizer.eos_ids)
+        with closing(original):
+            yield original
+
+
+def _parting(
+    passage: Passage, agreed: int, own: Scorer, theirs: Scorer, tokenizer: Tokenizer, max_context: int
+) -> Parting:
+    """Each model goes on in its own way from the place where they first disagree."""
+    shared = passage.tokens[: passage.start + agreed]
+    count = min(_SHOWN_TOKENS, max_context - len(shared))
+    reference, model = (tokenizer.decode(scorer.continue_greedily([shared], count)[0]) for scorer in (theirs, own))
+    return Parting(passage.origin, agreed, tokenizer.decode(shared[-_SHOWN_TOKENS:]), reference, model)

@@ -1,0 +1,109 @@
+"""A tiny random checkpoint of each model family beyond Llama's close kin."""
+
+import shutil
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import support
+
+WINDOW = 24
+_ALTERNATING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"] * 3}
+_GEMMA = _ALTERNATING | {"head_dim": 32, "query_pre_attn_scalar": 24, "tie_word_embeddings": True}
+_QWEN3_5 = {
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"] * 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 10000.0,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [3, 3, 2],
+        "mrope_interleaved": True,
+    },
+}
+TEXT_MODELS = {
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 16},
+    "gpt_oss": _ALTERNATING
+    | {
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "head_dim": 16,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0},
+    },
+    "smollm3": {"no_rope_layer_interval": 3},
+    "granite": {
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.4,
+        "attention_multiplier": 0.1,
+        "logits_scaling": 0.5,
+    },
+    "gemma3_text": _GEMMA,
+    "lfm2": {"layer_types": ["conv", "conv", "full_attention"] * 2, "block_auto_adjust_ff_dim": False},
+}
+_VISION = {"hidden_size": 32, "intermediate_size": 32}
+VISION_MODELS = {
+    "gemma3": {
+        "text_config": _GEMMA,
+        "vision_config": _VISION
+        | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28, "patch_size": 14},
+        "mm_tokens_per_image": 4,
+        "image_token_index": support.VOCAB - 1,
+    },
+    "qwen3_5": {
+        "text_config": _QWEN3_5,
+        "vision_config": _VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": support.WIDTH},
+    },
+}
+HYBRID = ("lfm2", "qwen3_5")
+ALL = (*TEXT_MODELS, *VISION_MODELS)
+
+
+def write_family(folder, kind):
+    if kind in TEXT_MODELS:
+        support.write_model(folder, kind, **TEXT_MODELS[kind])
+    else:
+        settings = VISION_MODELS[kind]
+        config = transformers.AutoConfig.for_model(
+            kind, **settings | {"text_config": support.SIZES | settings["text_config"], "initializer_range": 0.15}
+        )
+        torch.manual_seed(0)
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+        model.generation_config.eos_token_id = [support.EOS, support.OTHER_EOS]
+        model.save_pretrained(folder)
+        support.write_tokenizer(folder, thinking=False)
+    vary_norms(folder / "model.safetensors")
+    return folder
+
+
+def vary_norms(file):
+    """They start as all ones or all zeros, which would hide a norm that is misread."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    for name, tensor in tensors.items():
+        if "norm" in name or name.endswith("sinks"):
+            tensor += 0.2 * torch.randn_like(tensor)
+    save_file(tensors, file, {"format": "pt"})
+
+
+def reference(folder, kind):
+    if kind in TEXT_MODELS:
+        return support.reference_model(folder)
+    loader = transformers.AutoModelForImageTextToText
+    return loader.from_pretrained(folder, dtype=torch.float32).eval().requires_grad_(False)
+
+
+def export_with_optimum(source, output, task, **options):
+    """As `optimum-cli export openvino` would, with nothing of ovspec's in between."""
+    from optimum.exporters.openvino import main_export
+    from optimum.intel import OVConfig
+
+    main_export(
+        str(source), output, task=task, library_name="transformers", ov_config=OVConfig(dtype="fp32"), **options
+    )
+    for file in source.glob("tokenizer*"):
+        shutil.copy(file, output)
+    return output

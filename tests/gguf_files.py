@@ -1,0 +1,104 @@
+"""Writes a Hugging Face model as a GGUF file, in the layout that llama.cpp's converter gives it."""
+
+import json
+
+import gguf
+import numpy as np
+from safetensors.torch import load_file
+
+ARCHITECTURES = {"gemma3_text": "gemma3", "qwen3_moe": "qwen3moe"}
+
+
+def write_gguf(source, path, quantisation="F32", pre="gpt-2", edit=lambda tensors: None):
+    config = json.loads((source / "config.json").read_text(encoding="utf-8"))
+    architecture = ARCHITECTURES.get(config["model_type"], config["model_type"])
+    writer = gguf.GGUFWriter(path, architecture)
+    _add_sizes(writer, config)
+    _add_tokenizer(writer, source, config, pre)
+    tensors = _tensors(source, config, architecture)
+    edit(tensors)
+    for name, values in tensors.items():
+        kind = gguf.GGMLQuantizationType[quantisation if values.ndim > 1 else "F32"]
+        writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def _rope(config):
+    rope = config.get("rope_parameters") or {"rope_theta": config["rope_theta"]}
+    return rope.get("full_attention", rope)
+
+
+def _head_size(config):
+    return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+
+
+def _add_sizes(writer, config):
+    for key, add in {
+        "num_hidden_layers": writer.add_block_count,
+        "hidden_size": writer.add_embedding_length,
+        "intermediate_size": writer.add_feed_forward_length,
+        "num_attention_heads": writer.add_head_count,
+        "num_key_value_heads": writer.add_head_count_kv,
+        "max_position_embeddings": writer.add_context_length,
+        "rms_norm_eps": writer.add_layer_norm_rms_eps,
+        "head_dim": writer.add_key_length,
+        "sliding_window": writer.add_sliding_window,
+        "num_experts": writer.add_expert_count,
+        "num_local_experts": writer.add_expert_count,
+        "num_experts_per_tok": writer.add_expert_used_count,
+        "moe_intermediate_size": writer.add_expert_feed_forward_length,
+        "embedding_multiplier": writer.add_embedding_scale,
+        "residual_multiplier": writer.add_residual_scale,
+        "attention_multiplier": writer.add_attention_scale,
+        "logits_scaling": writer.add_logit_scale,
+    }.items():
+        if config.get(key):
+            add(config[key])
+    writer.add_rope_freq_base(float(_rope(config)["rope_theta"]))
+
+
+def _add_tokenizer(writer, source, config, pre):
+    tokenizer = json.loads((source / "tokenizer.json").read_text(encoding="utf-8"))
+    added = {token["id"]: token for token in tokenizer["added_tokens"]}
+    names = {i: name for name, i in tokenizer["model"]["vocab"].items()} | {i: t["content"] for i, t in added.items()}
+    kinds = {i: gguf.TokenType.CONTROL if t["special"] else gguf.TokenType.USER_DEFINED for i, t in added.items()}
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(pre)
+    writer.add_token_list([names.get(i, f"[PAD{i}]") for i in range(config["vocab_size"])])
+    writer.add_token_types([kinds.get(i, gguf.TokenType.NORMAL) for i in range(config["vocab_size"])])
+    gguf.SpecialVocab(source, load_merges=True).add_to_gguf(writer, quiet=True)
+
+
+def _tensors(source, config, architecture):
+    member = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(member, config["num_hidden_layers"])
+    tensors, experts = {}, {}
+    for name, tensor in sorted(load_file(source / "model.safetensors").items()):
+        values = tensor.float().numpy()
+        if architecture in ("llama", "granite", "smollm3") and name.endswith(("q_proj.weight", "k_proj.weight")):
+            halves = values.reshape(-1, 2, _head_size(config) // 2, values.shape[1])
+            values = halves.swapaxes(1, 2).reshape(values.shape)
+        if architecture == "gemma3" and name.endswith("norm.weight"):
+            values = values + 1
+        if ".experts." in name:
+            layer, _, rest = name.partition(".experts.")
+            experts.setdefault(f"{layer}.experts.{rest.partition('.')[2]}", []).append(values)
+        else:
+            tensors[name] = values
+    tensors |= {name: np.stack(parts) for name, parts in experts.items()}
+    tensors = {names.get_name(name, (".weight", ".bias")): values for name, values in tensors.items()}
+    if _rope(config).get("rope_type") == "llama3":
+        tensors["rope_freqs.weight"] = _llama3_divisors(config)
+    return tensors
+
+
+def _llama3_divisors(config):
+    rope, size = _rope(config), _head_size(config)
+    wavelengths = 2 * np.pi * rope["rope_theta"] ** (np.arange(0, size, 2) / size)
+    turns = rope["original_max_position_embeddings"] / wavelengths
+    blend = np.clip((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"]), 0, 1)
+    return (1 / ((1 - blend) / rope["factor"] + blend)).astype(np.float32)
