@@ -14,9 +14,11 @@ from .options import integers
 def convert(
     model: Annotated[str, Argument(help="A Hugging Face id or folder, a GGUF file, an export, or a catalog name.")],
     head: Annotated[
-        str | None, Argument(help="With --eagle3: the head's id or folder. Default: the catalog's.")
+        str | None, Argument(help="With --eagle3 or --dflash: the head's id or folder. Default: the catalog's.")
     ] = None,
     eagle3: Annotated[bool, Option("--eagle3", help="Add an Eagle3 head.")] = False,
+    dflash: Annotated[bool, Option("--dflash", help="Add a DFlash draft.")] = False,
+    mtp: Annotated[bool, Option("--mtp", help="Add the MTP head that the model's own checkpoint has.")] = False,
     draft_model: Annotated[str | None, Option(metavar="MODEL", help="Add a small model that drafts.")] = None,
     output: Annotated[Path | None, Option("-o", "--output", metavar="DIR", help="Default: the cache.")] = None,
     weight_format: Annotated[str | None, Option(metavar="FORMAT", help="fp32, fp16, int8 (default) or int4.")] = None,
@@ -34,16 +36,18 @@ def convert(
     trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Run the target's own code.")] = False,
 ) -> None:
     """Convert a model, with its head or draft model, into a bundle."""
-    if head and not eagle3:
+    if head and not (eagle3 or dflash):
         raise InputError(
-            f"{head} follows the model. If it is an Eagle3 head, add --eagle3; if a small model, --draft-model."
+            f"{head} follows the model. If it is a head, add --eagle3 or --dflash; if a small model, --draft-model."
         )
     from ovspec.conversion.convert import convert as convert_model
 
     folder = convert_model(
         model,
         output,
-        eagle3=head or eagle3,
+        eagle3=eagle3 and (head or True),
+        dflash=dflash and (head or True),
+        mtp=mtp,
         draft_model=draft_model,
         weight_format=weight_format,
         sym=sym,

@@ -46,7 +46,7 @@ RUN = _group(
     ("kernels", str, "KIND", "Who computes on the CPU: auto (default: ovspec where it can), ovspec or openvino."),
     ("threads", int, "N", "CPU threads. Default: one for each core."),
     ("max_context", int, "N", "Prompt plus answer. Default: the model's limit; 4096 on the NPU."),
-    ("drafter", str, "KIND", "auto (default: all that the model has), eagle3, lookup, model or none."),
+    ("drafter", str, "KIND", "auto (default: all that the model has), eagle3, dflash, mtp, model, lookup or none."),
     ("draft_tokens", str, "auto|N", "Drafts for each pass. auto (default) chooses at every step."),
     ("draft_shape", str, "SHAPE", "chain, tree, or auto (default): a tree unless the number of drafts is fixed."),
     ("draft_schedule", str, "1:4,4:2", "Drafts by batch size: the smallest key at or above it, else 0."),

@@ -3,12 +3,15 @@ import logging
 import os
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import block_drafts
+import families
 import ovspec
 import support
 
@@ -44,7 +47,7 @@ class Zoo:
 
     def __init__(self, root):
         self.root = root
-        for name in ("source", "reference", "target", "head", "bundle", "engine"):
+        for name in ("source", "reference", "target", "head", "bundle", "engine", "dflash", "mtp"):
             setattr(self, name, functools.cache(getattr(self, f"_{name}")))
 
     def _source(self, kind):
@@ -61,6 +64,24 @@ class Zoo:
 
     def _bundle(self, kind):
         return ovspec.convert(self.target(kind, "fp32"), self.root / f"{kind}-eagle3", eagle3=self.head())
+
+    def _dflash(self):
+        """Fitted to `texts` of the Qwen3 target."""
+        model = self.reference("qwen3")
+        texts = block_drafts.texts_of(model)
+        tensors = block_drafts.fit_dflash(model, texts)
+        source = support.write_head(self.root / "dflash", block_drafts.zlab_config(), tensors)
+        bundle = ovspec.convert(self.target("qwen3", "fp32"), self.root / "qwen3-dflash", dflash=source)
+        return SimpleNamespace(model=model, texts=texts, tensors=tensors, source=source, bundle=bundle)
+
+    def _mtp(self):
+        """A Qwen3.5 checkpoint, with a head that is fitted to `texts`."""
+        source = families.write_family(self.root / "qwen3_5", "qwen3_5")
+        model = families.reference(source, "qwen3_5")
+        texts = block_drafts.texts_of(model)
+        block_drafts.add_fitted_mtp(source, model, texts)
+        bundle = ovspec.convert(source, self.root / "qwen3_5-mtp", mtp=True, weight_format="fp32")
+        return SimpleNamespace(model=model, texts=texts, source=source, bundle=bundle)
 
     def _engine(self, kind, runner, **options):
         return ovspec.Engine(self.bundle(kind), exact=True, **support.RUNNERS[runner], **options)

@@ -33,11 +33,16 @@ class ModelSpec:
 
     @property
     def uses_head(self) -> bool:
-        return self.uses_draft and self.bundle.draft_kind == "eagle3"
+        return self.uses_draft and self.bundle.has_head
 
     @property
     def is_head(self) -> bool:
         return self.is_draft and self.uses_head
+
+    @property
+    def head_kind(self) -> str | None:
+        """If this is a head."""
+        return self.bundle.draft_kind if self.is_head else None
 
     @property
     def folder(self) -> Path:

@@ -28,6 +28,10 @@ class Call:
         self._target_ids = target_ids
         self._tensors: dict[str, tuple[ov.Tensor, np.ndarray]] = {}
 
+    def another(self) -> "Call":
+        """On the same compiled model, with a state of its own."""
+        return Call(self.compiled, self._is_draft, self._target_ids)
+
     def put(self, name: str, values: Any, shape: tuple[int, ...] | None = None) -> None:
         shape = (len(values),) if shape is None else shape
         tensor, view = self._tensors.get(name, (None, None))
@@ -60,7 +64,7 @@ class Call:
         whole: list[int] = []
         end = 0
         for entry in inputs:
-            end += len(entry.tokens)
+            end += len(entry.lookahead or entry.tokens)
             if entry.wants_logits:
                 whole += range(len(scored), len(scored) + entry.num_scored)
             scored += range(end - entry.num_scored, end)

@@ -2,6 +2,7 @@
 
 from ovspec.errors import InferenceError, ModelError
 
+NOT_ON_NPU = ("dflash", "mtp")  # drafters whose inputs the NPU plugin does not know
 RECURRENT_ON_NPU = "This model has recurrent layers, whose state the NPU cannot roll back. Use the CPU or GPU."
 
 

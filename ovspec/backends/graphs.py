@@ -7,12 +7,8 @@ import numpy as np
 import openvino as ov
 
 from ovspec.bundles.bundle import Bundle
-from ovspec.transforms.draft_vocabulary import take_target_ids
-from ovspec.transforms.expose_state import expose_state
-from ovspec.transforms.fp16_scaling import Fp16Scales, scale_for_fp16
-from ovspec.transforms.move_fc import move_fc
+from ovspec.transforms.attach_head import attach_head
 from ovspec.transforms.reading import read_stateful_graph
-from ovspec.transforms.share_embedding import needs_embedding, share_embedding
 from ovspec.transforms.tap_layers import tap_layers
 from ovspec.transforms.text_inputs import check_inputs
 
@@ -48,20 +44,7 @@ class Graphs:
         if not (self._uses_draft and bundle.draft):
             return Wired(target, None, None)
         draft = read_stateful_graph(bundle.draft)
-        if bundle.draft_kind != "eagle3":
+        if not bundle.has_head:
             check_inputs(draft)
             return Wired(target, draft, None)
         return Wired(target, draft, attach_head(target, draft, bundle, in_fp16=self._in_fp16))
-
-
-def attach_head(target: ov.Model, head: ov.Model, bundle: Bundle, *, in_fp16: bool) -> np.ndarray:
-    """Wire a head to its target, and return the target's id for each draft id."""
-    target_ids = take_target_ids(head)
-    if needs_embedding(head):
-        share_embedding(target, head)
-    expose_state(head, normed=bundle.draft_info["normed_state"])
-    if in_fp16:
-        scale_for_fp16(head, Fp16Scales(**bundle.draft_info["fp16_scales"]))
-    tap_layers(target, bundle.manifest["hidden_layers"], bundle.config.layers)
-    move_fc(target, head)
-    return target_ids

@@ -37,11 +37,13 @@ class SequenceInput:
     hidden: np.ndarray | None = None  # a head's input, one row a token
     # In a tree: the index of the token that each one follows, or -1 for the last cached one. None in a chain.
     parents: list[int] | None = None
+    # DFlash's block: tokens after those, which see each other and are not cached. Its last rows are the scored ones.
+    lookahead: Sequence[int] = ()
 
     def positions(self) -> Sequence[int]:
         start = self.cache.length
         if self.parents is None:
-            return range(start, start + len(self.tokens))
+            return range(start, start + len(self.tokens) + len(self.lookahead))
         positions: list[int] = []
         for parent in self.parents:
             positions.append(start if parent < 0 else positions[parent] + 1)

@@ -62,11 +62,14 @@ class SingleSequenceRunner(Runner):
         if self._is_open:
             return None
         cache = self._cache
-        known = cache.tokens[: self._num_published] if salt == cache.salt else []
-        self.commit(cache, common_prefix_length(known, tokens))
+        self.commit(cache, self.reusable_length(tokens, salt))
         cache.salt = salt
         self._is_open = True
         return cache
+
+    def reusable_length(self, tokens: Sequence[int], salt: Hashable) -> int:
+        known = self._cache.tokens[: self._num_published] if salt == self._cache.salt else []
+        return common_prefix_length(known, tokens)
 
     def reserve(self, cache: SequenceCache, length: int) -> bool:
         return length <= self.capacity
@@ -115,7 +118,7 @@ class SingleSequenceRunner(Runner):
         count = len(tokens)
         call.put("input_ids", tokens, (1, count))
         if "position_ids" in call.inputs:
-            call.put("position_ids", positions, (1, count))
+            call.put("position_ids", positions, (1, len(positions)))
         if "attention_mask" in call.inputs:
             call.put("attention_mask", attention_mask, (1, len(attention_mask)))
         if hidden is not None:

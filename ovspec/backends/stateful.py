@@ -15,6 +15,7 @@ from ovspec.backends.base import ModelSpec
 from ovspec.backends.call import Call
 from ovspec.backends.compiled import CompiledBackend
 from ovspec.backends.runner import Runner, SequenceCache, SequenceInput, SequenceOutput
+from ovspec.backends.runner_pool import RunnerPool
 from ovspec.backends.single import SingleSequenceRunner, additive_tree_mask
 from ovspec.errors import DeviceError, InferenceError, last_line
 from ovspec.transforms.select_rows import select_rows
@@ -43,6 +44,8 @@ class StatefulBackend(CompiledBackend):
         return True
 
     def tree_obstacle(self, *, is_asked_for: bool) -> str | None:
+        if self.spec.head_kind == "dflash":
+            return "it reads one block"
         return "its recurrent state cannot be rolled back here" if self.spec.is_recurrent else None
 
     def transform(self, model: ov.Model, *, with_trees: bool) -> None:
@@ -50,9 +53,11 @@ class StatefulBackend(CompiledBackend):
             slide_by_position(model, self.spec.windows)
         if with_trees:
             add_tree_mask(model)
-        select_rows(model, _ROW_AXIS, skip_last_mlp=self.spec.is_head)
+        select_rows(model, _ROW_AXIS, skip_last_mlp=self.spec.head_kind == "eagle3")
 
     def make_runner(self, call: Call) -> Runner:
+        if self.spec.head_kind == "dflash":
+            return RunnerPool(lambda: StatefulRunner(call.another(), self.spec.max_context))
         return (RecurrentStatefulRunner if self.spec.is_recurrent else StatefulRunner)(call, self.spec.max_context)
 
 
@@ -87,9 +92,11 @@ class StatefulRunner(SingleSequenceRunner):
         if tree_mask is not None:
             over_the_past = np.zeros((len(tree_mask), len(self._mask)), np.float32)
             tree_mask = np.concatenate([over_the_past, tree_mask], 1)
-        self._mask = np.concatenate([self._mask, np.ones(len(entry.tokens), np.int64)])
+        positions = entry.positions()
+        self._mask = np.concatenate([self._mask, np.ones(len(positions), np.int64)])
         self._call.select([entry])
-        self._infer(entry.tokens, entry.positions(), self._mask, entry.hidden, tree_mask)
+        self._infer(entry.lookahead or entry.tokens, positions, self._mask, entry.hidden, tree_mask)
+        self._mask[len(self._mask) - len(entry.lookahead) :] = 0
 
     def _cut(self, length: int) -> None:
         if length == 0:

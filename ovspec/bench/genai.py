@@ -150,7 +150,7 @@ def peers(
             chains = eagle3_chains(device)
             tuned = list(entries("eagle3", "right taps", chains + _TREES, draft=head))
             found += best([*tuned, *entries("eagle3", "right taps, f16 cache", chains[1:], draft=head, **f16)])
-        elif bundle.draft:
+        elif bundle.draft_kind == "model":
             found += best(list(entries("draft model", "", _CHAINS, draft=bundle.draft)))
     return found
 

@@ -14,7 +14,7 @@ from ovspec.bench.llm_bench import Setup
 from ovspec.bench.memory import watching_memory
 from ovspec.bundles import catalog
 from ovspec.bundles.bundle import Bundle
-from ovspec.bundles.config import is_head_config
+from ovspec.bundles.config import head_kind
 from ovspec.bundles.layout import is_small
 from ovspec.conversion.convert import convert_into_cache
 from ovspec.conversion.resolve import convert_device, open_model, weight_format
@@ -35,10 +35,11 @@ def open_pair(model: str | None, draft: str | None, options: RunOptions) -> Bund
     """llm_bench names the draft beside the target, whether it is a head or a small model."""
     if draft is None:
         return open_model(model, options)
-    is_head = is_head_config(read_json(find_source(draft).small_files() / "config.json"))
+    kind = head_kind(read_json(find_source(draft).small_files() / "config.json"))
     wanted = ConvertOptions(
-        eagle3=is_head and draft,
-        draft_model=None if is_head else draft,
+        eagle3=kind == "eagle3" and draft,
+        dflash=kind == "dflash" and draft,
+        draft_model=None if kind else draft,
         weight_format=options.weight_format,
         device=convert_device(options),
     )

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ovspec.bundles.config import ModelConfig
-from ovspec.bundles.layout import graph_files, has_recurrent_state, is_exported, weight_files
-from ovspec.bundles.manifest import FORMAT_VERSION, MANIFEST, damaged_key
+from ovspec.bundles.layout import graph_files, has_recurrent_state, is_exported, mtp_graph, weight_files
+from ovspec.bundles.manifest import FORMAT_VERSION, MANIFEST, damaged_key, oldest_version_for
 from ovspec.errors import InputError, ModelError
 from ovspec.text.tokenizer import Tokenizer, shared_tokenizer
 from ovspec.utils.files import read_json, read_optional_json, write_json
@@ -23,9 +23,9 @@ class Bundle:
 
     @classmethod
     def open(cls, folder: Path) -> "Bundle":
-        """A bundle, or an optimum-intel export as a bundle with no draft."""
+        """A bundle, or an optimum-intel export as a bundle. An export's only draft is its MTP head, if it has one."""
         if not (folder / MANIFEST).is_file():
-            return cls(_with_graph(folder), None, {})
+            return cls(_with_graph(folder), mtp_graph(folder), {})
         manifest = read_manifest(folder)
         draft = _with_graph(folder / "draft") if manifest.get("draft") else None
         return cls(_with_graph(folder / "target"), draft, manifest)
@@ -40,17 +40,23 @@ class Bundle:
 
     @property
     def draft_info(self) -> Mapping[str, Any]:
-        return self.manifest.get("draft") or {}
+        return self.manifest.get("draft") or ({"kind": "mtp"} if self.draft else {})
 
     @property
     def draft_kind(self) -> str | None:
         return self.draft_info.get("kind")
 
     @property
+    def has_head(self) -> bool:
+        """Whether its draft reads the target's hidden states."""
+        return self.draft_kind not in (None, "model")
+
+    @property
     def draft_windows(self) -> list[int | None]:
         assert self.draft is not None
-        is_head = self.draft_kind == "eagle3"
-        return [self.draft_info.get("sliding_window")] if is_head else ModelConfig(self.draft).windows
+        if self.draft_kind == "dflash":
+            return []  # its graph has masks of its own
+        return [self.draft_info.get("sliding_window")] if self.has_head else ModelConfig(self.draft).windows
 
     @cached_property
     def config(self) -> ModelConfig:
@@ -103,4 +109,4 @@ def read_draft_check(folder: Path) -> DraftCheck | None:
 
 
 def write_manifest(folder: Path, manifest: Mapping[str, Any]) -> None:
-    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **manifest})
+    write_json(folder / MANIFEST, {"format_version": oldest_version_for(manifest), **manifest})

@@ -33,7 +33,8 @@ def find(name: str) -> Pair | None:
     """The pair with this name or head, or this target's Eagle3 pair."""
     wanted = name.lower()
     for pair in pairs():
-        if wanted in (pair.name, pair.head.lower()) or (wanted == pair.target.lower() and pair.kind == "eagle3"):
+        is_its_head = wanted == pair.head.lower() and pair.kind != "mtp"  # that one has no name of its own
+        if wanted == pair.name or is_its_head or (wanted == pair.target.lower() and pair.kind == "eagle3"):
             return pair
     return None
 

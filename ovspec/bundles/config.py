@@ -37,8 +37,12 @@ _SLIDING = ("sliding_attention", "local")
 _ATTENTION = (*_SLIDING, "full_attention", "chunked_attention", "attention", "global")
 
 
-def is_head_config(raw: Mapping[str, Any]) -> bool:
-    return "draft_vocab_size" in raw or "eagle" in str(raw.get("architectures")).lower()
+def head_kind(raw: Mapping[str, Any]) -> str | None:
+    """Of a config that describes a head, and not a model."""
+    names = f"{raw.get('architectures')} {raw.get('speculators_model_type')}".lower()
+    if "dflash" in names or "dflash_config" in raw:
+        return "dflash"
+    return "eagle3" if "eagle" in names or "draft_vocab_size" in raw else None
 
 
 class ModelConfig:
@@ -52,8 +56,8 @@ class ModelConfig:
                 "Of a GGUF model, download one file and give that."
             )
         whole = read_json(file)
-        if is_head_config(whole):
-            raise ModelError(f"{folder} is a draft head, not a model. Use `ovspec convert MODEL --eagle3 HEAD`.")
+        if kind := head_kind(whole):
+            raise ModelError(f"{folder} is a draft head, not a model. Use `ovspec convert MODEL --{kind} HEAD`.")
         self.model_type = str(whole.get("model_type"))
         if whole.get("is_encoder_decoder"):
             raise ModelError(f"{self.model_type} is an encoder-decoder model, and ovspec runs decoders alone.")
@@ -65,6 +69,7 @@ class ModelConfig:
             self.vocab_size = int(raw["vocab_size"])
             self.max_context = _context_limit(raw)
             self.windows = _windows(raw, self.layers)  # each attention layer's, or None where it sees everything
+            self.lists_mtp_head = bool(raw.get("mtp_num_hidden_layers"))
             self.lists_recurrent_layers = any(kind not in _ATTENTION for kind in raw.get("layer_types", ()))
         except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             raise ModelError(

@@ -15,6 +15,8 @@ _STATE_SHAPE = re.compile(rb'variable_shape="([^"]*)"')
 
 def graph_files(folder: Path) -> list[Path]:
     """The decoder's own comes first."""
+    if folder.name == MTP_GRAPH:  # a head that has no folder of its own
+        return [folder]
     if (folder / LANGUAGE_GRAPH).is_file() and not (folder / GRAPH).is_file():
         return [folder / LANGUAGE_GRAPH, folder / EMBEDDING_GRAPH]
     return [folder / GRAPH]
@@ -26,6 +28,11 @@ def weight_files(folder: Path) -> list[Path]:
 
 def is_exported(folder: Path) -> bool:
     return graph_files(folder)[0].is_file()
+
+
+def mtp_graph(folder: Path) -> Path | None:
+    file = folder / MTP_GRAPH
+    return file if file.is_file() and file.with_suffix(".bin").is_file() else None
 
 
 def is_small(folder: Path) -> bool:

@@ -6,7 +6,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 
 MANIFEST = "ovspec.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest that can be read
+
+DraftKind = Literal["eagle3", "dflash", "mtp", "model"]
+_KINDS_SINCE_VERSION_2 = ("dflash", "mtp")
 
 WeightFormat = Literal["fp32", "fp16", "int8", "int4"]
 
@@ -40,13 +43,38 @@ class _Head(_Draft):
     sliding_window: Annotated[int, Field(gt=0, lt=2**31)] | None = None
 
 
+class _Mtp(_Draft):
+    kind: Literal["mtp"]
+
+
+class BlockAttention(_Checked):
+    """What the rows of DFlash's block see in one layer."""
+
+    window: Annotated[int, Field(gt=0, lt=2**31)] | None = None
+    is_causal: bool = False
+    window_ends_at_anchor: bool = False  # in place of each row's own position
+
+
+class _DFlash(_Draft):
+    kind: Literal["dflash"]
+    block_size: Annotated[int, Field(ge=2)]
+    mask_token_id: NonNegativeInt
+    sample_from_anchor: bool
+    attention: list[BlockAttention]
+
+
 class _Manifest(_Checked):
-    format_version: Literal[1]
+    format_version: Literal[1, 2]
     source: str | None = None
     weight_format: str | None = None
     hidden_layers: list[NonNegativeInt] | None = None
-    draft: Annotated[_Head | _DraftModel, Field(discriminator="kind")] | None = None
+    draft: Annotated[_Head | _DFlash | _Mtp | _DraftModel, Field(discriminator="kind")] | None = None
     checksums: dict[str, str] = Field(default_factory=dict)  # SHA-256, by the file's path in the bundle
+
+
+def oldest_version_for(manifest: Mapping[str, Any]) -> int:
+    """So that older releases open every bundle that they can run."""
+    return 2 if (manifest.get("draft") or {}).get("kind") in _KINDS_SINCE_VERSION_2 else 1
 
 
 def damaged_key(manifest: Mapping[str, Any]) -> str | None:
@@ -55,4 +83,4 @@ def damaged_key(manifest: Mapping[str, Any]) -> str | None:
         checked = _Manifest.model_validate(manifest)
     except ValidationError as error:
         return str(error.errors()[0]["loc"][0])
-    return "hidden_layers" if isinstance(checked.draft, _Head) and not checked.hidden_layers else None
+    return "hidden_layers" if isinstance(checked.draft, _Head | _DFlash) and not checked.hidden_layers else None

@@ -3,7 +3,7 @@
 import gc
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ovspec.bundles import cache, catalog
 from ovspec.bundles.bundle import Bundle, read_draft_check, write_manifest
@@ -12,18 +12,16 @@ from ovspec.bundles.config import ModelConfig
 from ovspec.bundles.layout import is_exported
 from ovspec.conversion import room, staging, trial
 from ovspec.conversion.decoder import add_decoder, check_decoder
+from ovspec.conversion.drafts import prepare_draft
 from ovspec.conversion.export.acceptance import POOR_TOKENS_PER_PASS
 from ovspec.conversion.loss_check import report_loss
+from ovspec.conversion.mtp import drop_mtp
 from ovspec.conversion.settings import Conversion, ConvertOptions
 from ovspec.conversion.sources import Source, require_export_libraries
-from ovspec.errors import InputError, ModelError
-from ovspec.text.tokenizer import Tokenizer, shared_tokenizer
+from ovspec.text.tokenizer import shared_tokenizer
 from ovspec.utils import progress
 from ovspec.utils.files import PathLike, folder_size
 from ovspec.utils.version import __version__
-
-if TYPE_CHECKING:
-    from ovspec.conversion.export.checkpoint import Checkpoint
 
 log = logging.getLogger("ovspec")
 
@@ -69,64 +67,31 @@ def _draft_works(folder: Path) -> bool | None:
 
 def _write(conversion: Conversion, output: Path) -> None:
     require_export_libraries()
-    options, draft = conversion.options, conversion.draft
+    options, target = conversion.options, conversion.target
     # Everything that can refuse comes before the target's download and export.
-    described = conversion.target.small_files()
-    config, tokenizer = ModelConfig(described), shared_tokenizer(described)
-    trial.check_round_trip(tokenizer, conversion.target.name)
-    checkpoint = _read_head(draft, config, options) if draft and conversion.draft_kind == "eagle3" else None
-    if draft and checkpoint is None and not tokenizer.has_tokens_of(Tokenizer(draft.small_files())):
-        raise ModelError(
-            f"{draft.name} and {conversion.target.name} have different tokenizers. Use models of one family."
-        )
-    _check_room([conversion.target, *([draft] if draft and checkpoint is None else [])], options, output)
-    check_decoder(conversion.target, options)
-    if draft and checkpoint is None:
-        check_decoder(draft, ConvertOptions(device=options.device))
+    config = ModelConfig(target.small_files())
+    trial.check_round_trip(shared_tokenizer(target.small_files()), target.name)
+    small_model = conversion.draft if conversion.draft_kind == "model" else None
+    _check_room([target, small_model] if small_model else [target], options, output)
+    check_decoder(target, options)
+    write_draft = prepare_draft(conversion)
 
     with staging.staged(output) as folder:
-        manifest: dict[str, Any] = {"ovspec": __version__} | add_decoder(conversion.target, folder / "target", options)
-        if draft and checkpoint:
-            from ovspec.conversion.head import add_head
-
-            with progress.stage("Fitting and exporting the head"):
-                target = Bundle.open(folder / "target")
-                own = options.head_embedding == "own"
-                facts = add_head(
-                    checkpoint, target, folder / "draft", manifest["weight_format"], options.rope_theta, own
-                )
-            manifest["hidden_layers"] = checkpoint.head.config.taps
-            manifest["draft"] = {"kind": "eagle3"} | draft.describe(draft.small_files()) | facts
-        elif draft:
-            keeps_its_own = manifest["weight_format"] != "fp32" or is_exported(draft.small_files())
-            small = ConvertOptions(weight_format=None if keeps_its_own else "fp32", device=options.device)
-            manifest["draft"] = {"kind": "model"} | add_decoder(draft, folder / "draft", small)
+        manifest: dict[str, Any] = {"ovspec": __version__}
+        manifest |= add_decoder(target, folder / "target", options, with_mtp=conversion.wants_mtp)
+        manifest |= write_draft(folder, manifest["weight_format"])
+        drop_mtp(folder / "target")
         write_manifest(folder, manifest)
-        if draft:
+        if "draft" in manifest:
             manifest["draft"] |= _check_acceptance(Bundle.open(folder))
         else:
             with progress.stage("Checking that it runs"):
                 trial.first_token(Bundle.open(folder))
-        trial.check_round_trip(Bundle.open(folder).tokenizer, conversion.target.name)
+        trial.check_round_trip(Bundle.open(folder).tokenizer, target.name)
         write_manifest(folder, manifest | {"checksums": checksums(folder)})
         gc.collect()  # Windows cannot rename a folder whose files are still mapped
     if "loss" in manifest:
         report_loss(manifest["loss"], options.compression.fitted_to(config.raw))
-
-
-def _read_head(source: Source, target: ModelConfig, options: ConvertOptions) -> "Checkpoint":
-    folder = source.fetch()
-    with progress.stage("Reading the head"):
-        from ovspec.conversion.head import read_head
-
-        checkpoint = read_head(folder, target, options.hidden_layers)
-    if options.head_embedding == "own" and checkpoint.embedding is None:
-        raise InputError("This head stores no embedding of its own. Leave --head-embedding out.")
-    if options.head_embedding == "target" and checkpoint.head.config.hidden_size != target.hidden_size:
-        raise InputError(
-            "This head's width is not the target's, so it needs its own embedding. Leave --head-embedding out."
-        )
-    return checkpoint
 
 
 def _check_room(sources: list[Source], options: ConvertOptions, output: Path) -> None:

@@ -47,8 +47,8 @@ def check_decoder(source: Source, options: ConvertOptions) -> None:
     export_task(config, source.local or source.name)
 
 
-def add_decoder(source: Source, output: Path, options: ConvertOptions) -> dict[str, Any]:
-    """Write it to `output`, and return what the manifest says of it."""
+def add_decoder(source: Source, output: Path, options: ConvertOptions, *, with_mtp: bool = False) -> dict[str, Any]:
+    """Write it to `output`, with any MTP head if that is wanted, and return what the manifest says of it."""
     fp32 = options.compression.weight_format == "fp32"
     with source.whole(output.with_name("unpacked"), fp32=fp32, with_code=options.trust_remote_code) as folder:
         facts: dict[str, Any] = source.describe(folder)
@@ -60,7 +60,7 @@ def add_decoder(source: Source, output: Path, options: ConvertOptions) -> dict[s
         if source.gguf:
             _warn_if_quantised_again(source, config.raw["gguf"]["weight_type"], compression)
         with progress.stage(f"Exporting {source.name}"):
-            export_decoder(folder, output, fp32=fp32, trust_remote_code=options.trust_remote_code)
+            export_decoder(folder, output, fp32=fp32, with_mtp=with_mtp, trust_remote_code=options.trust_remote_code)
     facts |= {name: value for name, value in asdict(compression).items() if value}
     return facts | (_compress(output, compression, options) if compression.is_integer else {})
 

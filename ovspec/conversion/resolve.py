@@ -1,7 +1,9 @@
 """What `-m MODEL` means: a bundle or export to open, or something to convert once into the cache."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ovspec.bundles import cache, catalog
 from ovspec.bundles.bundle import Bundle
@@ -34,18 +36,21 @@ def locate(
             return (is_bare_export and cache.preferred(Source.find(folder).identity)) or folder
     name = catalog.starter().name if model is None else model
     pair, device = None if Path(name).is_dir() else catalog.find(str(name)), convert_device(run)
-    options = ConvertOptions(eagle3=bool(pair and with_head), weight_format=run.weight_format, device=device)
-    conversion = Conversion.plan(pair.target if pair else name, options)
+    head: dict[str, Any] = {pair.kind: True} if pair and with_head else {}
+    options = ConvertOptions(weight_format=run.weight_format, device=device, **head)
+    conversion = replace(Conversion.plan(pair.target if pair else name, options), takes_any_mtp=True)
     if model is not None and (preferred := cache.preferred(conversion.target.identity)):
-        if not (obstacle := _obstacle(Bundle.open(preferred), run)):
+        if not (obstacle := _obstacle(Bundle.open(preferred), run, pair)):
             return preferred
         if explains:
             progress.log.warning("Your bundle %s is not used, nor any draft in it, since %s.", preferred.name, obstacle)
     return conversion.cache_path if conversion.cache_path.is_dir() else conversion
 
 
-def _obstacle(bundle: Bundle, run: RunOptions) -> str | None:
+def _obstacle(bundle: Bundle, run: RunOptions, pair: catalog.Pair | None) -> str | None:
     """Why the bundle that the user converted last cannot serve this run."""
+    if pair and pair.kind == "dflash" and bundle.draft_kind != pair.kind:
+        return f"{pair.name} asks for DFlash"
     stored = weight_format(bundle)
     if run.weight_format not in (None, stored):
         return f"its weights are {stored}, and --weight-format asks for {run.weight_format}"

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import InstanceOf, NonNegativeInt, PositiveInt
 
@@ -22,10 +22,18 @@ HiddenLayers = Annotated[Sequence[NonNegativeInt] | None, described("a list of l
 
 _Path = str | InstanceOf[os.PathLike[str]]
 _GROUP_SIZE = described("-1, or a whole number of 1 or more")
+# The kinds of draft that each of these options describes.
+_HEAD_OPTIONS = {
+    "hidden_layers": ("eagle3", "dflash"),
+    "head_embedding": ("eagle3", "dflash"),
+    "rope_theta": ("eagle3",),
+}
 
 
 class ConvertOptions(Options):
     eagle3: Annotated[bool | _Path, described("True, or a head's folder or name")] = False
+    dflash: Annotated[bool | _Path, described("True, or a draft's folder or name")] = False
+    mtp: bool = False
     draft_model: Annotated[_Path | None, described("a model's folder or name")] = None
     weight_format: WeightFormat | None = None
     sym: bool = False
@@ -44,10 +52,16 @@ class ConvertOptions(Options):
 
     def _check_together(self) -> None:
         check_choice("device", self.device.upper().partition(".")[0], ("CPU", "GPU", "NPU"))
-        if self.eagle3 and self.draft_model:
-            raise InputError("A bundle holds one draft. Give either --eagle3 or --draft-model.")
+        if len(self.drafts) > 1:
+            raise InputError("A bundle holds one draft. Give one of --eagle3, --dflash, --mtp and --draft-model.")
         if self.dataset is not None and not (self.awq or self.scale_estimation):
             raise InputError("dataset is what --awq and --scale-estimation fit to. Add one of them, or leave it out.")
+
+    @property
+    def drafts(self) -> dict[str, Any]:
+        """Those that are asked for, by their kind."""
+        given = {"eagle3": self.eagle3, "dflash": self.dflash, "mtp": self.mtp, "model": self.draft_model}
+        return {kind: draft for kind, draft in given.items() if draft}
 
     @property
     def compression(self) -> Compression:
@@ -62,36 +76,31 @@ class Conversion:
     target: Source
     draft: Source | None
     options: ConvertOptions
+    draft_kind: str | None
+    takes_any_mtp: bool = False  # without a draft, the target's own MTP head if it turns out to have one
 
     @classmethod
     def plan(cls, model: PathLike, options: ConvertOptions) -> "Conversion":
         pair = None if Path(model).is_dir() else catalog.find(str(model))
-        target, head = find_source(pair.target if pair else model), options.eagle3
-        if head is True or (
-            pair and not head and not options.draft_model and str(model).lower() != pair.target.lower()
-        ):
-            # A local copy is known by its folder's name, or by the id that its bundle records.
-            pair = pair or _pair_for(target, "eagle3")
-            if pair is None:
-                raise ModelError(
-                    f"The catalog has no Eagle3 head for {model}. Name one after --eagle3, or make one with "
-                    f"`ovspec train {model} -o HEAD`. Without --eagle3, the lookup drafter still works."
-                )
-            head = pair.head
-        head_only = [name for name in ("hidden_layers", "rope_theta", "head_embedding") if getattr(options, name)]
-        if head_only and not head:
-            raise InputError(f"{head_only[0]} describes an Eagle3 head. Add --eagle3, or leave it out.")
-        draft = head or options.draft_model
-        if not draft and target.local and read_optional_json(target.local.parent / MANIFEST).get("draft"):
+        target = find_source(pair.target if pair else model)
+        kind, draft = next(iter(options.drafts.items()), (None, None))
+        if pair and not kind and str(model).lower() != pair.target.lower():  # it was named by its head, or as a pair
+            kind, draft = pair.kind, True
+        if draft is True and kind in ("eagle3", "dflash"):
+            draft = (pair if pair and pair.kind == kind else _pair_for(target, kind, model)).head
+        for name, kinds in _HEAD_OPTIONS.items():
+            if getattr(options, name) and kind not in kinds:
+                raise InputError(f"{name} describes a head. Add --{' or --'.join(kinds)}, or leave it out.")
+        if not kind and target.local and read_optional_json(target.local.parent / MANIFEST).get("draft"):
             raise InputError(
                 f"{model} is a bundle already, and converting it would lose its draft. Copy the folder, or name a new "
-                "draft with --eagle3 or --draft-model."
+                "draft with --eagle3, --dflash or --draft-model."
             )
-        return cls(target, find_source(draft) if draft else None, options)
+        return cls(target, find_source(draft) if draft and kind != "mtp" else None, options, kind)
 
     @property
-    def draft_kind(self) -> str | None:
-        return None if self.draft is None else "model" if self.options.draft_model else "eagle3"
+    def wants_mtp(self) -> bool:
+        return self.draft_kind == "mtp" or (self.takes_any_mtp and not self.draft_kind)
 
     @property
     def cache_path(self) -> Path:
@@ -103,10 +112,18 @@ class Conversion:
         return cache.models() / "-".join(filter(None, (stem, compression.weight_format, self.draft_kind, settings[:8])))
 
 
-def _pair_for(target: Source, kind: str) -> catalog.Pair | None:
+def _pair_for(target: Source, kind: str, model: PathLike) -> catalog.Pair:
+    """A local copy is known by its name, by the id that its bundle records, or by the name inside a GGUF file."""
     pair = catalog.for_target(target.short_name, kind)
     if pair is None and target.gguf:
-        return catalog.for_target(str(read_json(target.small_files() / "config.json")["gguf"]["name"]), kind)
+        pair = catalog.for_target(str(read_json(target.small_files() / "config.json")["gguf"]["name"]), kind)
+    if pair is None and kind == "dflash":
+        raise ModelError(f"The catalog has no DFlash draft for {model}. Name one after --dflash.")
+    if pair is None:
+        raise ModelError(
+            f"The catalog has no Eagle3 head for {model}. Name one after --eagle3, or make one with "
+            f"`ovspec train {model} -o HEAD`. Without --eagle3, the lookup drafter still works."
+        )
     return pair
 
 

@@ -4,25 +4,33 @@ import sys
 from dataclasses import replace
 
 from ovspec.backends.base import ModelSpec
-from ovspec.backends.errors import DraftCompileError, PagingError
+from ovspec.backends.errors import NOT_ON_NPU, DraftCompileError, PagingError
 from ovspec.backends.loading import LoadedModels, checked_devices, context_limit
 from ovspec.bundles.bundle import Bundle
 from ovspec.errors import InputError, ModelError
 from ovspec.pipelines.engine import EngineCore
 from ovspec.pipelines.options import RunOptions
 from ovspec.speculation.budget import Budget, FixedBudget
+from ovspec.speculation.dflash import DFlashDrafter
 from ovspec.speculation.draft_model import ModelDrafter
 from ovspec.speculation.drafter import Drafter
 from ovspec.speculation.eagle3 import Eagle3Drafter
 from ovspec.speculation.forced import ForcedDrafter
 from ovspec.speculation.lookup import LookupDrafter
+from ovspec.speculation.mtp import MtpDrafter
 from ovspec.speculation.predicted import PredictionDrafter
 from ovspec.speculation.speculator import Speculator
 from ovspec.utils import progress
 
 _DEAR_DRAFTS = 7  # the NPU pays for every compiled row, and a recurrent model keeps a state for each
 _DEFAULT_DRAFTS = 15
-_MODEL_DRAFTERS = {kind.name: kind for kind in (ModelDrafter, Eagle3Drafter)}  # by the bundle's kind of draft
+# By the bundle's kind of draft: its drafter, what the user knows it as, and the flag that adds it.
+_MODEL_DRAFTERS = {
+    "eagle3": (Eagle3Drafter, "Eagle3 head", "--eagle3"),
+    "dflash": (DFlashDrafter, "DFlash draft", "--dflash"),
+    "mtp": (MtpDrafter, "MTP head", "--mtp"),
+    "model": (ModelDrafter, "draft model", "--draft-model"),
+}
 
 
 def load_engine(
@@ -43,6 +51,8 @@ def _load_with_any_draft(
     device, _ = checked_devices(options)
     if options.pipeline == "stateful" and bundle.is_recurrent:
         options = _without_drafts(options)
+    if options.device.startswith("NPU") and bundle.draft_kind in NOT_ON_NPU and _uses_draft(bundle, options):
+        options = options.replace(draft_device=options.draft_device or "CPU")
     max_context = context_limit(bundle.config.max_context, options)
     max_drafts = max(_max_drafts(bundle, options, one_user), least_drafts)
     spec = ModelSpec(bundle, options, device, max_context, max_drafts, one_user, _uses_draft(bundle, options), raw_taps)
@@ -65,8 +75,8 @@ def _without_drafts(options: RunOptions) -> RunOptions:
 
 
 def _uses_draft(bundle: Bundle, options: RunOptions) -> bool:
-    if options.drafter in ("eagle3", "model") and options.drafter != bundle.draft_kind:
-        lacks, flag = ("Eagle3 head", "--eagle3") if options.drafter == "eagle3" else ("draft model", "--draft-model")
+    if options.drafter in _MODEL_DRAFTERS and options.drafter != bundle.draft_kind:
+        _, lacks, flag = _MODEL_DRAFTERS[options.drafter]
         raise ModelError(
             f"This model has no {lacks}. Add one with `ovspec convert MODEL {flag}`, or use --drafter auto."
         )
@@ -105,4 +115,5 @@ def _drafters(options: RunOptions, models: LoadedModels) -> list[Drafter]:
         cheap.append(LookupDrafter())
     if models.draft is None:
         return [predicted, *cheap]
-    return [predicted, *cheap, _MODEL_DRAFTERS[models.spec.bundle.draft_info["kind"]](models), *cheap]
+    drafter, _, _ = _MODEL_DRAFTERS[models.spec.bundle.draft_info["kind"]]
+    return [predicted, *cheap, drafter(models), *cheap]

@@ -19,7 +19,7 @@ _SCHEDULE = described("a dict from batch sizes of 1 or more to numbers of drafts
 
 
 class RunOptions(BackendOptions):
-    drafter: Literal["auto", "eagle3", "lookup", "model", "none"] = "auto"
+    drafter: Literal["auto", "eagle3", "dflash", "mtp", "lookup", "model", "none"] = "auto"
     draft_tokens: Annotated[Literal["auto"] | _DraftCount, _DRAFT_TOKENS] = "auto"
     draft_schedule: Annotated[Mapping[PositiveInt, NonNegativeInt] | None, _SCHEDULE] = None
     draft_shape: Literal["auto", "chain", "tree"] = "auto"

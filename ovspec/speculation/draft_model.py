@@ -38,7 +38,7 @@ class Reader:
     states: dict[int, np.ndarray] = field(default_factory=dict)  # likewise, a head's
 
 
-_Level = list[tuple[Draft, list[int], SequenceInput]]  # each tree's nodes to expand, and the input that does it
+Level = list[tuple[Draft, list[int], SequenceInput]]  # each tree's nodes to expand, and the input that does it
 
 
 class ModelDrafter(Drafter):
@@ -103,10 +103,13 @@ class ModelDrafter(Drafter):
         if prices.is_fixed:
             return [draft for draft in drafts if self._open(draft.text)]
         payback = self._payback
-        gains = [expected_gain(draft, ROOT, self._accuracy.first, prices.floor) for draft in drafts]
+        gains = [self._gain_of_starting(draft, prices) for draft in drafts]
         saving = payback.saving(gains, prices)
         opened = [draft for draft in drafts if saving and self._open(draft.text)]
         return [draft for draft in opened if payback.repays(draft, self._backlog(draft.text), saving, prices)]
+
+    def _gain_of_starting(self, draft: Draft, prices: Prices) -> float:
+        return expected_gain(draft, ROOT, self._accuracy.first, prices.floor)
 
     def _open(self, text: Text) -> bool:
         if text not in self._readers:
@@ -129,7 +132,7 @@ class ModelDrafter(Drafter):
         end = len(text.tokens) - self.shift
         self._readers[text] = reader = Reader(cache, end - self._backlog(text))
         self.runner.commit(cache, reader.num_final)
-        if not self.runner.reserve(cache, end):
+        if not self.runner.reserve(cache, end + self._lookahead_rows(text)):
             return None
         while end - cache.length > _MOST_BATCHED_ROWS:
             stop = min(end - _LAST_ROWS, cache.length + self.runner.prefill_chunk)
@@ -144,15 +147,18 @@ class ModelDrafter(Drafter):
     def _add_guesses(self, draft: Draft, nodes: list[int], output: SequenceOutput, prices: Prices) -> None:
         reader = self._readers[draft.text]
         reader.num_final = draft.start - self.shift
-        count = DRAFT_TOP_K if draft.is_tree else 1
         for row, node in enumerate(nodes):
-            tokens, confidences = self._read_guesses(draft, node, output, row)
-            reader.guesses[node] = (tokens, confidences) if tokens else None
-            if tokens:
-                least = prices.floor / draft.tree.probabilities[node]
-                draft.tree.add(node, self._accuracy.calibrate(tokens[:count], confidences, least))
+            self._add_children(draft, node, output, row, prices)
         if output.state is not None:
             reader.states.update(zip(nodes, output.state.copy(), strict=True))
+
+    def _add_children(self, draft: Draft, node: int, output: SequenceOutput, row: int, prices: Prices) -> None:
+        tokens, confidences = self._read_guesses(draft, node, output, row)
+        self._readers[draft.text].guesses[node] = (tokens, confidences) if tokens else None
+        if tokens:
+            count = DRAFT_TOP_K if draft.is_tree else 1
+            least = prices.floor / draft.tree.probabilities[node]
+            draft.tree.add(node, self._accuracy.calibrate(tokens[:count], confidences, least))
 
     def _read_guesses(self, draft: Draft, node: int, output: SequenceOutput, row: int) -> Guesses:
         tokens, confidences = output.top_tokens[row], output.top_scores[row]
@@ -170,7 +176,7 @@ class ModelDrafter(Drafter):
         text = draft.text
         return text.sampler.guess(logits, text.tokens, draft.tokens_to(node), draft.guide_at(node), DRAFT_TOP_K)
 
-    def _next_level(self, drafts: list[Draft], prices: Prices) -> _Level:
+    def _next_level(self, drafts: list[Draft], prices: Prices) -> Level:
         if self._payback.is_probing and not prices.is_fixed:
             return []
         frontiers = [self._frontier(draft, prices) for draft in drafts]
@@ -222,6 +228,9 @@ class ModelDrafter(Drafter):
         hidden = np.array([reader.states[tree.parents[node]] for node in fed]) if reader.states else None
         tokens = [tree.tokens[node] for node in fed]
         return SequenceInput(reader.cache, tokens, len(nodes), draft.text.sampler.shapes_drafts, hidden, parents)
+
+    def _lookahead_rows(self, text: Text) -> int:
+        return 0
 
     def _text_hidden(self, text: Text, start: int, stop: int) -> np.ndarray | None:
         return None

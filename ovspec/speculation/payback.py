@@ -13,12 +13,14 @@ _TIMING_MEMORY = 8  # passes
 
 def expected_gain(draft: Draft, node: int, accuracy: float, floor: float) -> float:
     """The tokens to expect from a model's guesses after `node`, less the price of their rows."""
-    probability = draft.tree.probabilities[node]
+    return expected_excess(draft.tree.probabilities[node], accuracy, floor) * (1 - draft.tree.explained(node))
+
+
+def expected_excess(probability: float, accuracy: float, floor: float) -> float:
     if probability <= floor:
         return 0.0
     # Only guesses above the floor are verified. This is their mean excess, if confidence has a beta distribution.
-    excess = probability * accuracy * (1 - floor / probability) ** (1 / accuracy)
-    return excess * (1 - draft.tree.explained(node))
+    return probability * accuracy * (1 - floor / probability) ** (1 / accuracy)
 
 
 class Payback:

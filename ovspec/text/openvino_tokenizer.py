@@ -16,6 +16,7 @@ from ovspec.errors import ModelError, last_line
 from ovspec.text.codec import OPENVINO_FILES, AddedToken, Codec, token_as_bytes
 
 _NEVER_MATCHES = b"([^\\s\\S])"
+_NO_LIMIT = 2**30
 _PROPERTIES = {"INFERENCE_NUM_THREADS": 1}
 _CORE = ov.Core()
 
@@ -54,7 +55,7 @@ class OpenVinoCodec(Codec):
         starts, ends, data = (tables[0].input_value(index).get_node().data for index in (1, 2, 3))
         self._pieces = [data[start:end].tobytes() for start, end in zip(starts, ends, strict=True)]
         self._special_ids = frozenset(_last_input(tables[0]).tolist())
-        tables[0].input(4).replace_source_output(ops.constant(np.array([-1], np.int32)).output(0))
+        _replace_last_input(tables[0], np.array([-1], np.int32))
 
     def settings(self) -> dict[str, Any]:
         settings: dict[str, Any] = {"chat_template": self._facts.get("chat_template")}
@@ -109,7 +110,7 @@ class OpenVinoCodec(Codec):
     def _text_encoder(self) -> ov.CompiledModel:
         encoder = _CORE.read_model(self._encoder_file)
         for node in _nodes(encoder, "SpecialTokensSplit"):
-            node.inputs()[-1].replace_source_output(ops.constant(np.frombuffer(_NEVER_MATCHES, np.uint8)).output(0))
+            _replace_last_input(node, np.frombuffer(_NEVER_MATCHES, np.uint8))
         return _CORE.compile_model(_without_truncation(encoder), "CPU", _PROPERTIES)
 
     def _run(self, encoder: ov.CompiledModel, text: str) -> list[int]:
@@ -124,16 +125,26 @@ def _nodes(model: ov.Model, kind: str) -> list[ov.Node]:
     return [node for node in model.get_ordered_ops() if node.get_type_name() == kind]
 
 
-def _last_input(node: ov.Node) -> np.ndarray:
-    """A constant, perhaps behind a switch for whether it applies."""
+def _last_constant(node: ov.Node) -> ov.Node:
+    """Its last input, perhaps from behind a switch for whether that applies."""
     source = node.input_values()[-1].get_node()
     while source.get_type_name() != "Constant":
         source = source.input_value(0).get_node()
-    return source.data
+    return source
+
+
+def _last_input(node: ov.Node) -> np.ndarray:
+    return _last_constant(node).data
+
+
+def _replace_last_input(node: ov.Node, values: np.ndarray) -> None:
+    _last_constant(node).output(0).replace(ops.constant(values).output(0))
 
 
 def _without_truncation(encoder: ov.Model) -> ov.Model:
     """A prompt that is too long must be refused, and not cut."""
     for node in _nodes(encoder, "Truncate"):
-        node.input(3).replace_source_output(ops.constant(np.int32(2**30)).output(0))
+        # The old limit stays in the graph, since the CPU plugin fails on a state that nothing reads.
+        limit = ops.maximum(node.input_value(3), np.int32(_NO_LIMIT))
+        node.input(3).replace_source_output(limit.output(0))
     return encoder

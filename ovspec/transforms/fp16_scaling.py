@@ -29,10 +29,11 @@ class Fp16Scales:
     def for_peaks(cls, feature_length: float, projection_value: float, stream_length: float) -> "Fp16Scales":
         """From the largest values measured. A norm sums squares, so it is a row's length that must fit."""
         longest = math.sqrt(FP16_MAX)
-        return cls(_fit(feature_length, longest), _fit(projection_value, FP16_MAX), _fit(stream_length, longest))
+        features = fitting_scale(feature_length, longest)
+        return cls(features, fitting_scale(projection_value, FP16_MAX), fitting_scale(stream_length, longest))
 
 
-def _fit(peak: float, limit: float) -> float:
+def fitting_scale(peak: float, limit: float) -> float:
     return min(1.0, 2.0 ** math.floor(math.log2(limit / _HEADROOM / max(peak, 1.0))))
 
 

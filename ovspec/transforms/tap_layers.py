@@ -1,4 +1,4 @@
-"""Adds the hidden states that an Eagle3 head reads to the target's outputs."""
+"""Adds the hidden states that a head reads to the target's outputs."""
 
 from collections.abc import Sequence
 
@@ -30,6 +30,11 @@ def tap_layers(target: ov.Model, taps: Sequence[int], layer_count: int, *, with_
     check_taps(taps, layer_count)
     tapped = [inputs[tap] for tap in taps] + ([graph.lm_head(target).input_value(0)] if with_final else [])
     graph.add_output(target, ops.concat(tapped, -1).output(0), graph.HIDDEN_OUT)
+
+
+def tap_final_state(target: ov.Model) -> None:
+    """What the LM head reads, as an MTP head does."""
+    graph.add_output(target, graph.lm_head(target).input_value(0), graph.HIDDEN_OUT)
 
 
 def tap_one_column(target: ov.Model) -> None:

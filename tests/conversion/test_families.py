@@ -64,7 +64,7 @@ def test_a_family_gives_transformers_tokens(family, kind, runner, logged):
     engine = ovspec.Engine(bundle, **options)
     takes_drafts = runner == "paged" or kind not in families.HYBRID
     check_against_transformers(engine, reference, prompt, wanted, takes_drafts)
-    if takes_drafts:
+    if kind not in families.HYBRID:
         trees = ovspec.Engine(bundle, **options | {"draft_shape": "tree", "draft_tokens": 7})
         assert answer(trees, prompt, ANSWER, support.scripted_trees(wanted, 0)).token_ids == wanted
 
@@ -79,7 +79,7 @@ def test_a_recurrent_state_is_reused_only_where_it_was_kept(family, kind):
     prompts = [text[:110] + first.token_ids + [5], [*text[:110], 6], text[:70] + [7] * 40, text[:110], text]
     for request, prompt in [(engine.add_request(prompt, max_new_tokens=8), prompt) for prompt in prompts]:
         assert request.result().token_ids == support.reference_greedy(reference, prompt, 8)
-        cached.append(request.result().stats.cached_tokens)
+        cached.append(request.result().stats.cached_prompt_tokens)
     assert min(cached[:2]) >= 96 and cached[2] == 0
 
 

@@ -13,6 +13,9 @@ from gguf_files import write_gguf
 from ovspec import ModelError
 from ovspec.conversion.gguf.tokenizer import write_tokenizer
 from ovspec.conversion.sources import Source
+from ovspec.evaluation.run import evaluate
+from ovspec.pipelines.options import RunOptions
+from ovspec.text.prompt_file import evaluation_prompts
 from ovspec.text.tokenizer import Tokenizer
 
 TEXTS = [
@@ -55,8 +58,10 @@ def test_a_q8_gguf_of_the_starter_answers_as_it_does_and_takes_its_head(starter,
     assert "Q8_0 weights of SmolLM2-135M-Instruct-Q8_0.gguf are unpacked and quantised again" in logged.text
     original = ovspec.Pipeline(starter)
     assert [pipe.encode(text) for text in TEXTS] == [original.encode(text) for text in TEXTS]
-    question = "What is the capital of France?"
-    assert pipe.generate(question).text == original.generate(question).text
+    short = {"prompt": "What is the capital of France?", "max_new_tokens": 7}
+    assert pipe.generate(**short).text == original.generate(**short).text
+    distance = evaluate(tmp_path / "b", starter, evaluation_prompts()[:2], RunOptions(drafter="none"), lambda *_: None)
+    assert distance.figures["kl_divergence"] < 0.03
     assert pipe.generate("How do bees make honey?", max_new_tokens=80).stats.tokens_per_pass > 1.6
 
 

@@ -21,6 +21,7 @@ from ovspec.utils.core import core
 from ovspec.utils.logit_error import logit_error
 
 _CHECKED_TOKENS = 21  # more rows than fit in the registers, and not a multiple of those
+_CHECKED_LOOKAHEAD = 8  # of them, for DFlash
 # Of `logit_error`. Quantised activations give up to about a quarter of this, and a wrong plan far more.
 _TOLERANCE = 0.15
 
@@ -33,6 +34,9 @@ def _logits(model: KernelModel, tokens: list[int], features: np.ndarray | None =
     assert len(tokens) <= abi.BLOCK_SIZE
     model.grow_cache(1)
     hidden = [] if features is None else [model.project(features)]
+    if model.plan.is_dflash:
+        segment = Segment(tokens[:-_CHECKED_LOOKAHEAD], 0, [0], _CHECKED_LOOKAHEAD, None, tokens[-_CHECKED_LOOKAHEAD:])
+        return model.forward([segment], hidden).logits
     return model.forward([Segment(tokens, 0, [0], len(tokens))], hidden).logits
 
 
@@ -48,7 +52,9 @@ def check_against_openvino(model: KernelModel, original: ov.Model) -> None:
     }
     features = None
     if model.plan.head:
-        features = random.standard_normal((len(tokens), model.feature_width), np.float32)
+        num_lookahead = _CHECKED_LOOKAHEAD if model.plan.is_dflash else 0
+        inputs["input_ids"] = tokens[None, -num_lookahead:]
+        features = random.standard_normal((len(tokens) - num_lookahead, model.feature_width), np.float32)
         inputs[graph.HIDDEN_IN] = features[None]
     names = {name for port in original.inputs for name in port.get_names()}
     compiled = core().compile_model(original, "CPU", Device("CPU", exact=True).properties())

@@ -4,21 +4,24 @@ from pathlib import Path
 
 import openvino as ov
 
+from ovspec.backends.errors import UnsupportedError
 from ovspec.backends.kernels.binding import Binding, Packed
 from ovspec.backends.kernels.checks import check_against_openvino
 from ovspec.backends.kernels.library import Library
 from ovspec.backends.kernels.model import KernelModel
 from ovspec.backends.kernels.packing import Packer
 from ovspec.backends.kernels.plan import Decoder
-from ovspec.backends.kernels.read_plan import read_decoder, read_head
+from ovspec.backends.kernels.read_plan import read_decoder, read_dflash, read_head
 from ovspec.backends.kernels.store import Entry, Save, graph_key
 from ovspec.backends.kernels.threads import ThreadPool, default_thread_count
 from ovspec.bundles.bundle import Bundle
 from ovspec.bundles.config import ModelConfig
+from ovspec.bundles.manifest import BlockAttention
 from ovspec.errors import InferenceError, last_line
-from ovspec.transforms.draft_vocabulary import take_target_ids
+from ovspec.transforms import graph
+from ovspec.transforms.attach_head import complete_head
 from ovspec.transforms.reading import read_graph
-from ovspec.transforms.share_embedding import needs_embedding, share_embedding
+from ovspec.transforms.share_embedding import needs_embedding
 from ovspec.transforms.sliding_window import slide_by_position
 from ovspec.utils import progress
 
@@ -49,22 +52,30 @@ def _decoder_entry(folder: Path, config: ModelConfig, library: Library) -> Entry
 
 
 def load_head(bundle: Bundle, library: Library, target: Packed | None) -> Packed:
-    """Given a `target` on the kernels, the head reads that one's embedding and packs no copy of it."""
+    """Given a `target` on the kernels, the head reads that one's embedding and LM head, and packs no copy of them."""
     folder = bundle.draft
     assert folder is not None
-    (window,) = bundle.draft_windows
+    if bundle.draft_kind == "mtp":
+        raise UnsupportedError("its attention has a gate")
+    attention = [BlockAttention(**layer) for layer in bundle.draft_info.get("attention", ())]
+    max_context = bundle.config.max_context
 
     def build(save: Save) -> Packed:
         model, packer = read_graph(folder), Packer(library)
-        target_ids = take_target_ids(model)
-        shares_embedding = needs_embedding(model)
-        if shares_embedding:
-            share_embedding(read_graph(bundle.target), model)
-        packs_embedding = target is None or not shares_embedding
-        plan = read_head(model, packer, target_ids, window, bundle.config.max_context, packs_embedding=packs_embedding)
+        packs_embedding = target is None or not needs_embedding(model)
+        is_scaled = target is None or target.plan.lm_head[0].input_scales is not None
+        packs_lm_head = is_scaled or graph.has_output(model, "logits")
+        target_ids = complete_head(read_graph(bundle.target), model)
+        if attention:
+            packs = {"packs_embedding": packs_embedding, "packs_lm_head": packs_lm_head}
+            plan = read_dflash(model, packer, target_ids, attention, max_context, **packs)
+        else:
+            assert target_ids is not None
+            (window,) = bundle.draft_windows
+            plan = read_head(model, packer, target_ids, window, max_context, packs_embedding=packs_embedding)
         return _pack_and_check(plan, packer, save, model, target)
 
-    entry = Entry(library, graph_key(folder), graph_key(bundle.target), window, target is None)
+    entry = Entry(library, graph_key(folder), graph_key(bundle.target), bundle.draft_windows, attention, target is None)
     return entry.load(build, lambda packed: Binding(packed, target))
 
 

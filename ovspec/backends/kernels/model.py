@@ -39,6 +39,7 @@ class KernelModel:
         self._functions = packed.library.functions
         self._space = Workspace(self.plan, self._binding, pool)
         self.feature_width = self._binding.feature_width
+        self._feature_scale = np.float32(self.plan.head.feature_scale if self.plan.head else 1)
         self.vocab_size = self._binding.vocab_size
         self.block_bytes = self._space.block_bytes
 
@@ -86,7 +87,7 @@ class KernelModel:
         for start in range(0, len(features), _PROJECTED_ROWS):
             rows = min(len(features) - start, _PROJECTED_ROWS)
             arrays = self._fit(rows, 0, 1)
-            arrays["features"][:rows] = features[start : start + rows]
+            np.multiply(features[start : start + rows], self._feature_scale, out=arrays["features"][:rows])
             norms = binding.tap_norms
             self._functions.ovspec_project(binding.fc, norms, len(norms), self._space.struct, rows)
             hidden[start : start + rows] = arrays["stream"][:rows]

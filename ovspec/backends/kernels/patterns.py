@@ -75,10 +75,10 @@ def split_constant(value: ov.Output, kind: str) -> tuple[ov.Output, np.ndarray] 
     return None
 
 
-def split_factors(value: ov.Output) -> tuple[ov.Output, np.ndarray]:
+def split_factors(value: ov.Output, size: int | None = None) -> tuple[ov.Output, np.ndarray]:
     """A value without its constant factors, such as a norm's weight or AWQ's scales, and their product."""
     value = graph.before_converts(value)
-    factors = np.ones(width(value), np.float32)
+    factors = np.ones(size or width(value), np.float32)
     while found := split_constant(value, "Multiply"):
         value, factors = found[0], factors * found[1]
     return value, factors
@@ -129,7 +129,7 @@ def read_projection(value: ov.Output, *, may_be_float: bool = False) -> Projecti
     attributes = value.get_node().get_attributes()
     require(attributes["transpose_b"] and not attributes["transpose_a"], value)
     weights, identity = read_weights(stored, may_be_float=may_be_float)
-    source, factors = split_factors(source)
+    source, factors = split_factors(source, weights.inputs)
     return Projection(source, with_input_scales(replace(weights, bias=bias), factors), identity)
 
 

@@ -82,6 +82,7 @@ class HeadParts:
     embedding_norm: Norm | None = None  # Eagle3's
     norms_residual: bool = False  # whether the stream goes on from the normalised hidden state
     context_norm: Norm | None = None  # DFlash's
+    feature_scale: float = 1.0  # on `fc`'s input
 
 
 @dataclass(frozen=True)

@@ -42,13 +42,13 @@ class Attention(NamedTuple):
 
 
 def read_attention(output: ov.Output) -> Attention:
-    attention = skip(output, *_LAYOUT)
+    attention = skip(output, "Slice", *_LAYOUT)  # DFlash drops its context's rows here
     inputs = operands(attention, "ScaledDotProductAttention")
     require(len(inputs) <= _SCALE_INPUT + 1, attention)
     head_size = patterns.width(inputs[0])
     require(patterns.width(attention) == head_size, attention)
     scale = patterns.scalar(inputs[_SCALE_INPUT]) if len(inputs) > _SCALE_INPUT else head_size**-0.5
-    queries = _read_heads(skip(inputs[0], "Slice"))  # DFlash drops its context's
+    queries = _read_heads(inputs[0])
     keys = _read_heads(_new_rows(inputs[1]))
     values = patterns.read_projection(skip(_new_rows(inputs[2]), *_LAYOUT))
     require(len({heads.rotation and heads.rotation.identity for heads in (queries, keys)}) == 1, attention)

@@ -1,6 +1,7 @@
-"""Reads a decoder's graph, or an Eagle3 head's, into a plan. It walks from the logits back to the embedding."""
+"""Reads a decoder's graph, or a head's, into a plan. It walks from the logits back to the embedding."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import openvino as ov
@@ -10,6 +11,7 @@ from ovspec.backends.kernels.packing import Packer
 from ovspec.backends.kernels.patterns import Projection, RmsNorm, operands, require, same
 from ovspec.backends.kernels.plan import Decoder, HeadParts
 from ovspec.backends.kernels.read_layer import LayerPacker, common_source, read_layers, scaled, take_norm
+from ovspec.bundles.manifest import BlockAttention
 from ovspec.transforms import graph
 
 
@@ -69,6 +71,48 @@ def read_head(
     packed_lm_head = pack.linear([lm_head])
     embedding = pack.linear([table])[0] if packs_embedding else None
     return Decoder(pack.geometry, embedding, layers, packed_norm, packed_lm_head, parts)
+
+
+def read_dflash(
+    model: ov.Model,
+    packer: Packer,
+    target_ids: np.ndarray | None,
+    attention: Sequence[BlockAttention],
+    max_context: int,
+    *,
+    packs_embedding: bool,
+    packs_lm_head: bool,
+) -> Decoder:
+    """The graph still has its `fc`, and has an embedding and an LM head."""
+    final_norm, (lm_head,) = take_norm([patterns.read_projection(_logits(model))])
+    layers = read_layers(final_norm.source, len(attention))
+    pack = LayerPacker(model, packer, layers, max_context)
+    context = operands(common_source(layers[0].qkv), "Concat")[0]
+    context_norm = patterns.read_norm(context)
+    fc = patterns.read_projection(context_norm.source, may_be_float=True)
+    require(same(fc.source, graph.parameter(model, graph.HIDDEN_IN).output(0)), fc.source)
+    feature_scale = 1.0 if fc.weights.input_scales is None else float(fc.weights.input_scales[0])
+    parts = HeadParts(
+        tap_norms=(),
+        fc=pack.linear([fc._replace(weights=replace(fc.weights, input_scales=None))]),
+        target_ids=None if target_ids is None else packer.array(target_ids.astype(np.int64)),
+        context_norm=pack.norm(context_norm),
+        feature_scale=feature_scale,
+    )
+    packed_layers = []
+    for layer, seen in zip(layers, attention, strict=True):
+        own_context, block = operands(common_source(layer.qkv), "Concat")
+        norm = patterns.read_norm(block)
+        require(same(own_context, context) and same(norm.source, layer.input), block)
+        packed = pack.layer(layer, norm, layer.qkv, seen.window)
+        packed_layers.append(
+            replace(packed, is_causal=seen.is_causal, window_ends_at_anchor=seen.window_ends_at_anchor)
+        )
+    packed_norm = pack.norm(final_norm)
+    packed_lm_head = pack.linear([lm_head]) if packs_lm_head else ()
+    embeds, embedding_scale = patterns.split_scalar(layers[0].input)
+    embedding = pack.linear([_read_embedding(model, embeds)])[0] if packs_embedding else None
+    return Decoder(pack.geometry, embedding, tuple(packed_layers), packed_norm, packed_lm_head, parts, embedding_scale)
 
 
 def _logits(model: ov.Model) -> ov.Output:

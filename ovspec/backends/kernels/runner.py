@@ -33,10 +33,7 @@ class KernelRunner(BlockRunner):
         super().__init__(spec, BLOCK_SIZE, block_bytes, psutil.virtual_memory().available, model.grow_cache)
 
     def forward(self, inputs: Sequence[SequenceInput], pad_to: int = 0) -> list[SequenceOutput]:
-        segments = [
-            Segment(entry.tokens, len(entry.cache.tokens), entry.cache.block_table, entry.num_scored, entry.parents)
-            for entry in inputs
-        ]
+        segments = [_segment(entry) for entry in inputs]
         hidden = [entry.hidden for entry in inputs if entry.hidden is not None]
         top_k = DRAFT_TOP_K if self._is_draft else 1
         started = time.perf_counter()
@@ -71,3 +68,8 @@ class KernelRunner(BlockRunner):
 
     def _move_keys_and_values(self, moves: Sequence[tuple[int, int]]) -> None:
         self._model.move_slots(moves)
+
+
+def _segment(entry: SequenceInput) -> Segment:
+    cache = entry.cache
+    return Segment(entry.tokens, len(cache.tokens), cache.block_table, entry.num_scored, entry.parents, entry.lookahead)

@@ -8,7 +8,7 @@ import openvino as ov
 from ovspec.backends.base import ModelSpec
 from ovspec.backends.call import Call
 from ovspec.backends.compiled import CompiledBackend
-from ovspec.backends.errors import RECURRENT_ON_NPU
+from ovspec.backends.errors import NOT_ON_NPU, RECURRENT_ON_NPU
 from ovspec.backends.npu.runner import NpuRunner
 from ovspec.backends.npu.sizes import StaticSizes
 from ovspec.backends.runner import Runner
@@ -35,6 +35,8 @@ class NpuBackend(CompiledBackend):
         super().__init__(spec)
         if spec.is_recurrent:
             raise DeviceError(RECURRENT_ON_NPU)
+        if spec.head_kind in NOT_ON_NPU:
+            raise DeviceError(f"The {spec.head_kind} drafter cannot run on the NPU. Use --draft-device CPU or GPU.")
         self.sizes = StaticSizes.plan(spec.max_context, spec.max_drafts)
 
     @staticmethod
@@ -53,9 +55,9 @@ class NpuBackend(CompiledBackend):
                 "Convert the original model again with `ovspec convert MODEL --device NPU`."
             )
         match_rope_table(model)
+        if any(self.spec.windows):  # the plugin's own repair of a window knows only some families' masks
+            slide_by_position(model, self.spec.windows)
         if with_trees:
-            if any(self.spec.windows):
-                slide_by_position(model, self.spec.windows)
             if not graph.has_output(model, graph.HIDDEN_OUT):  # the plugin reads a tree only in its Eagle mode
                 tap_one_column(model)
             add_tree_mask(model)
@@ -94,6 +96,9 @@ class NpuBackend(CompiledBackend):
         # The plugin's rewrite of int4 matmuls can crash the CPU's compiler, and with one group a row, the plugin.
         if device.emulated or stored_weights(model).has_lone_group:
             chosen["NPUW_DQ"] = "NO"
+        # Routing experts on the host, the default, takes memory without end in the emulation.
+        if self.spec.bundle.config.raw.get("num_experts") and not self.spec.is_head:
+            chosen |= dict.fromkeys(("NPUW_LLM_PREFILL_MOE_HINT", "NPUW_LLM_GENERATE_MOE_HINT"), "DENSE")
         if device.emulated:
             chosen["NPUW_DEVICES"] = "CPU"
         return chosen | super().properties(model)

@@ -26,6 +26,8 @@ class PagedBackend(CompiledBackend):
     def applies(spec: ModelSpec) -> bool:
         """The target and the draft get the same answer, so that they hold as many sequences."""
         options = spec.options
+        if spec.head_kind == "dflash":
+            return False
         if options.pipeline != "auto" or options.uses_npu:
             return options.pipeline == "batching"
         target, draft = devices_of(options)
@@ -58,7 +60,7 @@ class PagedBackend(CompiledBackend):
         model.validate_nodes_and_infer_types()
         if any(self.spec.windows):
             slide_by_position(model, self.spec.windows)
-        select_rows(model, _ROW_AXIS, skip_last_mlp=self.spec.is_head)
+        select_rows(model, _ROW_AXIS, skip_last_mlp=self.spec.head_kind == "eagle3")
 
     def make_runner(self, call: Call) -> Runner:
         return (RecurrentPagedRunner if self.spec.is_recurrent else PagedRunner)(call, self.spec)

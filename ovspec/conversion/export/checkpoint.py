@@ -32,13 +32,13 @@ class Checkpoint:
 
 def read_checkpoint(folder: Path) -> Checkpoint:
     config = parse_head_config(read_json(folder / "config.json"))
-    return build_checkpoint(config, _read_tensors(folder))
+    return build_checkpoint(config, read_tensors(folder))
 
 
-def _read_tensors(folder: Path) -> dict[str, Tensor]:
+def read_tensors(folder: Path) -> dict[str, Tensor]:
     files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
     if not files:
-        raise ModelError(f"{folder} has no model.safetensors or pytorch_model.bin. Is it an Eagle3 checkpoint?")
+        raise ModelError(f"{folder} has no model.safetensors or pytorch_model.bin. Is it a head's checkpoint?")
     tensors: dict[str, Tensor] = {}
     for file in files:
         try:
@@ -46,29 +46,29 @@ def _read_tensors(folder: Path) -> dict[str, Tensor]:
             tensors |= torch.load(file, map_location="cpu", weights_only=True) if is_pickle else load_file(file)
         except Exception:  # each format fails in many ways of its own
             raise ModelError(f"{file} is cut short, damaged or holds more than weights. Download it again.") from None
+    for name, value in tensors.items():
+        if not isinstance(value, Tensor):
+            raise ModelError(f"The head's entry {name} is not a tensor. Save the weights alone, as a state dict.")
     return tensors
 
 
 def build_checkpoint(config: HeadConfig, stored: Mapping[str, Tensor]) -> Checkpoint:
     """Use every stored tensor, or refuse it by name."""
     tensors = {re.sub(r"^(model\.)?(layers\.0\.)?", _standard_prefix, name): value for name, value in stored.items()}
-    for name, value in tensors.items():
-        if not isinstance(value, Tensor):
-            raise ModelError(f"The head's entry {name} is not a tensor. Save the weights alone, as a state dict.")
     config = replace(
         config,
         qk_norm="midlayer.self_attn.q_norm.weight" in tensors,
         norm_before_fc=config.norm_before_fc or "input_norm.weight" in tensors,
         fc_norm=config.fc_norm or "fc_norm.0.weight" in tensors,
     )
-    target_ids = _target_ids(config, tensors.pop("d2t", None), tensors.pop("t2d", None))
+    target_ids = draft_vocabulary(config, tensors.pop("d2t", None), tensors.pop("t2d", None))
     head = Eagle3Head(config)
     shapes = {name: tuple(value.shape) for name, value in head.state_dict().items()}
     if "embed_tokens.weight" in tensors:
         shapes["embed_tokens.weight"] = (config.vocab_size, config.hidden_size)
     if not config.final_norm:  # its trainer saves this weight although the flag bypasses it
         tensors.pop("norm.weight", None)
-    _check_tensors(tensors, shapes)
+    check_tensors(tensors, shapes, "Eagle3 head with one layer")
     embedding = tensors.pop("embed_tokens.weight", None)
     head.load_state_dict(tensors)
     return Checkpoint(head.eval(), target_ids, embedding)
@@ -78,14 +78,14 @@ def _standard_prefix(match: re.Match[str]) -> str:
     return "midlayer." if match[2] else ""
 
 
-def _check_tensors(tensors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> None:
+def check_tensors(tensors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]], wanted: str) -> None:
     if unknown := sorted(tensors.keys() - shapes.keys()):
         raise ModelError(
             f"The head has tensors that ovspec does not know how to use: {', '.join(unknown[:6])}. "
-            "Use an unquantised Eagle3 head with one layer."
+            f"Use an unquantised {wanted}."
         )
     if missing := sorted(shapes.keys() - tensors.keys()):
-        raise ModelError(f"The head lacks the tensors {', '.join(missing[:6])}. Is it a complete Eagle3 checkpoint?")
+        raise ModelError(f"The head lacks the tensors {', '.join(missing[:6])}. Is it a complete checkpoint?")
     for name, value in tensors.items():
         if value.dtype not in _FLOATS:
             raise ModelError(f"The head's {name} is quantised ({value.dtype}). Use the unquantised checkpoint.")
@@ -98,7 +98,8 @@ def _check_tensors(tensors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int
             raise ModelError(f"The head's {name} holds NaN or infinity. Download or train it again.")
 
 
-def _target_ids(config: HeadConfig, d2t: Tensor | None, t2d: Tensor | None) -> Tensor:
+def draft_vocabulary(config: HeadConfig, d2t: Tensor | None, t2d: Tensor | None) -> Tensor:
+    """The target's id for each draft id."""
     size = config.draft_vocab_size
     if d2t is None and t2d is None and size != config.vocab_size:
         raise ModelError(f"The head drafts {size} of {config.vocab_size} tokens but has no d2t to say which.")

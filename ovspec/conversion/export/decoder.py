@@ -5,6 +5,7 @@ import logging
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import openvino as ov
 
@@ -19,9 +20,10 @@ from ovspec.transforms.reading import read_graph
 log = logging.getLogger("ovspec")
 
 
-def export_decoder(source: Path, output: Path, *, fp32: bool, trust_remote_code: bool) -> None:
+def export_decoder(source: Path, output: Path, *, fp32: bool, with_mtp: bool, trust_remote_code: bool) -> None:
     """An ordinary stateful export with its tokenizer, in fp32 or fp16."""
-    task = export_task(ModelConfig(source), source)
+    config = ModelConfig(source)
+    task = export_task(config, source)
     with quietly():
         import torch
         import transformers
@@ -29,14 +31,19 @@ def export_decoder(source: Path, output: Path, *, fp32: bool, trust_remote_code:
         from optimum.intel import OVConfig
 
         transformers.logging.set_verbosity_error()
+        loading: dict[str, Any] = {"torch_dtype": torch.float32} if fp32 else {}
         try:
+            # Fine-tunes drop the head and keep its key in the config, which optimum-intel would fail on.
+            if config.lists_mtp_head and not (with_mtp and _stores_mtp_head(source)):
+                loading["config"] = transformers.AutoConfig.from_pretrained(source)
+                loading["config"].get_text_config().mtp_num_hidden_layers = 0
             main_export(
                 str(source),
                 output,
                 task=task,
                 library_name="transformers",
                 ov_config=OVConfig(dtype="fp32" if fp32 else "fp16"),
-                model_loading_kwargs={"torch_dtype": torch.float32} if fp32 else None,
+                model_loading_kwargs=loading,
                 trust_remote_code=trust_remote_code,
                 convert_tokenizer=False,
             )
@@ -48,6 +55,16 @@ def export_decoder(source: Path, output: Path, *, fp32: bool, trust_remote_code:
     if task != TEXT_TASK:
         _keep_text_part(output)
     gc.collect()
+
+
+def _stores_mtp_head(folder: Path) -> bool:
+    from safetensors import safe_open
+
+    for file in folder.glob("*.safetensors"):
+        with safe_open(file, "np") as tensors:
+            if "mtp.fc.weight" in tensors.keys():  # noqa: SIM118 (it is no mapping)
+                return True
+    return False
 
 
 def _keep_text_part(folder: Path) -> None:

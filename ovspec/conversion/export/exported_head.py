@@ -20,7 +20,15 @@ def read_exported_head(folder: Path) -> Checkpoint:
     config = parse_head_config(read_json(folder / "config.json"))
     model = read_graph(folder)
     target_ids = take_target_ids(model)
-    tensors = {"d2t": target_ids - np.arange(len(target_ids))}
+    tensors = read_weights(model) | {"d2t": torch.from_numpy(target_ids - np.arange(len(target_ids)))}
+    if config.hidden_size != config.target_hidden_size:  # then the target's cannot stand in for it
+        tensors["embed_tokens.weight"] = torch.from_numpy(graph.read_weight(graph.embedding(model).input_value(0)))
+    return build_checkpoint(config, tensors)
+
+
+def read_weights(model: ov.Model) -> dict[str, torch.Tensor]:
+    """Of every projection and norm, under the names that its checkpoint had."""
+    tensors = {}
     for node in graph.nodes_of(model, "MatMul"):
         if graph.is_projection(node.output(0)):
             weight, module = graph.read_weight(node.input_value(1)), _module(node)
@@ -32,9 +40,7 @@ def read_exported_head(folder: Path) -> Checkpoint:
         node = norm.result.get_node()
         weights = [graph.read_weight(value).ravel() for value in node.input_values() if graph.is_weight(value)]
         tensors[f"{_module(node)}.weight"] = weights[0] if weights else np.ones(graph.width(norm.result), np.float32)
-    if config.hidden_size != config.target_hidden_size:  # then the target's cannot stand in for it
-        tensors["embed_tokens.weight"] = graph.read_weight(graph.embedding(model).input_value(0))
-    return build_checkpoint(config, {name: torch.from_numpy(value.copy()) for name, value in tensors.items()})
+    return {name: torch.from_numpy(np.ascontiguousarray(value)) for name, value in tensors.items()}
 
 
 def _module(node: ov.Node) -> str:

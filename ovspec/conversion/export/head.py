@@ -12,6 +12,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from ovspec.conversion.export.head_config import HeadConfig
 
 KeysValues = tuple[Tensor, Tensor]
+Angles = tuple[Tensor, Tensor]  # cosines and sines
 
 
 class HeadOutput(NamedTuple):
@@ -36,13 +37,13 @@ class RMSNorm(nn.Module):
 class Attention(nn.Module):
     inv_freq: Tensor
 
-    def __init__(self, config: HeadConfig) -> None:
+    def __init__(self, config: HeadConfig, inputs: int) -> None:
         super().__init__()
         self.config = config
         width, size, bias = config.hidden_size, config.head_dim, config.attention_bias
-        self.q_proj = nn.Linear(2 * width, config.heads * size, bias=bias)
-        self.k_proj = nn.Linear(2 * width, config.kv_heads * size, bias=bias)
-        self.v_proj = nn.Linear(2 * width, config.kv_heads * size, bias=bias)
+        self.q_proj = nn.Linear(inputs, config.heads * size, bias=bias)
+        self.k_proj = nn.Linear(inputs, config.kv_heads * size, bias=bias)
+        self.v_proj = nn.Linear(inputs, config.kv_heads * size, bias=bias)
         self.o_proj = nn.Linear(config.heads * size, width, bias=bias)
         self.q_norm = RMSNorm(size, config.rms_norm_eps) if config.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(size, config.rms_norm_eps) if config.qk_norm else nn.Identity()
@@ -51,20 +52,24 @@ class Attention(nn.Module):
         self.rope_gain = float(rotary.attention_scaling)
 
     def forward(self, x: Tensor, positions: Tensor, mask: Tensor, past: KeysValues | None) -> tuple[Tensor, KeysValues]:
+        mixed, cache = self.mix(x, self.angles(positions), mask, past)
+        return self.o_proj(mixed), cache
+
+    def mix(self, x: Tensor, angles: Angles, mask: Tensor, past: KeysValues | None) -> tuple[Tensor, KeysValues]:
+        """All but the output projection."""
         config = self.config
         batch, rows = x.shape[:2]
         query = self.q_norm(self.q_proj(x).view(batch, rows, config.heads, config.head_dim)).transpose(1, 2)
         key = self.k_norm(self.k_proj(x).view(batch, rows, config.kv_heads, config.head_dim)).transpose(1, 2)
         value = self.v_proj(x).view(batch, rows, config.kv_heads, config.head_dim).transpose(1, 2)
-        cos, sin = self._angles(positions)
+        cos, sin = angles
         query, key = (part * cos + self._rotate_half(part) * sin for part in (query, key))
         if past is not None:
             key, value = torch.cat([past[0], key], 2), torch.cat([past[1], value], 2)
         mixed = functional.scaled_dot_product_attention(query, self._per_head(key), self._per_head(value), mask)
-        mixed = mixed.transpose(1, 2).reshape(batch, rows, config.heads * config.head_dim)
-        return self.o_proj(mixed), (key, value)
+        return mixed.transpose(1, 2).reshape(batch, rows, config.heads * config.head_dim), (key, value)
 
-    def _angles(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def angles(self, positions: Tensor) -> Angles:
         with torch.autocast(positions.device.type, enabled=False):
             angles = (self.inv_freq @ positions[:, None, :].float()).transpose(1, 2)
         angles = torch.cat([angles, angles], -1)
@@ -112,7 +117,7 @@ class Layer(nn.Module):
         self.norm_before_residual = config.norm_before_residual
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.hidden_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = Attention(config)
+        self.self_attn = Attention(config, 2 * config.hidden_size)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = MLP(config)
 

@@ -118,7 +118,7 @@ def parse_head_config(raw: Mapping[str, Any]) -> HeadConfig:
     try:
         return _parse(raw)
     except KeyError as error:
-        raise ModelError(f"The head's config.json has no {error}. Is this an Eagle3 checkpoint?") from None
+        raise ModelError(f"The head's config.json has no {error}. Is it the right kind of checkpoint?") from None
     except ModelError:
         raise
     except (TypeError, ValueError, ZeroDivisionError) as error:

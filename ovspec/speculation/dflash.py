@@ -1,0 +1,75 @@
+"""Drafts with DFlash, which guesses every position of a block in one pass."""
+
+from ovspec.backends.loading import LoadedModels
+from ovspec.backends.runner import SequenceCache, SequenceInput, SequenceOutput
+from ovspec.speculation.draft_model import Level
+from ovspec.speculation.drafter import Draft, Prices, Text
+from ovspec.speculation.eagle3 import Eagle3Drafter
+from ovspec.speculation.payback import expected_excess
+from ovspec.speculation.tree import ROOT
+
+_SPARE_DEPTH = 2  # beyond the positions that usually pay, for the steps in which it is surer than usual
+
+
+class DFlashDrafter(Eagle3Drafter):
+    """It caches a row for each of the target's features, as Eagle3 does. The block is the newest token, then masks."""
+
+    name = "dflash"
+
+    def __init__(self, models: LoadedModels) -> None:
+        super().__init__(models)
+        info = models.spec.bundle.draft_info
+        self._mask_token = info["mask_token_id"]
+        self._unscored_rows = 0 if info["sample_from_anchor"] else 1
+        self._max_depth = info["block_size"] - self._unscored_rows
+        self._depths: dict[Text, int] = {}  # of this step's blocks
+
+    def expand(self, drafts: list[Draft], prices: Prices) -> None:
+        """On a CPU every row of the block costs time, so it ends where its guesses stop paying."""
+        useful = sum(reach * accuracy >= prices.floor for reach, accuracy in self._odds(self._max_depth))
+        depth = min(useful + _SPARE_DEPTH, self._max_depth)
+        self._depths = {draft.text: min(depth, draft.max_depth) for draft in drafts}
+        try:
+            super().expand(drafts, prices)
+        finally:
+            self._depths = {}
+
+    def _odds(self, depth: int) -> list[tuple[float, float]]:
+        """For each position: the usual chance that all before it are accepted, and that its own guess then is."""
+        first, later = self._accuracy.first, self._accuracy.later
+        return [(1.0, first)] + [(first * later**before, later) for before in range(depth - 1)]
+
+    def _gain_of_starting(self, draft: Draft, prices: Prices) -> float:
+        odds = self._odds(self._depths[draft.text])
+        gain = sum(expected_excess(reach, accuracy, prices.floor) for reach, accuracy in odds)
+        return gain * (1 - draft.tree.explained(ROOT))
+
+    def _lookahead_rows(self, text: Text) -> int:
+        return self._unscored_rows + self._depths[text]
+
+    def _text_input(self, text: Text, cache: SequenceCache, stop: int) -> SequenceInput:
+        entry = super()._text_input(text, cache, stop)
+        entry.lookahead = [text.tokens[stop]]
+        if stop == len(text.tokens) - 1:  # before that, it only reads
+            entry.lookahead = [text.tokens[stop]] + [self._mask_token] * (self._lookahead_rows(text) - 1)
+            entry.num_scored = self._depths[text]
+        return entry
+
+    def _add_guesses(self, draft: Draft, nodes: list[int], output: SequenceOutput, prices: Prices) -> None:
+        """A position's guesses do not depend on the tokens before it, so they can follow any node at that depth."""
+        self._readers[draft.text].num_final = draft.start - self.shift
+        while (node := self._likeliest_leaf(draft, prices)) is not None:
+            self._add_children(draft, node, output, draft.tree.depths[node], prices)
+
+    def _likeliest_leaf(self, draft: Draft, prices: Prices) -> int | None:
+        """Of the nodes that it has yet to guess after, and whose children could still be verified."""
+        tree = draft.tree
+        guessed = self._readers[draft.text].guesses
+        for node in [ROOT, *draft.candidates()][: draft.max_nodes]:
+            is_within_block = tree.depths[node] < self._depths[draft.text]
+            if node not in guessed and is_within_block and tree.probabilities[node] > prices.floor:
+                return node
+        return None
+
+    def _next_level(self, drafts: list[Draft], prices: Prices) -> Level:
+        return []
