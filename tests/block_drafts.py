@@ -170,15 +170,17 @@ def final_states(model, texts):
 def add_fitted_mtp(folder, model, texts):
     torch.manual_seed(0)
     head = Mtp(model.config.text_config)
-    tokens, features = torch.tensor(texts), final_states(model, texts)[:, :-2]
+    tokens, states = torch.tensor(texts), final_states(model, texts)
 
     def loss():
-        # With random tokens, so that it has to learn from the features.
-        embeds = model.get_input_embeddings()(torch.randint_like(tokens[:, 1:-1], VOCAB))
+        # With random tokens and a random start, so that it has to learn from each row's features.
+        start = torch.randint(2 * PROMPT_LENGTH, ()).item()
+        features, wanted = states[:, start:-2], tokens[:, start + 2 :]
+        embeds = model.get_input_embeddings()(torch.randint_like(wanted, VOCAB))
         first = head(embeds, features)
         second = head(embeds, torch.cat([features[:, :1], first[:, :-1]], 1))  # from its own states
         logits = model.lm_head(torch.cat([first, second]))
-        return functional.cross_entropy(logits.flatten(0, 1), tokens[:, 2:].repeat(2, 1).flatten())
+        return functional.cross_entropy(logits.flatten(0, 1), wanted.repeat(2, 1).flatten())
 
     _fit(head.parameters(), loss, 300)
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}

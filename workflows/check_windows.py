@@ -58,6 +58,11 @@ _NPU_CASES = (
     ("tiny-qwen3", 7, "chains", "head"),
     ("tiny-qwen3", 7, "trees", "lookup"),
     ("tiny-mistral", 7, "trees", "head"),  # which has a sliding window
+    ("tiny-mistral", 0, "chains", "lookup"),
+    *(
+        (f"tiny-{family}", 7, "trees", "head")
+        for family in ("smollm3", "granite", "gemma3_text", "qwen3_moe", "gpt_oss")
+    ),
 )
 _SELF_CHECK = """
 from ovspec.backends.kernels import checks, library
@@ -71,6 +76,7 @@ Finding = tuple[str, bool, str]  # what was checked, whether it passed, and its 
 def make_bundles(folder: Path) -> dict[str, Path]:
     """Converted on Linux, as users convert on a larger machine."""
     sys.path.insert(0, str(ROOT / "tests"))
+    import families
     import support
 
     bundles = {name: folder / name for name in dict.fromkeys(case[0] for case in _NPU_CASES)}
@@ -78,7 +84,8 @@ def make_bundles(folder: Path) -> dict[str, Path]:
         if bundle.exists():
             continue
         if name.startswith("tiny-"):
-            source = support.write_model(folder / f"{name}-source", name.removeprefix("tiny-"))
+            kind = name.removeprefix("tiny-")
+            source = support.write_model(folder / f"{name}-source", kind, **families.TEXT_MODELS.get(kind, {}))
             head = support.write_head(folder / "head")
             ovspec.convert(source, bundle, eagle3=head, device="NPU")
         else:

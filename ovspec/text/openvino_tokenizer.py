@@ -16,6 +16,11 @@ from ovspec.errors import ModelError, last_line
 from ovspec.text.codec import OPENVINO_FILES, AddedToken, Codec, token_as_bytes
 
 _NEVER_MATCHES = b"([^\\s\\S])"
+# The converter joins "split off each digit" and GPT-2's split into one pattern, which cuts the last space off a run
+# before a digit. The model was trained with the run whole.
+_BY_DIGIT = rb"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|"
+_SPACES = rb"\s+(?!\S)|\s+"
+_SPACES_BEFORE_DIGITS = rb"\s+(?![^\s\p{N}])|\s+"
 _NO_LIMIT = 2**30
 _PROPERTIES = {"INFERENCE_NUM_THREADS": 1}
 _CORE = ov.Core()
@@ -35,7 +40,7 @@ class OpenVinoCodec(Codec):
             self._facts = {
                 name: str(fact.value) for name, fact in encoder.get_rt_info().items() if hasattr(fact, "value")
             }
-            self._encoder = _CORE.compile_model(_without_truncation(encoder), "CPU", _PROPERTIES)
+            self._encoder = _compile_encoder(encoder)
             self._decoder = _CORE.compile_model(decoder, "CPU", _PROPERTIES)
         except RuntimeError as error:
             raise ModelError(f"The tokenizer in {folder} is damaged ({last_line(error)}). Download it again.") from None
@@ -111,7 +116,7 @@ class OpenVinoCodec(Codec):
         encoder = _CORE.read_model(self._encoder_file)
         for node in _nodes(encoder, "SpecialTokensSplit"):
             _replace_last_input(node, np.frombuffer(_NEVER_MATCHES, np.uint8))
-        return _CORE.compile_model(_without_truncation(encoder), "CPU", _PROPERTIES)
+        return _compile_encoder(encoder)
 
     def _run(self, encoder: ov.CompiledModel, text: str) -> list[int]:
         with self._lock:
@@ -141,10 +146,12 @@ def _replace_last_input(node: ov.Node, values: np.ndarray) -> None:
     _last_constant(node).output(0).replace(ops.constant(values).output(0))
 
 
-def _without_truncation(encoder: ov.Model) -> ov.Model:
-    """A prompt that is too long must be refused, and not cut."""
-    for node in _nodes(encoder, "Truncate"):
+def _compile_encoder(encoder: ov.Model) -> ov.CompiledModel:
+    for node in _nodes(encoder, "RegexSplit"):
+        if _last_input(node).tobytes() == _BY_DIGIT + _SPACES:
+            _replace_last_input(node, np.frombuffer(_BY_DIGIT + _SPACES_BEFORE_DIGITS, np.uint8))
+    for node in _nodes(encoder, "Truncate"):  # a prompt that is too long must be refused, and not cut
         # The old limit stays in the graph, since the CPU plugin fails on a state that nothing reads.
         limit = ops.maximum(node.input_value(3), np.int32(_NO_LIMIT))
         node.input(3).replace_source_output(limit.output(0))
-    return encoder
+    return _CORE.compile_model(encoder, "CPU", _PROPERTIES)

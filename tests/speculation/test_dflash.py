@@ -61,8 +61,8 @@ def test_its_logits_match_optimum_intels_graph(fitted, optimum_export, runner, p
     def rows_for(tokens):
         positions = np.arange(len(tokens) - 1 + BLOCK)[None]
         inputs = {
-            "inputs_embeds": block_drafts.block_embeds(fitted.model, tokens, [-1]),
-            "hidden_states": support.reference_features(fitted.model, tokens[:-1], TAPS)[None],
+            "inputs_embeds": block_drafts.block_embeds(fitted.model, tokens, [-1]).numpy(),
+            "hidden_states": support.reference_features(fitted.model, tokens[:-1], TAPS)[None].numpy(),
             "position_ids": positions,
             "attention_mask": np.ones_like(positions),
             "beam_idx": np.zeros(1, np.int32),
@@ -233,8 +233,8 @@ def largest_activation(bundle, fitted):
     model.add_outputs([value for value in values if value.get_partial_shape()[-1] == support.WIDTH])
     positions = np.arange(len(text) - 1 + BLOCK)[None]
     inputs = {
-        "inputs_embeds": block_drafts.block_embeds(fitted.model, text, [-1]),
-        "hidden_states": support.reference_features(fitted.model, text[:-1], TAPS)[None],
+        "inputs_embeds": block_drafts.block_embeds(fitted.model, text, [-1]).numpy(),
+        "hidden_states": support.reference_features(fitted.model, text[:-1], TAPS)[None].numpy(),
         "position_ids": positions,
         "attention_mask": np.ones_like(positions),
         "beam_idx": np.zeros(1, np.int32),
