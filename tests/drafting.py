@@ -63,7 +63,7 @@ def backend_for(bundle, device, target=None, **options):
     """With no check that the device is there."""
     bundle = Bundle.open(bundle)
     run = BackendOptions(device=device.name, **options)
-    return choose_backend(ModelSpec(bundle, run, device, 4096, 7, True, bundle.draft is not None, (), target))
+    return choose_backend(ModelSpec(bundle, run, device, 4096, 7, True, bundle.draft is not None, target=target))
 
 
 def prepared(bundle, device, *, is_draft=False):

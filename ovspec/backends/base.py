@@ -10,7 +10,7 @@ from ovspec.backends.graphs import Graphs
 from ovspec.backends.options import BackendOptions
 from ovspec.backends.runner import Runner
 from ovspec.bundles.bundle import Bundle
-from ovspec.bundles.layout import has_recurrent_state
+from ovspec.bundles.layout import attends_by_position, has_recurrent_state
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class ModelSpec:
     one_user: bool = False
     uses_draft: bool = False  # whether the bundle's draft runs at all
     raw_taps: tuple[int, ...] = ()  # for training: the target's features are these layers, and what the LM head reads
+    can_page: bool = True  # until paging has been tried, and has failed
     target: "Backend | None" = None  # for a draft, its target's back end
 
     @property
@@ -51,6 +52,11 @@ class ModelSpec:
     @cached_property
     def is_recurrent(self) -> bool:
         return has_recurrent_state(self.folder) if self.is_draft else self.bundle.is_recurrent
+
+    @cached_property
+    def counts_rows(self) -> bool:
+        """Then every cached row must be a token of the text, in its order: no tree, masked row or paging."""
+        return not attends_by_position(self.folder)
 
     @property
     def windows(self) -> list[int | None]:

@@ -46,10 +46,12 @@ class StatefulBackend(CompiledBackend):
     def tree_obstacle(self, *, is_asked_for: bool) -> str | None:
         if self.spec.head_kind == "dflash":
             return "it reads one block"
-        return "its recurrent state cannot be rolled back here" if self.spec.is_recurrent else None
+        if self.spec.is_recurrent:
+            return "its recurrent state cannot be rolled back here"
+        return "its attention counts rows" if self.spec.counts_rows else None
 
     def transform(self, model: ov.Model, *, with_trees: bool) -> None:
-        if any(self.spec.windows):
+        if any(self.spec.windows) and not self.spec.counts_rows:
             slide_by_position(model, self.spec.windows)
         if with_trees:
             add_tree_mask(model)
@@ -57,15 +59,16 @@ class StatefulBackend(CompiledBackend):
 
     def make_runner(self, call: Call) -> Runner:
         if self.spec.head_kind == "dflash":
-            return RunnerPool(lambda: StatefulRunner(call.another(), self.spec.max_context))
-        return (RecurrentStatefulRunner if self.spec.is_recurrent else StatefulRunner)(call, self.spec.max_context)
+            return RunnerPool(lambda: StatefulRunner(call.another(), self.spec))
+        return (RecurrentStatefulRunner if self.spec.is_recurrent else StatefulRunner)(call, self.spec)
 
 
 class StatefulRunner(SingleSequenceRunner):
     prefill_chunk = 256
 
-    def __init__(self, call: Call, max_context: int) -> None:
-        super().__init__(call, max_context)
+    def __init__(self, call: Call, spec: ModelSpec) -> None:
+        super().__init__(call, spec.max_context)
+        self._counts_rows = spec.counts_rows
         self._mask = np.zeros(0, np.int64)  # one entry for each row in the model's state
         self._has_non_finite_rows = False
         if "beam_idx" in call.inputs:
@@ -84,7 +87,7 @@ class StatefulRunner(SingleSequenceRunner):
         length = entry.cache.length
         tolerated = max(_TOLERATED_HIDDEN_ROWS, length * _TOLERATED_HIDDEN_SHARE)
         # A mask cannot hide NaN, because zero times NaN is NaN. Nor can it keep a model from counting rows.
-        if self._has_non_finite_rows or "position_ids" not in self._call.inputs:
+        if self._has_non_finite_rows or self._counts_rows:
             tolerated = 0
         if len(self._mask) - length > tolerated:
             self._compact()
@@ -127,10 +130,25 @@ class StatefulRunner(SingleSequenceRunner):
 
 
 class RecurrentStatefulRunner(StatefulRunner):
-    """It verifies no drafts. A text that parts from the cached one starts again from nothing."""
+    """It verifies no drafts. Some of these graphs take several tokens only as a first pass, so anything but the
+    next token starts again from nothing."""
+
+    def __init__(self, call: Call, spec: ModelSpec) -> None:
+        super().__init__(call, spec)
+        self.prefill_chunk = spec.max_context
+        self._conv_width = spec.bundle.config.raw.get("conv_kernel", 0)
 
     def rewind(self, cache: SequenceCache, length: int) -> None:
         super().rewind(cache, length if length >= cache.length else 0)
+
+    def _append(self, entry: SequenceInput) -> None:
+        if len(entry.tokens) > 1:
+            self._cut(0)
+            entry = replace(entry, cache=SequenceCache([]), tokens=entry.cache.tokens + entry.tokens)
+        if "cache_position" in self._call.inputs:  # Mamba's, which also masks the new tokens alone
+            self._call.put("cache_position", range(self._conv_width) if len(entry.tokens) > 1 else [self._conv_width])
+            self._mask = self._mask[:0]
+        super()._append(entry)
 
 
 def _padded(entry: SequenceInput, count: int) -> SequenceInput:

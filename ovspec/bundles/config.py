@@ -70,7 +70,9 @@ class ModelConfig:
             self.max_context = _context_limit(raw)
             self.windows = _windows(raw, self.layers)  # each attention layer's, or None where it sees everything
             self.lists_mtp_head = bool(raw.get("mtp_num_hidden_layers"))
-            self.lists_recurrent_layers = any(kind not in _ATTENTION for kind in raw.get("layer_types", ()))
+            self.lists_recurrent_layers = (
+                any(kind not in _ATTENTION for kind in raw.get("layer_types", ())) or "conv_kernel" in raw
+            )
         except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             raise ModelError(
                 f"{file} lacks a valid {error}. If it is a text decoder, download it again; no other kind runs here."

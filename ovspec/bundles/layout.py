@@ -43,3 +43,9 @@ def has_recurrent_state(folder: Path) -> bool:
     """A KV cache grows along an axis, besides the batch's. This is far quicker than reading the graph."""
     shapes = _STATE_SHAPE.findall(graph_files(folder)[0].read_bytes())
     return any(all(size.strip().isdigit() for size in shape.split(b",")[1:]) for shape in shapes)
+
+
+def attends_by_position(folder: Path) -> bool:
+    """Whether its attention goes by `position_ids` and a mask that can be edited. With ALiBi, it counts cached rows."""
+    text = graph_files(folder)[0].read_bytes()
+    return b"position_ids" in text and b'"ScaledDotProductAttention"' in text

@@ -36,18 +36,6 @@ _MODEL_DRAFTERS = {
 def load_engine(
     bundle: Bundle, options: RunOptions, *, one_user: bool, raw_taps: tuple[int, ...] = (), least_drafts: int = 0
 ) -> EngineCore:
-    try:
-        return _load_with_any_draft(bundle, options, one_user, raw_taps, least_drafts)
-    except PagingError as error:
-        if options.pipeline != "auto" or options.limits_batching:
-            raise
-        progress.log.info("Running one request at a time, since this model cannot be paged (%s).", error.cause)
-    return _load_with_any_draft(bundle, options.replace(pipeline="stateful"), one_user, raw_taps, least_drafts)
-
-
-def _load_with_any_draft(
-    bundle: Bundle, options: RunOptions, one_user: bool, raw_taps: tuple[int, ...], least_drafts: int
-) -> EngineCore:
     device, _ = checked_devices(options)
     if options.pipeline == "stateful" and bundle.is_recurrent:
         options = _without_drafts(options)
@@ -56,6 +44,19 @@ def _load_with_any_draft(
     max_context = context_limit(bundle.config.max_context, options)
     max_drafts = max(_max_drafts(bundle, options, one_user), least_drafts)
     spec = ModelSpec(bundle, options, device, max_context, max_drafts, one_user, _uses_draft(bundle, options), raw_taps)
+    try:
+        return _load_with_any_draft(spec, options)
+    except PagingError as error:
+        if options.pipeline != "auto" or options.limits_batching:
+            raise
+        progress.log.info("Running one request at a time, since this model cannot be paged (%s).", error.cause)
+    if bundle.is_recurrent:
+        options = _without_drafts(options)
+        spec = replace(spec, max_drafts=0, uses_draft=False)
+    return _load_with_any_draft(replace(spec, can_page=False), options)
+
+
+def _load_with_any_draft(spec: ModelSpec, options: RunOptions) -> EngineCore:
     try:
         return _load(spec, options)
     except DraftCompileError as error:
@@ -68,10 +69,10 @@ def _load_with_any_draft(
 def _without_drafts(options: RunOptions) -> RunOptions:
     if options.drafter not in ("auto", "none") or any((options.fixed_lengths or {}).values()):
         raise InputError(
-            "This model has recurrent layers, whose state only the batching pipeline can roll back after a draft. "
-            "Drop --pipeline stateful, or the options for drafts."
+            "This model has recurrent layers, whose state can be rolled back after a draft only while it is paged. "
+            "Drop the options for drafts, or --pipeline stateful if you gave it."
         )
-    return options.replace(drafter="none", draft_tokens=0, draft_schedule=None)
+    return options.replace(drafter="none", draft_tokens=0, draft_schedule=None, draft_shape=None)
 
 
 def _uses_draft(bundle: Bundle, options: RunOptions) -> bool:

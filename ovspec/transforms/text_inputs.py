@@ -8,7 +8,7 @@ from ovspec.errors import ModelError
 from ovspec.transforms import graph
 from ovspec.transforms.share_embedding import EMBEDS
 
-_KNOWN_INPUTS = frozenset({"input_ids", "attention_mask", "position_ids", "beam_idx"})
+_KNOWN_INPUTS = frozenset({"input_ids", "attention_mask", "position_ids", "beam_idx", "cache_position"})
 
 
 def join_embedding(decoder: ov.Model, embedding: ov.Model) -> None:

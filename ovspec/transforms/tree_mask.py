@@ -1,9 +1,11 @@
 """Lets a stateful model verify a tree, in which a row sees its ancestors and not every row before it."""
 
+import numpy as np
 import openvino as ov
 from openvino import opset13 as ops
 
 from ovspec.transforms import graph
+from ovspec.transforms.fp16_scaling import FP16_MAX
 
 TREE_MASK = "eagle_tree_mask"  # the NPU plugin knows it by this name
 
@@ -17,9 +19,15 @@ def add_tree_mask(model: ov.Model) -> None:
             raise graph.PatternError("an attention mask")
         mask = attention.input_value(graph.MASK_INPUT)
         if graph.identity(mask) not in sums:
-            element = mask.get_element_type()
-            addend = tree_mask if element == ov.Type.f32 else ops.convert(tree_mask, element)
-            sums[graph.identity(mask)] = ops.add(mask, addend).output(0)
+            sums[graph.identity(mask)] = _with_tree(mask, tree_mask.output(0))
         attention.input(graph.MASK_INPUT).replace_source_output(sums[graph.identity(mask)])
     model.add_parameters([tree_mask])
     model.validate_nodes_and_infer_types()
+
+
+def _with_tree(mask: ov.Output, tree_mask: ov.Output) -> ov.Output:
+    if mask.get_element_type() == ov.Type.boolean:
+        mask = ops.select(mask, np.float32(0), np.float32(-FP16_MAX)).output(0)
+    if mask.get_element_type() != ov.Type.f32:
+        tree_mask = ops.convert(tree_mask, mask.get_element_type()).output(0)
+    return ops.add(mask, tree_mask).output(0)

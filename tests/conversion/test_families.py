@@ -142,6 +142,20 @@ def test_a_model_that_cannot_work_is_refused_from_its_config(zoo, tmp_path, chan
         ovspec.convert(source, tmp_path / "out", **options)
 
 
+@pytest.mark.parametrize(("kind", "changes"), [("olmo2", {}), ("mpt", {"max_seq_len": 384}), ("mamba", {})])
+def test_what_a_graph_lacks_costs_speed_and_never_the_text(kind, changes, tmp_path):
+    """A mask of booleans, ALiBi in place of positions, and no attention at all."""
+    source = support.write_model(tmp_path / "source", kind, num_hidden_layers=2, **changes)
+    bundle, reference = ovspec.convert(source, tmp_path / "b", weight_format="fp32"), support.reference_model(source)
+    prompt = list(range(10, 55))
+    wanted = support.reference_greedy(reference, prompt, 25)
+    for pipeline in ("auto", "stateful"):
+        engine = ovspec.Engine(bundle, exact=True, pipeline=pipeline)
+        check_against_transformers(engine, reference, prompt, wanted, takes_drafts=kind != "mamba")
+        if ", trees" in engine.description:
+            assert answer(engine, prompt, 25, support.scripted_trees(wanted, 0)).token_ids == wanted
+
+
 def test_a_mistyped_name_gets_a_suggestion():
     with pytest.raises(ModelError, match=r"Did you mean qwen3-8b\?"):
         ovspec.Pipeline("qwen3-8bb")

@@ -15,7 +15,7 @@ from ovspec.transforms import attach_head
 from ovspec.transforms.tap_layers import tap_layers
 from ovspec.utils.files import read_json
 
-FLOOR = 3.2  # tokens per pass, of at most 4
+FLOOR = 3.75  # tokens per pass, of at most 4
 CHAIN = {"drafter": "mtp", "draft_tokens": 3, "exact": True}
 
 

@@ -35,6 +35,10 @@ class NpuBackend(CompiledBackend):
         super().__init__(spec)
         if spec.is_recurrent:
             raise DeviceError(RECURRENT_ON_NPU)
+        if spec.counts_rows:
+            raise DeviceError(
+                "This model's attention counts rows, which the NPU's padding would upset. Use the CPU or GPU."
+            )
         if spec.head_kind in NOT_ON_NPU:
             raise DeviceError(f"The {spec.head_kind} drafter cannot run on the NPU. Use --draft-device CPU or GPU.")
         self.sizes = StaticSizes.plan(spec.max_context, spec.max_drafts)

@@ -26,7 +26,7 @@ class PagedBackend(CompiledBackend):
     def applies(spec: ModelSpec) -> bool:
         """The target and the draft get the same answer, so that they hold as many sequences."""
         options = spec.options
-        if spec.head_kind == "dflash":
+        if spec.head_kind == "dflash" or not spec.can_page:
             return False
         if options.pipeline != "auto" or options.uses_npu:
             return options.pipeline == "batching"
@@ -51,6 +51,8 @@ class PagedBackend(CompiledBackend):
         return None if is_asked_for else "a tree would round differently from plain decoding here"
 
     def transform(self, model: ov.Model, *, with_trees: bool) -> None:
+        if not graph.has_input(model, "position_ids"):  # paging gives some ALiBi models the wrong slopes
+            raise PagingError("it takes no positions")
         try:
             paged_attention_transformation(model, allow_qq_bias=with_trees)
         except RuntimeError as error:

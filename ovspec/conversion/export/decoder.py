@@ -51,7 +51,7 @@ def export_decoder(source: Path, output: Path, *, fp32: bool, with_mtp: bool, tr
         except (OSError, MemoryError):
             raise
         except Exception as error:  # transformers and optimum raise many kinds
-            raise ModelError(f"{source} could not be exported: {last_line(error)}") from error
+            raise ModelError(f"{source} could not be exported: {last_line(error.__context__ or error)}") from error
     if task != TEXT_TASK:
         _keep_text_part(output)
     gc.collect()

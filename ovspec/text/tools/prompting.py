@@ -11,12 +11,14 @@ from ovspec.text.tools.generic import Generic
 
 Messages = list[dict[str, Any]]
 
-_INSTRUCTIONS = """You can call these functions:
+_ROLE = "You are a helpful assistant."  # unless the caller has a system message
+# Small models call a tool for every question unless they are first told to answer directly.
+_INSTRUCTIONS = """Answer questions directly when you can. You also have these tools:
 <tools>{tools}</tools>
 
-If the question needs a function, reply in this form alone:
+Only when a request needs one of these tools, reply with a call in this format:
 {example}
-Its result comes back in <tool_response> tags. If no function is needed, answer in plain words."""
+For any other request, reply in plain text without a tool."""
 _EXAMPLE = ToolCall("function_name", {"argument": "value"})
 _CLOSING_TAG = re.compile(r"</(?=tool(?:s|_call|_response)>)")
 
@@ -61,7 +63,7 @@ def _with_instructions(messages: Messages, tools: list[Tool], tool_format: ToolF
     listed = _escaped(json.dumps([tool.to_openai() for tool in tools], ensure_ascii=False))
     instructions = _INSTRUCTIONS.format(tools=listed, example=tool_format.write([_EXAMPLE]))
     if messages[0]["role"] != "system":
-        return [{"role": "system", "content": instructions}, *messages]
+        return [{"role": "system", "content": f"{_ROLE} {instructions}"}, *messages]
     return [{"role": "system", "content": f"{messages[0]['content']}\n\n{instructions}"}, *messages[1:]]
 
 
