@@ -59,7 +59,7 @@ def _print(evaluation: "Evaluation") -> None:
     )
     for parting in evaluation.partings:
         before = " ".join(parting.before.split())
-        terminal.write(terminal.harmless(f"\nThey part after {parting.agreed_tokens} tokens of: ...{before}\n"))
+        terminal.write(terminal.harmless(f"\nThey part at token {parting.agreed_tokens + 1}, after: ...{before}\n"))
         table = Table(expand=True)
         table.add_column("Reference", ratio=1, overflow="fold")
         table.add_column("Model", ratio=1, overflow="fold")

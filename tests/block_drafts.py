@@ -47,6 +47,7 @@ def speculators_config(layer=None, **changes):
         "transformer_layer_config": layer or layer_config(),
         "block_size": BLOCK,
         "mask_token_id": MASK,
+        "max_anchors": 3072,
         "aux_hidden_state_layer_ids": list(TAPS),
         "draft_vocab_size": VOCAB,
     } | changes

@@ -42,7 +42,7 @@ def _add_sizes(writer, config):
         "hidden_size": writer.add_embedding_length,
         "intermediate_size": writer.add_feed_forward_length,
         "num_attention_heads": writer.add_head_count,
-        "num_key_value_heads": writer.add_head_count_kv,
+        "num_key_value_heads": lambda count: writer.add_head_count_kv([count] * config["num_hidden_layers"]),
         "max_position_embeddings": writer.add_context_length,
         "rms_norm_eps": writer.add_layer_norm_rms_eps,
         "head_dim": writer.add_key_length,

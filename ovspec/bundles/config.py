@@ -70,9 +70,7 @@ class ModelConfig:
             self.max_context = _context_limit(raw)
             self.windows = _windows(raw, self.layers)  # each attention layer's, or None where it sees everything
             self.lists_mtp_head = bool(raw.get("mtp_num_hidden_layers"))
-            self.lists_recurrent_layers = (
-                any(kind not in _ATTENTION for kind in raw.get("layer_types", ())) or "conv_kernel" in raw
-            )
+            self.lists_recurrent_layers = _lists_recurrent_layers(raw)
         except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             raise ModelError(
                 f"{file} lacks a valid {error}. If it is a text decoder, download it again; no other kind runs here."
@@ -92,6 +90,11 @@ def _in_todays_words(whole: Mapping[str, Any]) -> dict[str, Any]:
     raw.setdefault("max_position_embeddings", _UNSTATED_CONTEXT)
     raw.setdefault("num_attention_heads", 1)
     return raw
+
+
+def _lists_recurrent_layers(raw: Mapping[str, Any]) -> bool:
+    has_convolution = "conv_kernel" in raw or "conv_L_cache" in raw
+    return has_convolution or any(kind not in _ATTENTION for kind in raw.get("layer_types", ()))
 
 
 def _context_limit(raw: Mapping[str, Any]) -> int:

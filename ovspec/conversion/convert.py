@@ -101,11 +101,13 @@ def _check_room(sources: list[Source], options: ConvertOptions, output: Path) ->
         if is_exported(folder):
             disk += folder_size(folder)
             continue
-        count = room.parameter_count(ModelConfig(folder).raw)
+        config = ModelConfig(folder).raw
+        count = room.parameter_count(config)
         download = 0 if source.local or any(folder.glob("*.safetensors")) else 2
         # Integer weights are compressed from an fp16 export, so for a while both exist.
         disk += count * (download + room.BYTES_PER_WEIGHT[weights] + (2 if options.compression.is_integer else 0))
-        room.check_memory(count * (6 if weights == "fp32" else 3) + 5e8, f"Converting {source.name}")
+        traces_in_fp32 = weights == "fp32" or config.get("num_experts")  # experts are widened while they are traced
+        room.check_memory(count * (6 if traces_in_fp32 else 3) + 5e8, f"Converting {source.name}")
     room.check_disk(output, disk * 1.1, "Converting", "Free some space, or move the output with -o or OVSPEC_CACHE.")
 
 

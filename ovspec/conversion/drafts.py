@@ -38,7 +38,11 @@ def prepare_draft(conversion: Conversion) -> WriteDraft:
 
 def _prepare_model(conversion: Conversion, draft: Source) -> WriteDraft:
     device = conversion.options.device
-    if not shared_tokenizer(conversion.target.small_files()).has_tokens_of(Tokenizer(draft.small_files())):
+    target = conversion.target.small_files()
+    tokenizer = shared_tokenizer(target)
+    num_tokens = min(len(tokenizer.vocabulary()), ModelConfig(target).vocab_size)
+    embeds_all = ModelConfig(draft.small_files()).vocab_size >= num_tokens
+    if not (embeds_all and tokenizer.has_tokens_of(Tokenizer(draft.small_files()))):
         raise ModelError(
             f"{draft.name} and {conversion.target.name} have different tokenizers. Use models of one family."
         )

@@ -36,7 +36,7 @@ def locate(
             return (is_bare_export and cache.preferred(Source.find(folder).identity)) or folder
     name = catalog.starter().name if model is None else model
     pair, device = None if Path(name).is_dir() else catalog.find(str(name)), convert_device(run)
-    head: dict[str, Any] = {pair.kind: True} if pair and with_head else {}
+    head: dict[str, Any] = {pair.kind: True} if pair and with_head and pair.kind != "mtp" else {}
     options = ConvertOptions(weight_format=run.weight_format, device=device, **head)
     conversion = replace(Conversion.plan(pair.target if pair else name, options), takes_any_mtp=True)
     if model is not None and (preferred := cache.preferred(conversion.target.identity)):

@@ -17,6 +17,7 @@ from ovspec.conversion.export.quiet import quietly
 from ovspec.errors import ModelError, last_line
 from ovspec.utils import progress
 from ovspec.utils.files import PathLike, digest, fingerprint, read_optional_json, shipped
+from ovspec.utils.version import __version__
 
 _GRAPHS = (GRAPH, LANGUAGE_GRAPH, EMBEDDING_GRAPH, MTP_GRAPH)
 SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", *_GRAPHS)
@@ -92,7 +93,7 @@ class Source:
     def _gguf_small_files(self, file: Path) -> Path:
         from ovspec.conversion.gguf.unpack import write_small_files
 
-        folder = cache.root() / "gguf" / self.identity
+        folder = cache.root() / "gguf" / digest(__version__, self.identity)
         with staging.locked(folder):
             if not folder.is_dir():
                 with staging.staged(folder) as partial, progress.stage(f"Reading {self.name}"):

@@ -1,18 +1,19 @@
 """Compares a model with its reference, token by token, and finds the answers that part earliest."""
 
 import heapq
-import tempfile
+import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from ovspec.backends.loading import checked_devices
+from ovspec.bundles import cache
 from ovspec.bundles.bundle import Bundle
 from ovspec.bundles.config import ModelConfig
 from ovspec.bundles.layout import is_exported
 from ovspec.conversion.divergence import Divergence, EngineScorer, Scorer, with_answers
-from ovspec.conversion.resolve import open_model, small_files
+from ovspec.conversion.resolve import locate, open_model, small_files
 from ovspec.conversion.settings import find_source
 from ovspec.conversion.sources import Source, check_weights, require_export_libraries
 from ovspec.errors import InputError, ModelError
@@ -61,7 +62,8 @@ def evaluate(
     total = sum(1 for _ in read_passages(entries, tokenizer, ModelConfig(described).max_context))
     if not total:
         raise InputError(f"{entries[0].origin} is too short to measure on. Give more text.")
-    bundle = open_model(model, run, with_head=False)
+    is_converted = isinstance(locate(model, run), Path)
+    bundle = open_model(model, run, with_head=is_converted)
     source = source or _original_of(model, bundle)
     original = source.small_files()
     if not tokenizer.has_tokens_of(Tokenizer(original)):
@@ -104,7 +106,8 @@ def _engine_scorer(bundle: Bundle, run: RunOptions) -> Iterator[EngineScorer]:
 
 @contextmanager
 def _reference_scorer(source: Source, run: RunOptions, tokenizer: Tokenizer) -> Iterator[Scorer]:
-    with tempfile.TemporaryDirectory() as scratch, source.whole(Path(scratch, "model"), fp32=True) as folder:
+    scratch = cache.root() / f".unpacked-{os.getpid()}"  # the system's temporary folder may be in memory
+    with source.whole(scratch, fp32=False) as folder:
         if is_exported(folder):
             with _engine_scorer(Bundle.open(folder), run) as scorer:
                 yield scorer
@@ -126,4 +129,5 @@ def _parting(
     shared = passage.tokens[: passage.start + agreed]
     count = min(_SHOWN_TOKENS, max_context - len(shared))
     reference, model = (tokenizer.decode(scorer.continue_greedily([shared], count)[0]) for scorer in (theirs, own))
-    return Parting(passage.origin, agreed, tokenizer.decode(shared[-_SHOWN_TOKENS:]), reference, model)
+    before = tokenizer.decode(shared[-_SHOWN_TOKENS:])
+    return Parting(passage.origin, agreed, before, reference, model)

@@ -50,9 +50,11 @@ class Tokenizer:
     def has_tokens_of(self, other: "Tokenizer") -> bool:
         """By their bytes, since kinds of file name them differently."""
         ours, theirs = self.vocabulary(), other.vocabulary()
-        if max(ours.values()) != max(theirs.values()):
+        last = min(max(ours.values()), max(theirs.values()))
+        surplus = {token for token in (*ours.values(), *theirs.values()) if token > last}
+        if not surplus <= self.special_tokens.keys() | other.special_tokens.keys():  # such as Gemma's for images
             return False
-        differing = (token for name, token in ours.items() if theirs.get(name) != token)
+        differing = (token for name, token in ours.items() if token <= last and theirs.get(name) != token)
         return all(self.token_bytes(token) == other.token_bytes(token) for token in differing)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:

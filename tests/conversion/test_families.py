@@ -97,7 +97,9 @@ def test_a_family_takes_a_head(family, kind, tmp_path):
 @pytest.mark.skipif(not synthetic.libraries(), reason="the kernels do not run here")
 @pytest.mark.parametrize("kind", ["smollm3", "granite", "gemma3_text", "gemma3"])
 def test_the_kernels_run_the_families_that_are_near_llama(family, kind, tmp_path):
-    bundle = ovspec.convert(family(kind)[0], tmp_path / "b")
+    source = shutil.copytree(family(kind)[0], tmp_path / "source")
+    families.reference(source, kind).bfloat16().save_pretrained(source)
+    bundle = ovspec.convert(source, tmp_path / "b")
     text = list(range(10, 10 + 3 * families.WINDOW))
     logits = []
     for options in ({"kernels": "ovspec"}, {"exact": True}):
@@ -110,7 +112,10 @@ def test_the_kernels_run_the_families_that_are_near_llama(family, kind, tmp_path
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss", "qwen3_5"])
 def test_the_other_families_run_compressed_on_openvino(family, kind, tmp_path):
-    pipe = ovspec.Pipeline(ovspec.convert(family(kind)[0], tmp_path / "b", weight_format="int4"))
+    """From bfloat16, as they are published, which the exporter traces in another way."""
+    source = shutil.copytree(family(kind)[0], tmp_path / "source")
+    families.reference(source, kind).bfloat16().save_pretrained(source)
+    pipe = ovspec.Pipeline(ovspec.convert(source, tmp_path / "b", weight_format="int4"))
     assert "OpenVINO" in pipe.description
     assert pipe.generate("Hello", regex="(yes|no)!", max_new_tokens=9).text in ("yes!", "no!")
 
@@ -133,6 +138,7 @@ def test_a_ready_made_vision_export_runs_its_text_part(family, kind, tmp_path):
         ({"model_type": "distilbert"}, {}, "does not export as a text decoder"),
         ({"model_type": "t5", "is_encoder_decoder": True}, {}, "encoder-decoder"),
         ({"layer_types": ["conv", "full_attention"] * 3}, {"device": "NPU"}, "recurrent layers"),
+        ({"conv_L_cache": 3}, {"device": "NPU"}, "recurrent layers"),
     ],
 )
 def test_a_model_that_cannot_work_is_refused_from_its_config(zoo, tmp_path, changes, options, message):

@@ -44,6 +44,18 @@ def optimum_export(fitted, tmp_path_factory):
         return families.export_with_optimum(fitted.source, folder, "text-generation-with-past", trust_remote_code=True)
 
 
+def graph_inputs(model, tokens):
+    """For the block after `tokens`, with nothing cached."""
+    positions = np.arange(len(tokens) - 1 + BLOCK)[None]
+    return {
+        "inputs_embeds": block_drafts.block_embeds(model, tokens, [-1]).numpy(),
+        "hidden_states": support.reference_features(model, tokens[:-1], TAPS)[None].numpy(),
+        "position_ids": positions,
+        "attention_mask": np.ones_like(positions),
+        "beam_idx": np.zeros(1, np.int32),
+    }
+
+
 def spied_rows(engine, prompt, rows_for):
     """Its logits, and those of `rows_for(tokens)`, at every node of the steps that had room for a whole block."""
     spy = DraftSpy(engine, prompt, 30)
@@ -59,14 +71,7 @@ def test_its_logits_match_optimum_intels_graph(fitted, optimum_export, runner, p
     graph = ov.Core().compile_model(optimum_export / "openvino_model.xml", "CPU", exact)
 
     def rows_for(tokens):
-        positions = np.arange(len(tokens) - 1 + BLOCK)[None]
-        inputs = {
-            "inputs_embeds": block_drafts.block_embeds(fitted.model, tokens, [-1]).numpy(),
-            "hidden_states": support.reference_features(fitted.model, tokens[:-1], TAPS)[None].numpy(),
-            "position_ids": positions,
-            "attention_mask": np.ones_like(positions),
-            "beam_idx": np.zeros(1, np.int32),
-        }
+        inputs = graph_inputs(fitted.model, tokens)
         return graph.create_infer_request().infer(inputs)[0][0] @ fitted.model.lm_head.weight.numpy().T
 
     engine = ovspec.Engine(fitted.bundle, exact=True, **CHAIN, **support.RUNNERS[runner])
@@ -231,14 +236,7 @@ def largest_activation(bundle, fitted):
     model = core.read_model(bundle / "draft" / "openvino_model.xml")
     values = [node.output(0) for node in model.get_ops() if node.get_type_name() in ("MatMul", "Add")]
     model.add_outputs([value for value in values if value.get_partial_shape()[-1] == support.WIDTH])
-    positions = np.arange(len(text) - 1 + BLOCK)[None]
-    inputs = {
-        "inputs_embeds": block_drafts.block_embeds(fitted.model, text, [-1]).numpy(),
-        "hidden_states": support.reference_features(fitted.model, text[:-1], TAPS)[None].numpy(),
-        "position_ids": positions,
-        "attention_mask": np.ones_like(positions),
-        "beam_idx": np.zeros(1, np.int32),
-    }
+    inputs = graph_inputs(fitted.model, text)
     outputs = core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(inputs)
     return max(np.abs(value).max() for value in outputs.values())
 

@@ -72,6 +72,7 @@ def _parse(raw: Mapping[str, Any]) -> DFlashConfig:
     block_size = int(keys.pop("block_size", _DEFAULT_BLOCK_SIZE))
     mask_token_id = int(keys.pop("mask_token_id"))
     sample_from_anchor = bool(keys.pop("sample_from_anchor", False))
+    keys.pop("max_anchors", None)  # only training reads it
     attention = _take_attention(keys, is_speculators)
     layer = replace(parse_head_config(keys), qk_norm=True)
     if block_size < 2 or not attention or not 0 <= mask_token_id < layer.vocab_size:

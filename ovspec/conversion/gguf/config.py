@@ -54,6 +54,7 @@ def read_config(file: GgufFile) -> dict[str, Any]:
         )
     config = {name: file.require(f"{prefix}.{key}") for name, key in _REQUIRED.items()}
     config |= {name: value for name, key in _OPTIONAL.items() if (value := file.get(f"{prefix}.{key}"))}
+    config = {name: _for_all_layers(file, name, value) for name, value in config.items()}
     config.setdefault("num_key_value_heads", config["num_attention_heads"])
     config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
     if "token_embd.weight" not in file.tensors:
@@ -70,6 +71,17 @@ def read_config(file: GgufFile) -> dict[str, Any]:
         "pad_token_id": None,
     }
     return config | _of_family(prefix, config)
+
+
+def _for_all_layers(file: GgufFile, name: str, value: Any) -> Any:
+    """Some files list a size for each layer."""
+    if not isinstance(value, list):
+        return value
+    if len(set(value)) != 1:
+        raise ModelError(
+            f"The layers of {file.path.name} differ in {name}. Give the original's Hugging Face id instead."
+        )
+    return value[0]
 
 
 def _rope(file: GgufFile, config: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from ovspec.conversion import room
 from ovspec.conversion.gguf.config import read_config
 from ovspec.conversion.gguf.file import GgufFile
 from ovspec.conversion.gguf.tokenizer import write_tokenizer
@@ -26,10 +27,12 @@ def write_small_files(path: Path, folder: Path) -> None:
 @contextmanager
 def unpacked(path: Path, small_files: Path, folder: Path, *, fp32: bool) -> Iterator[Path]:
     """`folder` holds the whole model for as long as the block runs."""
+    config = read_json(small_files / "config.json")
+    needed = room.parameter_count(config) * room.BYTES_PER_WEIGHT["fp32" if fp32 else "fp16"]
+    room.check_disk(folder, needed, f"Unpacking {path.name}", "Free some space, or move the cache with OVSPEC_CACHE.")
     try:
         with progress.stage(f"Unpacking {path.name}"):
             shutil.copytree(small_files, folder)
-            config = read_json(folder / "config.json")
             write_json(folder / "config.json", config | {"dtype": "float32" if fp32 else "float16"})
             write_weights(GgufFile(path), config, folder, fp32=fp32)
         yield folder
