@@ -1,10 +1,10 @@
 """Checks options and prompts against a model's small files, before the long work of converting and compiling."""
 
-from ovspec.backends.errors import RECURRENT_ON_NPU
 from ovspec.backends.loading import checked_devices, context_limit
+from ovspec.backends.npu.limits import check_runs_on_npu
 from ovspec.bundles.config import ModelConfig
 from ovspec.conversion.resolve import small_files
-from ovspec.errors import DeviceError, InputError
+from ovspec.errors import InputError
 from ovspec.pipelines.options import RunOptions
 from ovspec.sampling.options import DecodingOptions
 from ovspec.text.prompts import Encoded, Prompt, encode_prompt
@@ -22,8 +22,8 @@ class Preflight:
             DecodingOptions.parse(decoding)
         folder = small_files(model, self.run)
         self._config, self.tokenizer = ModelConfig(folder), shared_tokenizer(folder)
-        if self._config.lists_recurrent_layers and self.run.device.startswith("NPU"):
-            raise DeviceError(RECURRENT_ON_NPU)
+        if self.run.device.startswith("NPU"):
+            check_runs_on_npu(folder)
         self.max_context = context_limit(self._config.max_context, self.run)
         self._decoding = DecodingOptions.parse(decoding, read_optional_json(folder / "generation_config.json"))
         if prediction := self._decoding.prediction:

@@ -59,10 +59,9 @@ _NPU_CASES = (
     ("tiny-qwen3", 7, "trees", "lookup"),
     ("tiny-mistral", 7, "trees", "head"),  # which has a sliding window
     ("tiny-mistral", 0, "chains", "lookup"),
-    *(
-        (f"tiny-{family}", 7, "trees", "head")
-        for family in ("smollm3", "granite", "gemma3_text", "qwen3_moe", "gpt_oss")
-    ),
+    ("tiny-smollm3", 7, "trees", "head"),
+    ("tiny-granite", 7, "trees", "head"),
+    ("tiny-gemma3_text", 7, "trees", "head"),
 )
 _SELF_CHECK = """
 from ovspec.backends.kernels import checks, library

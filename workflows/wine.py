@@ -29,6 +29,7 @@ class Wine:
         self._python = folder / "python"
         self._environment = os.environ | {
             "WINEPREFIX": str(folder / "prefix"),
+            "PYTHONPATH": "",
             "WINEDEBUG": "-all",
             "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree=;mshtml=",  # Wine's own C runtime lacks what NumPy calls
             "OVSPEC_CACHE": self.path(folder / "cache"),

@@ -2,9 +2,6 @@
 
 from ovspec.errors import InferenceError, ModelError
 
-NOT_ON_NPU = ("dflash", "mtp")  # drafters whose inputs the NPU plugin does not know
-RECURRENT_ON_NPU = "This model has recurrent layers, whose state the NPU cannot roll back. Use the CPU or GPU."
-
 
 class UnsupportedError(Exception):
     """A back end declines a model, and the next one is asked. The message ends "OpenVINO runs it, since ..."."""

@@ -6,11 +6,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ovspec.backends.errors import RECURRENT_ON_NPU
+from ovspec.backends.npu.limits import check_runs_on_npu
 from ovspec.bundles.bundle import Bundle
 from ovspec.bundles.checksums import verify_weights
 from ovspec.bundles.config import ModelConfig
-from ovspec.bundles.layout import has_recurrent_state, is_exported
+from ovspec.bundles.layout import is_exported
 from ovspec.conversion import trial
 from ovspec.conversion.export.compression import Compression
 from ovspec.conversion.export.decoder import compress_decoder, export_decoder
@@ -35,9 +35,8 @@ def check_decoder(source: Source, options: ConvertOptions) -> None:
     """Whatever its small files show to be wrong."""
     folder = source.small_files()
     config = ModelConfig(folder)
-    is_recurrent = has_recurrent_state(folder) if is_exported(folder) else config.lists_recurrent_layers
-    if is_recurrent and options.device.upper().startswith("NPU"):
-        raise DeviceError(RECURRENT_ON_NPU)
+    if options.device.upper().startswith("NPU"):
+        check_runs_on_npu(folder)
     if is_exported(folder):
         return
     options.compression.fitted_to(config.raw)

@@ -4,8 +4,9 @@ import sys
 from dataclasses import replace
 
 from ovspec.backends.base import ModelSpec
-from ovspec.backends.errors import NOT_ON_NPU, DraftCompileError, PagingError
+from ovspec.backends.errors import DraftCompileError, PagingError
 from ovspec.backends.loading import LoadedModels, checked_devices, context_limit
+from ovspec.backends.npu.limits import NOT_ON_NPU
 from ovspec.bundles.bundle import Bundle
 from ovspec.errors import InputError, ModelError
 from ovspec.pipelines.engine import EngineCore

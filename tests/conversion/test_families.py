@@ -54,9 +54,9 @@ def check_against_transformers(engine, reference, prompt, wanted, takes_drafts=T
 def test_a_family_gives_transformers_tokens(family, kind, runner, logged):
     _, reference, bundle = family(kind)
     options = support.RUNNERS[runner] | {"exact": True, "drafter": "none"}
-    if runner == "npu" and kind in families.HYBRID:
+    if runner == "npu" and kind in (*families.HYBRID, "qwen3_moe", "gpt_oss"):
         logged.clear()
-        with pytest.raises(DeviceError, match="recurrent layers"):
+        with pytest.raises(DeviceError, match=r"recurrent layers|mixture of experts"):
             ovspec.Engine(bundle, **options)
         assert "Compiling" not in logged.text
         return

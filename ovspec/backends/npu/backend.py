@@ -8,7 +8,7 @@ import openvino as ov
 from ovspec.backends.base import ModelSpec
 from ovspec.backends.call import Call
 from ovspec.backends.compiled import CompiledBackend
-from ovspec.backends.errors import NOT_ON_NPU, RECURRENT_ON_NPU
+from ovspec.backends.npu.limits import NOT_ON_NPU, check_runs_on_npu
 from ovspec.backends.npu.runner import NpuRunner
 from ovspec.backends.npu.sizes import StaticSizes
 from ovspec.backends.runner import Runner
@@ -24,8 +24,13 @@ from ovspec.transforms.tree_mask import add_tree_mask
 from ovspec.transforms.weight_format import stored_weights
 from ovspec.utils import progress
 
-# How the plugin's partitioner fails, in the words of Windows' and Linux's C++ libraries.
-_PARTITIONER_FAILURE = re.compile("invalid map<|map::at")
+# Optimisations of the plugin's that fail on some graphs: how each fails, and the property that turns it off.
+_FALLBACKS = (
+    # With some tapped layers it cannot find those that are alike. Windows' and Linux's C++ libraries word that.
+    (re.compile("invalid map<|map::at"), "NPUW_ONLINE_PIPELINE", "NONE"),
+    # It takes keys without a rotary embedding, as SmolLM3 has, for values.
+    (re.compile("undeclared parameters"), "NPUW_LLM_OPTIMIZE_V_TENSORS", "NO"),
+)
 
 
 class NpuBackend(CompiledBackend):
@@ -33,12 +38,8 @@ class NpuBackend(CompiledBackend):
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__(spec)
-        if spec.is_recurrent:
-            raise DeviceError(RECURRENT_ON_NPU)
-        if spec.counts_rows:
-            raise DeviceError(
-                "This model's attention counts rows, which the NPU's padding would upset. Use the CPU or GPU."
-            )
+        if not spec.is_head:
+            check_runs_on_npu(spec.folder)
         if spec.head_kind in NOT_ON_NPU:
             raise DeviceError(f"The {spec.head_kind} drafter cannot run on the NPU. Use --draft-device CPU or GPU.")
         self.sizes = StaticSizes.plan(spec.max_context, spec.max_drafts)
@@ -100,22 +101,20 @@ class NpuBackend(CompiledBackend):
         # The plugin's rewrite of int4 matmuls can crash the CPU's compiler, and with one group a row, the plugin.
         if device.emulated or stored_weights(model).has_lone_group:
             chosen["NPUW_DQ"] = "NO"
-        # Routing experts on the host, the default, takes memory without end in the emulation.
-        if self.spec.bundle.config.raw.get("num_experts") and not self.spec.is_head:
-            chosen |= dict.fromkeys(("NPUW_LLM_PREFILL_MOE_HINT", "NPUW_LLM_GENERATE_MOE_HINT"), "DENSE")
         if device.emulated:
             chosen["NPUW_DEVICES"] = "CPU"
         return chosen | super().properties(model)
 
     def compile(self, model: ov.Model, properties: dict[str, Any]) -> ov.CompiledModel:
-        """The plugin compiles one layer for all that are alike. With some tapped layers, it fails to find those."""
         try:
             return super().compile(model, properties)
         except RuntimeError as error:
-            if "NPUW_ONLINE_PIPELINE" in properties or not _PARTITIONER_FAILURE.search(str(error)):
+            untried = (fallback for fallback in _FALLBACKS if fallback[1] not in properties)
+            remedy = next(({name: value} for failure, name, value in untried if failure.search(str(error))), None)
+            if remedy is None:
                 raise
-        progress.log.info("The NPU plugin could not split this model by its layers. Compiling it whole takes longer.")
-        return super().compile(model, properties | {"NPUW_ONLINE_PIPELINE": "NONE"})
+        progress.log.info("The NPU plugin failed on this model. Compiling it again with %s.", remedy)
+        return self.compile(model, properties | remedy)
 
     def make_runner(self, call: Call) -> Runner:
         return NpuRunner(call, self.spec.max_context, self.sizes)
