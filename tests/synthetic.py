@@ -41,6 +41,7 @@ class Shape:
     head_size: int = 16
     is_half_rotated: bool = False
     has_head_norms: bool = False
+    is_like_gemma: bool = False
     window: int | None = None
 
 
@@ -54,6 +55,7 @@ shapes = st.builds(
     head_size=st.sampled_from([8, 24, 64, 80, 96, 128]),
     is_half_rotated=st.booleans(),
     has_head_norms=st.booleans(),
+    is_like_gemma=st.booleans(),
     window=st.sampled_from([None, None, 1, 3, 20, 45]),
 )
 
@@ -87,9 +89,13 @@ def rms_norm(x, weight):
 
 
 class Synthetic:
-    """Two layers. With `fc`, a list of random weights, it is packed as a head, of which only that is of use."""
+    """Two layers. With `fc`, a list of random weights, it is packed as a head, of which only that is of use.
 
-    def __init__(self, shape, fc=None):
+    With `block_attention`, the layers' flags for a lookahead, it is packed as DFlash.
+    """
+
+    def __init__(self, shape, fc=None, block_attention=None):
+        self.block_attention = block_attention
         random, hidden, size = np.random.default_rng(shape.seed), shape.hidden, shape.head_size
         self.shape, self.fc, self.heads = shape, fc, shape.kv_heads * shape.group
         self.frequencies = np.geomspace(1, 1e-3, size // (4 if shape.is_half_rotated else 2))
@@ -110,6 +116,8 @@ class Synthetic:
                 "mlp_norm": norm(hidden),
                 "gate_up": linear(hidden, shape.intermediate, shape.intermediate),
                 "down": linear(shape.intermediate, hidden),
+                "output_norm": norm(hidden, shape.is_like_gemma),
+                "down_norm": norm(hidden, shape.is_like_gemma),
             }
             for _ in range(2)
         ]
@@ -125,11 +133,15 @@ class Synthetic:
 
         layers = [Layer(**{name: pack(part) for name, part in own.items()}, window=shape.window) for own in self.layers]
         sizes = (shape.hidden, shape.intermediate, self.heads, shape.kv_heads, shape.head_size)
-        geometry = Geometry(*sizes, shape.head_size**-0.5, (Rope(tuple(self.frequencies), 1.1),))
+        geometry = Geometry(*sizes, shape.head_size**-0.5, (Rope(tuple(self.frequencies), 1.1),), shape.is_like_gemma)
         plan = Decoder(geometry, pack(self.embedding)[0], tuple(layers), pack(self.final_norm), pack(self.lm_head))
         if self.fc:
             target_ids = packer.array(np.arange(VOCAB, dtype=np.int64))
-            plan = replace(plan, head=HeadParts((), pack(self.fc), plan.final_norm, False, target_ids))
+            plan = replace(plan, head=HeadParts((), pack(self.fc), target_ids, embedding_norm=plan.final_norm))
+        if self.block_attention is not None:
+            fc = pack([random_weights(np.random.default_rng(0), shape.hidden, shape.hidden)])
+            layers = tuple(replace(layer, **self.block_attention) for layer in layers)
+            plan = replace(plan, layers=layers, head=HeadParts((), fc, None, context_norm=plan.final_norm))
         packer.write(file := io.BytesIO())
         return Packed(plan, np.frombuffer(file.getvalue(), np.uint8).copy(), library)
 
@@ -144,11 +156,12 @@ class Synthetic:
         streams = [self.embedding[0][1][tokens]]
         for layer in self.layers:
             x = streams[-1]
-            x = x + apply(
-                layer["output"], self._attend(layer, apply(layer["qkv"], rms_norm(x, layer["attention_norm"])))
-            )
+            attended = self._attend(layer, apply(layer["qkv"], rms_norm(x, layer["attention_norm"])))
+            x = x + rms_norm(apply(layer["output"], attended), layer["output_norm"])
             gate, up = np.split(apply(layer["gate_up"], rms_norm(x, layer["mlp_norm"])), 2, -1)
-            streams.append(x + apply(layer["down"], gate / (1 + np.exp(-gate)) * up))
+            gelu = gate * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) / 2
+            activated = gelu if self.shape.is_like_gemma else gate / (1 + np.exp(-gate))
+            streams.append(x + rms_norm(apply(layer["down"], activated * up), layer["down_norm"]))
         return apply(self.lm_head, rms_norm(streams[-1], self.final_norm)), streams
 
     def _attend(self, layer, qkv):

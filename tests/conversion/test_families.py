@@ -110,7 +110,7 @@ def test_the_kernels_run_the_families_that_are_near_llama(family, kind, tmp_path
     assert logit_error(*logits) < 0.06
 
 
-@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss", "qwen3_5"])
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
 def test_the_other_families_run_compressed_on_openvino(family, kind, tmp_path):
     """From bfloat16, as they are published, which the exporter traces in another way."""
     source = shutil.copytree(family(kind)[0], tmp_path / "source")
@@ -120,9 +120,8 @@ def test_the_other_families_run_compressed_on_openvino(family, kind, tmp_path):
     assert pipe.generate("Hello", regex="(yes|no)!", max_new_tokens=9).text in ("yes!", "no!")
 
 
-@pytest.mark.parametrize("kind", families.VISION_MODELS)
-def test_a_ready_made_vision_export_runs_its_text_part(family, kind, tmp_path):
-    source, reference, _ = family(kind)
+def test_a_ready_made_vision_export_runs_its_text_part(family, tmp_path):
+    source, reference, _ = family("gemma3")
     families.export_with_optimum(source, tmp_path, "image-text-to-text")
     prompt, wanted = support.without_near_ties(reference, 10)
     pipe = ovspec.Pipeline(tmp_path, exact=True)

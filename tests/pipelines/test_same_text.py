@@ -11,32 +11,7 @@ import ovspec
 import support
 from ovspec import InputError
 from ovspec.pipelines.sequence import Sequence
-
-
-def favour_by_length(tokens, logits):
-    logits[len(tokens) % 7 :: 7] += 1
-    return logits
-
-
-EXTRAS = {
-    "top_k": st.sampled_from([2, 40]),
-    "top_p": st.just(0.8),
-    "min_p": st.just(0.05),
-    "repetition_penalty": st.just(1.3),
-    "presence_penalty": st.just(0.5),
-    "frequency_penalty": st.just(-0.4),
-    "logit_bias": st.just({50: 4.0, 51: -3.0}),
-    "logit_processors": st.just([favour_by_length]),
-    "logprobs": st.just(2),
-    "stop": st.just(["e "]),
-}
-GUIDES = [{}, {}, {"regex": "[a-z ]{9,40}\\."}, {"json_schema": {"type": "array", "items": {"enum": ["ab", "ac"]}}}]
-MODES = [
-    {"temperature": 0},
-    {"temperature": 0.9},
-    {"temperature": 0.9, "watermark_key": 42},
-    {"temperature": 0.6, "watermark_key": 7, "watermark_context_width": 1, "watermark_deduplicate": "all"},
-]
+from same_text import EXTRAS, GUIDES, MODES
 
 
 @pytest.fixture(scope="module")
@@ -92,36 +67,6 @@ def test_speculation_never_changes_the_text(zoo, pipes, prompt, extras, guide, m
     for start in range(0, len(prompt), chunk):
         session.prefill(prompt[start : start + chunk])
     assert stepped(session) == (wanted.token_ids, wanted.text)
-
-
-@pytest.fixture(scope="module")
-def block_engines(zoo):
-    @functools.cache
-    def make(kind, runner, **options):
-        return ovspec.Engine(getattr(zoo, kind)().bundle, exact=True, **support.RUNNERS[runner], **options)
-
-    return make
-
-
-@settings(max_examples=40)
-@given(
-    route=st.sampled_from([("mtp", "paged"), ("mtp", "paged"), *(("dflash", runner) for runner in support.RUNNERS)]),
-    known=st.integers(0, 2),
-    more=st.lists(st.integers(3, 390), max_size=80) | st.just([]),
-    extras=st.fixed_dictionaries({}, optional=EXTRAS) | st.just({}),
-    guide=st.sampled_from(GUIDES),
-    mode=st.sampled_from(MODES),
-    seed=st.integers(0, 2**63),
-)
-def test_dflash_and_mtp_never_change_the_text(zoo, block_engines, route, known, more, extras, guide, mode, seed):
-    """From a text that the drafter has learnt, or one that it has not."""
-    prompt = getattr(zoo, route[0])().texts[known][:8] + more
-    options = extras | guide | mode | {"seed": seed, "max_new_tokens": 24}
-    wanted = block_engines(*route, drafter="none", draft_tokens=7).add_request(prompt, **options).result()
-    for shape in ({}, {"draft_tokens": 3}, {"draft_tokens": 7, "draft_shape": "tree"}):
-        engine = block_engines(*route, **shape)
-        batch = [engine.add_request([9, 8], max_new_tokens=9), engine.add_request(prompt, **options)]
-        assert [request.result() for request in batch][1].token_ids == wanted.token_ids
 
 
 def test_a_session_goes_on_from_what_it_handed_out(pipes, runner):

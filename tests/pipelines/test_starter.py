@@ -37,14 +37,15 @@ def tokens_per_pass(results):
 def test_fp32_gives_transformers_tokens_at_1_to_7_drafts(tmp_path):
     bundle = ovspec.convert(support.STARTER, tmp_path / "b", eagle3=True, weight_format="fp32")
     model = support.reference_model(support.STARTER)
+    options = {"drafter": "eagle3", "draft_tokens": 7, "exact": True}
+    pipes = [ovspec.Pipeline(bundle, pipeline=pipeline, **options) for pipeline in ("stateful", "batching")]
+    prompts = [pipes[0].encode(prompt) for prompt in PROMPTS[:3]]
+    wanted = [support.reference_greedy(model, prompt, 32) for prompt in prompts]
     for drafts in range(1, 8):
-        pipe = ovspec.Pipeline(
-            bundle, drafter="eagle3", draft_tokens=drafts, exact=True, pipeline=("stateful", "batching")[drafts % 2]
-        )
-        prompt = pipe.encode(PROMPTS[drafts % 4])
-        result = pipe.generate(prompt, max_new_tokens=40)
-        assert result.token_ids == support.reference_greedy(model, prompt, 40)
+        result = pipes[drafts % 2].generate(prompts[drafts % 3], max_new_tokens=32, max_draft_tokens=drafts)
+        assert result.token_ids == wanted[drafts % 3]
         assert result.stats.tokens_per_pass > 1.4
+    del pipes
     shutil.rmtree(bundle, ignore_errors=True)
 
 

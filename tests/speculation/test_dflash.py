@@ -17,6 +17,7 @@ from drafting import DraftSpy
 from ovspec import DeviceError, InputError, ModelError
 from ovspec.utils.files import read_json
 from ovspec.utils.logit_error import logit_error
+from same_text import check_a_fitted_drafter
 
 FLOOR = 4.5  # tokens per pass, of at most BLOCK
 CHAIN = {"drafter": "dflash", "draft_tokens": BLOCK - 1}
@@ -131,6 +132,10 @@ def test_a_fitted_draft_is_accepted_on_every_runner(fitted, runner):
     assert tokens_per_pass(engine, fitted.texts) > FLOOR
     assert tokens_per_pass(engine, fitted.texts[::-1]) > FLOOR  # from cached prefixes
     assert engine.blocks_in_use == 0 and ("dflash on CPU" in engine.description) == (runner == "npu")
+
+
+def test_it_never_changes_the_text(fitted, runner):
+    check_a_fitted_drafter(fitted, **support.RUNNERS[runner])
 
 
 def test_taps_that_are_off_by_a_layer_or_a_position_fall_below_the_floor(zoo, fitted, tmp_path, monkeypatch):

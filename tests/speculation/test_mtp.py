@@ -14,6 +14,7 @@ from ovspec import ModelError
 from ovspec.transforms import attach_head
 from ovspec.transforms.tap_layers import tap_layers
 from ovspec.utils.files import read_json
+from same_text import check_a_fitted_drafter
 
 FLOOR = 3.75  # tokens per pass, of at most 4
 CHAIN = {"drafter": "mtp", "draft_tokens": 3, "exact": True}
@@ -55,6 +56,10 @@ def test_a_fitted_head_is_accepted(fitted):
     assert read_json(fitted.bundle / "ovspec.json")["format_version"] == 2
 
 
+def test_it_never_changes_the_text(fitted):
+    check_a_fitted_drafter(fitted)
+
+
 def test_a_tap_that_is_off_by_a_layer_or_a_position_falls_below_the_floor(fitted, monkeypatch):
     engine = ovspec.Engine(fitted.bundle, **CHAIN)
     features = engine._core.runner.features
@@ -72,7 +77,9 @@ def test_it_is_taken_from_a_checkpoint_on_the_fly_and_from_an_export(fitted, opt
     assert "mtp + lookup" in ovspec.Pipeline(fitted.source).description
     converted = ovspec.convert(optimum_export, tmp_path / "b", mtp=True)
     for model in (optimum_export, converted):
-        assert tokens_per_pass(ovspec.Engine(model, **CHAIN), fitted.texts) > FLOOR
+        engine, text = ovspec.Engine(model, **CHAIN), fitted.texts[0]
+        assert tokens_per_pass(engine, fitted.texts) > FLOOR
+        assert engine.add_request(text[:10], max_new_tokens=20).result().token_ids == text[10:30]
 
 
 def test_a_model_without_one_converts_but_not_with_mtp(zoo, tmp_path):

@@ -1,5 +1,6 @@
 """An Eagle3 head's `config.json`, in any trainer's layout, as one description."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -186,6 +187,8 @@ def take_rope(keys: dict[str, Any]) -> dict[str, Any]:
     rope |= keys.pop("rope_scaling", None) or {}
     rope |= keys.pop("rope_parameters", None) or {}
     rope.setdefault("rope_type", rope.pop("type", "default"))
+    if not 1 < float(rope["rope_theta"]) < math.inf:
+        raise ValueError(f"rope_theta is {rope['rope_theta']}")
     return rope | {"rope_theta": float(rope["rope_theta"])}
 
 

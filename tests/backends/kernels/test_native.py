@@ -49,10 +49,11 @@ def test_a_pass_matches_a_plain_forward(library, shape, tokens):
     source = Synthetic(shape)
     wanted, streams = source.reference(tokens)
     outputs = source.model(library, 2, taps=(2, 0, 1)).forward([Segment(tokens, 0, TABLE, 1)])
-    assert worst_error(outputs.logits, wanted[-1:]) < 0.08
+    slack = 3 if shape.is_like_gemma else 1  # a norm after a narrow branch enlarges its rounding
+    assert worst_error(outputs.logits, wanted[-1:]) < 0.08 * slack
     last, embedded, middle = np.split(outputs.features, 3, -1)
     assert worst_error(embedded, streams[0]) < 1e-6
-    assert worst_error(middle, streams[1]) < 0.05 and worst_error(last, streams[2]) < 0.08
+    assert worst_error(middle, streams[1]) < 0.05 * slack and worst_error(last, streams[2]) < 0.08 * slack
 
 
 @settings(max_examples=60)
@@ -204,3 +205,24 @@ def test_models_run_side_by_side_and_their_threads_end_with_them(library):
     for worker in workers:
         worker.join(60)
         assert not worker.is_alive()
+
+
+@settings(max_examples=40)
+@given(shape=shapes, context=texts, rows=st.integers(1, 17), is_causal=st.booleans(), at_anchor=st.booleans())
+def test_a_lookahead_has_the_same_bits_in_any_pass_and_sees_ahead_unless_causal(
+    library, shape, context, rows, is_causal, at_anchor
+):
+    flags = {"is_causal": is_causal, "window_ends_at_anchor": at_anchor}
+    model, block = Synthetic(shape, block_attention=flags).model(library, 2), list(range(rows))
+    hidden = np.random.default_rng(0).standard_normal((len(context), shape.hidden), np.float32)
+
+    def at_once(block):
+        return model.forward([Segment(context, 0, TABLE, rows, None, block)], [hidden]).logits.tolist()
+
+    wanted = at_once(block)
+    if rows > 1:
+        assert (at_once([*block[:-1], 50])[0] == wanted[0]) == is_causal
+    if read := len(context) // 2:
+        model.forward([Segment(context[:read], 0, OTHER_TABLE, 1, None, [9])], [hidden[:read]])
+    segments = [Segment([1], 0, TABLE, 1, None, [3, 4]), Segment(context[read:], read, OTHER_TABLE, rows, None, block)]
+    assert model.forward(segments, [hidden[:1], hidden[read:]]).logits[1:].tolist() == wanted
