@@ -4,12 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ovspec.bundles.bundle import Bundle
+from ovspec.conversion.export import fit
 from ovspec.conversion.export.dflash import DFlashCheckpoint
 from ovspec.conversion.export.dflash_ir import export_dflash, fit_to_fp16
-from ovspec.conversion.head import embedding_table, samples_of, warn_unless_targets
+from ovspec.conversion.head import embedding_table, samples_of
 from ovspec.transforms import graph
 from ovspec.transforms.reading import read_graph
 
@@ -21,15 +20,14 @@ def add_dflash(
 ) -> dict[str, Any]:
     """Write the draft to `output`, and return what the manifest needs to know about it."""
     config = checkpoint.model.config
-    if checkpoint.lm_head is not None and _is_targets_lm_head(checkpoint.lm_head, target):
+    if _has_targets_lm_head(checkpoint, target):
         checkpoint = replace(checkpoint, lm_head=None)
     table = embedding_table(target)
     samples = samples_of(target, checkpoint.taps, table)
     if checkpoint.embedding is not None and not own_embedding:
-        warn_unless_targets(checkpoint.embedding, samples)
+        fit.warn_unless_targets(checkpoint.embedding, samples)
         checkpoint = replace(checkpoint, embedding=None)
-    used_table = torch.from_numpy(table) if checkpoint.embedding is None else checkpoint.embedding
-    fit_to_fp16(checkpoint, samples, used_table[config.mask_token_id].float())
+    fit_to_fp16(checkpoint, samples, table)
     export_dflash(checkpoint, output, weight_format)
     return {
         "block_size": config.block_size,
@@ -39,9 +37,9 @@ def add_dflash(
     }
 
 
-def _is_targets_lm_head(stored: torch.Tensor, target: Bundle) -> bool:
+def _has_targets_lm_head(checkpoint: DFlashCheckpoint, target: Bundle) -> bool:
     """One with a smaller vocabulary is kept, since it is quicker."""
-    if len(stored) != target.config.vocab_size:
+    stored = checkpoint.lm_head
+    if stored is None or len(stored) != target.config.vocab_size:
         return False
-    own = torch.from_numpy(graph.lm_head_weights(read_graph(target.target)))
-    return torch.cosine_similarity(stored.float(), own).mean().item() > _SAME_WEIGHTS
+    return fit.similarity(stored, graph.lm_head_weights(read_graph(target.target))) > _SAME_WEIGHTS

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from ovspec.bundles.bundle import Bundle
 from ovspec.bundles.config import ModelConfig
@@ -24,7 +23,6 @@ from ovspec.transforms.tap_layers import check_taps, default_taps
 
 log = logging.getLogger("ovspec")
 
-_SAME_EMBEDDING = 0.9  # their mean cosine
 _TRAINERS_ROPE_BASE = 10000.0  # what several trainers used, whatever their config said
 
 
@@ -61,7 +59,7 @@ def add_head(
     samples = samples_of(target, checkpoint.head.config.taps or (), embedding_table(target))
     stored = checkpoint.embedding
     if stored is not None and stored.shape[1] == target.config.hidden_size and not own_embedding:
-        warn_unless_targets(stored, samples)
+        fit.warn_unless_targets(stored, samples)
         checkpoint = replace(checkpoint, embedding=None)
     checkpoint = _choose_rope(checkpoint, samples, rope_theta)
     export_head(checkpoint, output, weight_format)
@@ -80,14 +78,6 @@ def embedding_table(target: Bundle) -> np.ndarray:
 def samples_of(target: Bundle, taps: Sequence[int], table: np.ndarray) -> list[fit.Sample]:
     answers = trial.answers_with_features(target, taps)
     return [fit.Sample(tokens, start, features, table[tokens[:-1]]) for tokens, start, features in answers]
-
-
-def warn_unless_targets(embedding: Tensor, samples: Sequence[fit.Sample]) -> None:
-    if fit.embedding_similarity(embedding, samples) < _SAME_EMBEDDING:
-        log.warning(
-            "The head's stored embedding is not the target's; it may be random. The target's is used. "
-            "If the head was trained with its own, add --head-embedding own."
-        )
 
 
 def _choose_rope(checkpoint: Checkpoint, samples: Sequence[fit.Sample], override: float | None) -> Checkpoint:

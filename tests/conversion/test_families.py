@@ -83,6 +83,17 @@ def test_a_recurrent_state_is_reused_only_where_it_was_kept(family, kind):
     assert min(cached[:2]) >= 96 and cached[2] == 0
 
 
+@pytest.mark.parametrize("kind", families.HYBRID)
+def test_a_recurrent_model_drafts_too(family, kind, tmp_path):
+    _, reference, bundle = family(kind)
+    paired = ovspec.convert(bundle, tmp_path / "b", draft_model=bundle)
+    pipe = ovspec.Pipeline(paired, exact=True, drafter="model", draft_tokens=3)
+    prompt, wanted = support.without_near_ties(reference, 25, prompt_length=90)
+    for prediction in (None, "a wrong one, which displaces some drafts"):
+        result = pipe.generate(prompt, max_new_tokens=25, prediction=prediction)
+        assert result.token_ids == wanted and result.stats.tokens_per_pass > 3
+
+
 @pytest.mark.parametrize("kind", families.ALL)
 def test_a_family_takes_a_head(family, kind, tmp_path):
     _, reference, bundle = family(kind)

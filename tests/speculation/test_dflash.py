@@ -15,6 +15,7 @@ import synthetic
 from block_drafts import ANSWER_LENGTH, BLOCK, PROMPT_LENGTH, TAPS, speculators_config, tokens_per_pass, zlab_config
 from drafting import DraftSpy
 from ovspec import DeviceError, InputError, ModelError
+from ovspec.backends.devices import Device
 from ovspec.utils.files import read_json
 from ovspec.utils.logit_error import logit_error
 from same_text import check_a_fitted_drafter
@@ -132,6 +133,11 @@ def test_a_fitted_draft_is_accepted_on_every_runner(fitted, runner):
     assert tokens_per_pass(engine, fitted.texts) > FLOOR
     assert tokens_per_pass(engine, fitted.texts[::-1]) > FLOOR  # from cached prefixes
     assert engine.blocks_in_use == 0 and ("dflash on CPU" in engine.description) == (runner == "npu")
+
+
+def test_the_gpus_graph_accepts_as_much(fitted, monkeypatch):
+    monkeypatch.setattr(Device, "picks_tokens", True)
+    assert tokens_per_pass(ovspec.Engine(fitted.bundle, **CHAIN | {"exact": True}), fitted.texts) > FLOOR
 
 
 def test_it_never_changes_the_text(fitted, runner):

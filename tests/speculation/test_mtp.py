@@ -11,6 +11,7 @@ import support
 from block_drafts import tokens_per_pass
 from drafting import DraftSpy
 from ovspec import ModelError
+from ovspec.backends.devices import Device
 from ovspec.transforms import attach_head
 from ovspec.transforms.tap_layers import tap_layers
 from ovspec.utils.files import read_json
@@ -54,6 +55,11 @@ def test_a_fitted_head_is_accepted(fitted):
     engine = ovspec.Engine(fitted.bundle, **CHAIN)
     assert min(tokens_per_pass(engine, fitted.texts), tokens_per_pass(engine, fitted.texts)) > FLOOR
     assert read_json(fitted.bundle / "ovspec.json")["format_version"] == 2
+
+
+def test_the_gpus_graph_accepts_as_much(fitted, monkeypatch):
+    monkeypatch.setattr(Device, "picks_tokens", True)
+    assert tokens_per_pass(ovspec.Engine(fitted.bundle, **CHAIN), fitted.texts) > FLOOR
 
 
 def test_it_never_changes_the_text(fitted):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -53,7 +54,7 @@ def export_dflash(checkpoint: DFlashCheckpoint, output: Path, weight_format: str
 
 
 @torch.no_grad()
-def fit_to_fp16(checkpoint: DFlashCheckpoint, samples: Sequence[Sample], mask_embedding: Tensor) -> None:
+def fit_to_fp16(checkpoint: DFlashCheckpoint, samples: Sequence[Sample], targets_embedding: np.ndarray) -> None:
     """From the largest values on the target's own text. GPUs keep a norm's sum of squares in f32."""
     model = checkpoint.model
     context_peaks: list[float] = []
@@ -67,7 +68,8 @@ def fit_to_fp16(checkpoint: DFlashCheckpoint, samples: Sequence[Sample], mask_em
         watch(model.hidden_norm, context_peaks),
         *(watch(module, stream_peaks) for module in [*on_stream, model.norm]),
     ]
-    masks = mask_embedding.expand(model.config.block_size - 1, -1)
+    table = torch.from_numpy(targets_embedding) if checkpoint.embedding is None else checkpoint.embedding
+    masks = table[model.config.mask_token_id].float().expand(model.config.block_size - 1, -1)
     for sample in samples:
         anchor = len(sample.features) - 1
         embeds = torch.cat([torch.from_numpy(sample.embeds[anchor:]), masks])

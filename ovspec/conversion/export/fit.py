@@ -1,5 +1,6 @@
 """How a head behaves on its target's own text: its acceptance, its ranges, and whose embedding it expects."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,7 +12,10 @@ from ovspec.conversion.export.acceptance import Tally
 from ovspec.conversion.export.checkpoint import Checkpoint
 from ovspec.transforms.fp16_scaling import Fp16Scales
 
+log = logging.getLogger("ovspec")
+
 _DEEPEST = 7
+_SAME_EMBEDDING = 0.9  # their mean cosine
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,16 @@ def fp16_scales(checkpoint: Checkpoint, samples: Sequence[Sample]) -> Fp16Scales
     return Fp16Scales.for_peaks(feature_length, max(values), max(lengths))
 
 
-def embedding_similarity(stored: Tensor, samples: Sequence[Sample]) -> float:
-    """The mean cosine between a head's stored embedding and the target's, over the samples' tokens."""
-    own = torch.cat([stored[sample.tokens[:-1]] for sample in samples]).float()
-    return torch.cosine_similarity(own, torch.from_numpy(np.concatenate([s.embeds for s in samples]))).mean().item()
+def warn_unless_targets(embedding: Tensor, samples: Sequence[Sample]) -> None:
+    """Of a head's stored embedding, over the samples' tokens."""
+    own = torch.cat([embedding[sample.tokens[:-1]] for sample in samples])
+    if similarity(own, np.concatenate([sample.embeds for sample in samples])) < _SAME_EMBEDDING:
+        log.warning(
+            "The head's stored embedding is not the target's; it may be random. The target's is used. "
+            "If the head was trained with its own, add --head-embedding own."
+        )
+
+
+def similarity(stored: Tensor, targets: np.ndarray) -> float:
+    """The mean cosine between their rows."""
+    return torch.cosine_similarity(stored.float(), torch.from_numpy(targets)).mean().item()
