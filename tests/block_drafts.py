@@ -168,6 +168,14 @@ def final_states(model, texts):
     return model.model.language_model(torch.tensor(texts), use_cache=False).last_hidden_state
 
 
+def strengthen_last_layer(folder):
+    """So that its output is unlike its input, and a tap on the wrong one shows."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    (name,) = (name for name in tensors if name.endswith(f"layers.{support.LAYERS - 1}.mlp.down_proj.weight"))
+    tensors[name] *= 10
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
 def add_fitted_mtp(folder, model, texts):
     torch.manual_seed(0)
     head = Mtp(model.config.text_config)
@@ -183,7 +191,7 @@ def add_fitted_mtp(folder, model, texts):
         logits = model.lm_head(torch.cat([first, second]))
         return functional.cross_entropy(logits.flatten(0, 1), wanted.repeat(2, 1).flatten())
 
-    _fit(head.parameters(), loss, 300)
+    _fit(head.parameters(), loss, 200)
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     tensors |= {f"mtp.{name}": tensor for name, tensor in head.state_dict().items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})

@@ -1,4 +1,5 @@
 import functools
+import gc
 import logging
 import os
 import signal
@@ -42,6 +43,13 @@ def _private_cache(tmp_path_factory, worker_id):
     os.environ.pop("OVSPEC_API_KEY", None)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """Converting collects garbage several times, and each time would walk all of PyTorch and transformers."""
+    gc.collect()
+    gc.freeze()
+
+
 class Zoo:
     """Tiny models, each made once when first asked for."""
 
@@ -77,6 +85,7 @@ class Zoo:
     def _mtp(self):
         """A Qwen3.5 checkpoint, with a head that is fitted to `texts`."""
         source = families.write_family(self.root / "qwen3_5", "qwen3_5")
+        block_drafts.strengthen_last_layer(source)
         model = families.reference(source, "qwen3_5")
         texts = block_drafts.texts_of(model)
         block_drafts.add_fitted_mtp(source, model, texts)

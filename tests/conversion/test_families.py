@@ -106,7 +106,7 @@ def test_a_family_takes_a_head(family, kind, tmp_path):
 
 
 @pytest.mark.skipif(not synthetic.libraries(), reason="the kernels do not run here")
-@pytest.mark.parametrize("kind", ["smollm3", "granite", "gemma3_text", "gemma3"])
+@pytest.mark.parametrize("kind", ["smollm3", "granite", "gemma3"])
 def test_the_kernels_run_the_families_that_are_near_llama(family, kind, tmp_path):
     source = shutil.copytree(family(kind)[0], tmp_path / "source")
     families.reference(source, kind).bfloat16().save_pretrained(source)

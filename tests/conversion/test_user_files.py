@@ -51,6 +51,7 @@ def test_a_gguf_file_unpacks_to_its_original(kind, tmp_path):
         assert pipe.generate(prompt, max_new_tokens=12).token_ids == wanted
 
 
+@pytest.mark.slow
 def test_a_q8_gguf_of_the_starter_answers_as_it_does_and_takes_its_head(starter, tmp_path, logged):
     file = tmp_path / "SmolLM2-135M-Instruct-Q8_0.gguf"
     write_gguf(Source.find(support.STARTER).fetch(), file, "Q8_0", pre="smollm")

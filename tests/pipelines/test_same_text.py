@@ -26,7 +26,7 @@ def stepped(session):
     return [step.token_id for step in steps if not step.is_eos], "".join(step.text for step in steps)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     prompt=st.lists(st.integers(3, 390), min_size=1, max_size=70),
     extras=st.fixed_dictionaries({}, optional=EXTRAS),

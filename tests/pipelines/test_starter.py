@@ -34,6 +34,7 @@ def tokens_per_pass(results):
     )
 
 
+@pytest.mark.slow
 def test_fp32_gives_transformers_tokens_at_1_to_7_drafts(tmp_path):
     bundle = ovspec.convert(support.STARTER, tmp_path / "b", eagle3=True, weight_format="fp32")
     model = support.reference_model(support.STARTER)
@@ -64,8 +65,11 @@ def test_at_default_settings_drafts_and_batching_change_no_bit(engines):
 
 @pytest.mark.parametrize(
     "options",
-    [{"pipeline": "batching"}, {"emulate_npu": True}, {"emulate_npu": True, "draft_device": "CPU"}],
-    ids=["paged", "npu", "npu with the draft on the cpu"],
+    [
+        pytest.param({"pipeline": "batching"}, id="paged"),
+        pytest.param({"emulate_npu": True}, id="npu"),
+        pytest.param({"emulate_npu": True, "draft_device": "CPU"}, id="npu, draft on the cpu", marks=pytest.mark.slow),
+    ],
 )
 def test_every_runner_has_the_stateful_ones_text_and_acceptance(engines, options):
     reference = engines(pipeline="stateful", exact=True, **FIXED)
@@ -156,6 +160,7 @@ def test_shuffled_fc_rows_get_a_warning(starter, tmp_path, logged):
     assert "accepts almost nothing" in logged.text
 
 
+@pytest.mark.slow
 def test_a_wrong_rope_base_can_be_overridden_and_the_check_says_which_is_better(starter, tmp_path, logged):
     head = altered_head(tmp_path, rope_theta=2)
     ovspec.convert(starter, tmp_path / "a", eagle3=head)

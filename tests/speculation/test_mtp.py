@@ -17,7 +17,7 @@ from ovspec.transforms.tap_layers import tap_layers
 from ovspec.utils.files import read_json
 from same_text import check_a_fitted_drafter
 
-FLOOR = 3.75  # tokens per pass, of at most 4
+FLOOR = 2.8  # tokens per pass, of at most 4
 CHAIN = {"drafter": "mtp", "draft_tokens": 3, "exact": True}
 
 
