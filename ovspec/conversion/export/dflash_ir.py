@@ -1,4 +1,4 @@
-"""Traces DFlash into a stateful OpenVINO model. Its inputs are those of optimum-intel's export."""
+"""Traces DFlash into a stateful OpenVINO model. Its inputs are those of optimum-intel 2.2's export."""
 
 from collections.abc import Sequence
 from pathlib import Path
