@@ -88,6 +88,8 @@ class Conversion:
             kind, draft = pair.kind, True
         if draft is True and kind in ("eagle3", "dflash"):
             draft = (pair if pair and pair.kind == kind else _pair_for(target, kind, model)).head
+        elif isinstance(draft, str) and not Path(draft).is_dir():
+            draft = _from_catalog(draft, kind)
         for name, kinds in _HEAD_OPTIONS.items():
             if getattr(options, name) and kind not in kinds:
                 raise InputError(f"{name} describes a head. Add --{' or --'.join(kinds)}, or leave it out.")
@@ -110,6 +112,14 @@ class Conversion:
         settings = digest(self.target.identity, self.draft and self.draft.identity, compression, head, *dataset)
         stem = re.sub(r"[^\w.-]", "_", self.target.short_name).lstrip(".")[:48]
         return cache.models() / "-".join(filter(None, (stem, compression.weight_format, self.draft_kind, settings[:8])))
+
+
+def _from_catalog(draft: str, kind: str | None) -> str:
+    """A pair's name stands for its target as a draft model, and otherwise for its head."""
+    pair = catalog.find(draft)
+    if pair is None or pair.name != draft.lower():
+        return draft
+    return pair.target if kind == "model" else pair.head
 
 
 def _pair_for(target: Source, kind: str, model: PathLike) -> catalog.Pair:
