@@ -34,6 +34,12 @@ class Stream:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    async def __aenter__(self) -> "Stream":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
     def __iter__(self) -> "Stream":
         return self
 

@@ -14,6 +14,8 @@ from ovspec.sampling.grammar_sources import answer_grammar, answer_kind, reply_g
 from ovspec.sampling.guide import Guide
 from ovspec.sampling.options import DecodingOptions
 from ovspec.text.tokenizer import THINK_END, THINK_START, Tokenizer
+from ovspec.text.tools.harmony import Harmony
+from ovspec.text.tools.registry import choose_format
 
 _LEAD = "\x02"  # merges with no other character
 
@@ -69,7 +71,8 @@ class Grammars:
             answer = self._compile(answer_kind(options), partial(answer_grammar, options))
         has_header = not options.raw and self.tokenizer.opens_header(prompt)
         if options.tool_use or has_header:
-            matcher = self._compile("schema of a tool", partial(reply_grammar, options, self.tokenizer))
+            self._check_channels(options, has_header)
+            matcher = self._compile_reply(options)
         else:
             assert answer is not None
             matcher = answer.deep_copy()
@@ -77,6 +80,24 @@ class Grammars:
         if self.think_start is not None and self.think_end is not None and not self.tokenizer.ends_thought(prompt):
             phase = _Phase.THINKING if self.tokenizer.opens_thought(prompt) else _Phase.MAY_THINK
         return _MatcherGuide(self, matcher, answer, phase)
+
+    def _check_channels(self, options: DecodingOptions, has_header: bool) -> None:
+        is_harmony = isinstance(choose_format(options.tool_format, self.tokenizer.template), Harmony)
+        if options.tool_use and is_harmony != has_header:
+            raise InputError(
+                "The harmony tool format is for a new turn of a model with channels, such as gpt-oss, which takes no "
+                "other format. Leave out tool_format, continue_final_message and add_generation_prompt."
+            )
+
+    def _compile_reply(self, options: DecodingOptions) -> LLMatcher:
+        try:
+            return self._compile("set of tools", partial(reply_grammar, options, self.tokenizer))
+        except InputError:
+            # An agent may send dozens, so find the one to blame.
+            for tool in options.tool_use.allowed if options.tool_use else ():
+                alone = options.replace(tools=[tool.to_openai()], tool_choice="required")
+                self._compile(f"schema of the tool {tool.name}", partial(reply_grammar, alone, self.tokenizer))
+            raise
 
     def _compile(self, kind: str, source: Callable[[], str]) -> LLMatcher:
         vocabulary = self.vocabulary

@@ -17,6 +17,8 @@ from ovspec.text.tools.registry import choose_format
 
 # Free whitespace lets a small model pad for ever, and fixed separators can be drafted for nothing.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# A tool's schema is often not its caller's to change. Where oneOf's branches overlap, a value may fit several.
+_TOOL_STYLE = _JSON_STYLE | {"coerce_one_of": True}
 _GBNF_ROOT = re.compile(r"^[ \t]*root\s*::=", re.MULTILINE)
 
 
@@ -38,7 +40,7 @@ def reply_grammar(options: DecodingOptions, tokenizer: Tokenizer) -> str:
     else:
         start = Harmony().grammar(lark, None, answer)
     grammars = [{"lark_grammar": lark.source(start)}]
-    grammars += [_schema(schema) | {"name": name} for name, schema in lark.schemas.items()]
+    grammars += [_schema(schema, _TOOL_STYLE) | {"name": name} for name, schema in lark.schemas.items()]
     if answer:
         grammars.append(_answer(options) | {"name": "answer"})
     return json.dumps({"grammars": grammars})
@@ -54,12 +56,12 @@ def _answer(options: DecodingOptions) -> dict[str, Any]:
         limits.check_lark_depth(lark)
         return {"lark_grammar": lark}
     assert options.json_schema is not None
-    return _schema(options.json_schema)
+    return _schema(options.json_schema, _JSON_STYLE)
 
 
-def _schema(schema: Any) -> dict[str, Any]:
+def _schema(schema: Any, style: dict[str, Any]) -> dict[str, Any]:
     text = json.dumps(read_schema(schema))
-    grammar = LLMatcher.grammar_from_json_schema(text, defaults=_JSON_STYLE)  # type: ignore[arg-type]
+    grammar = LLMatcher.grammar_from_json_schema(text, defaults=style)  # type: ignore[arg-type]
     return json.loads(grammar)["grammars"][0]
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -115,7 +116,7 @@ class DecodingOptions(Options):
     def is_guided(self) -> bool:
         return self.tool_use is not None or self.constrains_answer
 
-    @property
+    @cached_property
     def tool_use(self) -> ToolUse | None:
         return parse_tool_use(self.tools, self.tool_choice, self.parallel_tool_calls)
 

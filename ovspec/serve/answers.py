@@ -50,9 +50,8 @@ class Choice:
         message["content"] = content
         if reasoning := "".join(chunk.reasoning for chunk in chunks):
             message["reasoning_content"] = reasoning
-        result = chunks[-1].result
-        calls = [call.to_openai() for call in result.tool_calls] if result and not as_delta else []
-        if calls := _call_deltas(chunks) if as_delta else calls:
+        calls = _call_deltas(chunks) if as_delta else _whole_calls(chunks[-1].result)
+        if calls:
             message |= {"content": content or None, "tool_calls": calls}
         return message
 
@@ -77,6 +76,10 @@ class Choice:
             "top_logprobs": [{rival["token"]: rival["logprob"] for rival in self._rivals(share)} for share in shares],
             "text_offset": [share.offset for share in shares],
         }
+
+
+def _whole_calls(result: Result | None) -> list[dict[str, Any]]:
+    return [call.to_openai() for call in result.tool_calls] if result else []
 
 
 def _call_deltas(chunks: Sequence[Chunk]) -> list[dict[str, Any]]:

@@ -91,7 +91,7 @@ class Fields:
         known = {name: value for name, value in self._rest.items() if name in _UNSUPPORTED}
         refused = self._refused + [name for name, value in known.items() if value not in _UNSUPPORTED[name]]
         if refused:
-            message = f"This server takes text alone, and does not support: {', '.join(refused[:_MOST_LISTED])}."
+            message = f"This server does not support: {', '.join(refused[:_MOST_LISTED])}."
             raise ApiError(400, f"{message} Leave them out.", refused[0], "unsupported_parameter")
         return self._ignored + [name for name in self._rest if name not in known]
 

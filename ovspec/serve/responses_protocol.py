@@ -40,19 +40,9 @@ def _messages(items: list[dict[str, Any]], instructions: str | None) -> list[dic
             messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")})
         elif kind in _ASSISTANT_ITEMS or item.get("role") == "assistant":
             _add_to_turn(_assistant_turn(messages), kind, item)
-        elif item.get("role") in ("system", "developer"):
-            _add_instructions(messages, joined_text(item.get("content"), "The content of a message"))
         else:
             messages.append(item)
     return messages
-
-
-def _add_instructions(messages: list[dict[str, Any]], text: str) -> None:
-    """Many templates take one system message alone."""
-    if messages and messages[-1].get("role") == "system":
-        messages[-1]["content"] += f"\n\n{text}"
-    else:
-        messages.append({"role": "system", "content": text})
 
 
 def _assistant_turn(messages: list[dict[str, Any]]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import json
 import secrets
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
@@ -73,6 +74,17 @@ class ChatTemplate:
             if name.endswith("_token") and isinstance(token, str | dict)
         }
         return cls(source, named_tokens)
+
+    @cached_property
+    def shows_later_system_messages(self) -> bool:
+        """Some templates refuse any but the first, and gpt-oss's drops them."""
+        marker = secrets.token_hex(8)
+        turns = [("system", "a"), ("system", marker), ("user", "b"), ("assistant", "c"), ("system", marker)]
+        try:
+            text = self.render([{"role": role, "content": content} for role, content in [*turns, ("user", "d")]], {})
+        except InputError:
+            return False
+        return text.count(marker) == 2
 
     def render(self, messages: Sequence[Message], switches: Mapping[str, Any], ending: Ending = "new_turn") -> str:
         for name, value in switches.items():

@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pydantic_core import from_json
+
 from ovspec.errors import InputError
 
 TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
@@ -14,6 +16,12 @@ def parse_messages(messages: Sequence[Any]) -> list[dict[str, Any]]:
     return [_parse_message(message, number) for number, message in enumerate(messages, 1)]
 
 
+def with_one_system_message(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    instructions = "\n\n".join(message["content"] for message in messages if message["role"] == "system")
+    others = [message for message in messages if message["role"] != "system"]
+    return [{"role": "system", "content": instructions}, *others]
+
+
 def joined_text(content: Any, what: str) -> str:
     """Of text, or of a list of text parts."""
     if isinstance(content, list) and all(_is_text_part(part) for part in content):
@@ -21,6 +29,14 @@ def joined_text(content: Any, what: str) -> str:
     if not isinstance(content, str):
         raise InputError(f"{what} must be text, or a list of parts of type 'text'. Images and audio are not supported.")
     return content
+
+
+def plain_json(value: Mapping[str, Any], what: str) -> dict[str, Any]:
+    """A copy that templates and grammars can write out."""
+    try:
+        return json.loads(json.dumps(dict(value)))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"{what} cannot be written as JSON: {error}. Use dicts, lists, text and numbers.") from None
 
 
 def _is_text_part(part: object) -> bool:
@@ -46,7 +62,9 @@ def _parse_message(message: Any, number: int) -> dict[str, Any]:
         if reasoning and isinstance(reasoning, str):
             parsed["reasoning_content"] = reasoning
         if calls := message.get("tool_calls"):  # some templates take even an empty list for a call
-            parsed["tool_calls"] = [_parse_call(call, number) for call in (calls if isinstance(calls, list) else [0])]
+            if not isinstance(calls, list):
+                raise InputError(f"The tool_calls of message {number} must be a list.")
+            parsed["tool_calls"] = [_parse_call(call, number) for call in calls]
     return parsed
 
 
@@ -56,10 +74,12 @@ def _parse_call(call: Any, number: int) -> dict[str, Any]:
         raise InputError(f"The tool_calls of message {number} must be a list, each with a function that has a name.")
     arguments = function.get("arguments") or {}
     try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
+        # A client that streamed a call sends it back even if the length limit cut it off.
+        arguments = from_json(arguments, allow_partial=True) if isinstance(arguments, str) else arguments
+    except (ValueError, TypeError):
         arguments = None
+    what = f"The arguments of a tool call in message {number}"
     if not isinstance(arguments, Mapping):
-        raise InputError(f"The arguments of a tool call in message {number} must be a JSON object.")
-    function = {"name": function["name"], "arguments": dict(arguments)}
+        raise InputError(f"{what} must be a JSON object.")
+    function = {"name": function["name"], "arguments": plain_json(arguments, what)}
     return {"id": str(call.get("id", "")), "type": "function", "function": function}

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from ovspec.errors import InputError
 from ovspec.text.chat_template import Ending, Message
-from ovspec.text.messages import parse_messages
+from ovspec.text.messages import parse_messages, with_one_system_message
 from ovspec.text.tokenizer import Tokenizer
 from ovspec.text.tools.definitions import ToolUse
 from ovspec.text.tools.prompting import with_tools
@@ -86,6 +86,8 @@ def _encode_chat(
         messages.insert(0, {"role": "system", "content": options.system})
     switches = options.template_switches
     if template := tokenizer.template:
+        if any(message["role"] == "system" for message in messages[1:]) and not template.shows_later_system_messages:
+            messages = with_one_system_message(messages)
         tools = use.declared if (use := options.tool_use) else []
         messages, listing = with_tools(messages, tools, choose_format(options.tool_format, template), template)
         switches = switches | listing

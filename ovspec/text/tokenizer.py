@@ -130,6 +130,16 @@ class Tokenizer:
             hidden.append(match[0])
             return f"{marker}{len(hidden) - 1}{marker}"
 
+        def stand_in_unless_thought(match: re.Match[str]) -> str:
+            return match[0] if match[0] in (THINK_START, THINK_END) else stand_in(match)
+
+        def hide_in_message(message: Message) -> Message:
+            if message.get("role") != "assistant" or not isinstance(message.get("content"), str):
+                return hide(message)
+            # Templates find an earlier answer's reasoning by its tags.
+            content = self._control_tokens.sub(stand_in_unless_thought, message["content"])
+            return hide({**message, "content": ""}) | {"content": content}
+
         def hide(value: Any) -> Any:
             if isinstance(value, Mapping):
                 return {hide(key): hide(item) for key, item in value.items()}
@@ -139,7 +149,7 @@ class Tokenizer:
 
         if max_tokens:  # as it is rendered, since a template adds text to each message, and may drop some
             self.check_size(self.template.render(messages, switches or {}, ending), max_tokens)
-        text = self.template.render(hide(messages), hide(switches or {}), ending)
+        text = self.template.render(list(map(hide_in_message, messages)), hide(switches or {}), ending)
         if not hidden:
             return self.encode(text, add_special_tokens=False)
         token_ids = []
@@ -158,8 +168,9 @@ class Tokenizer:
         tokens = [
             token.content
             for token in self._added.values()
-            if token.special or (token.content.strip() and token.content in source)
-            if token.content not in (THINK_START, THINK_END)
+            if token.special
+            or token.content in (THINK_START, THINK_END)
+            or (token.content.strip() and token.content in source)
         ]
         return _any_of(tokens)
 

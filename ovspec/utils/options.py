@@ -49,7 +49,7 @@ class Options(BaseModel):
         """Refuse options that are each valid, but clash."""
 
     def replace(self: _Self, **changes: Any) -> _Self:
-        return type(self)(**(dict(self) | changes))
+        return type(self)(**({name: getattr(self, name) for name in type(self).model_fields} | changes))
 
     @classmethod
     def known(cls, given: Mapping[str, Any]) -> dict[str, Any]:

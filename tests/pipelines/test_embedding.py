@@ -75,10 +75,11 @@ def test_another_thread_cancels_a_stream_in_the_middle_of_a_step(pipe):
 def test_async_streams_run_side_by_side_and_a_cancelled_task_ends_its_answer(pipe):
     async def collect(prompt, started=None):
         text = ""
-        async for chunk in pipe.astream(prompt, **LONG):
-            text += chunk.text
-            if started:
-                started.set()
+        async with pipe.astream(prompt, **LONG) as stream:
+            async for chunk in stream:
+                text += chunk.text
+                if started:
+                    started.set()
         return text
 
     async def main():

@@ -4,14 +4,18 @@ import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from ovspec.errors import InputError
+from ovspec.text.messages import plain_json
+from ovspec.text.tools.references import followed
 
 NAME = r"[A-Za-z0-9_.:/-]+"  # needs no escape in any format
 MAX_TOOLS = 128
 _LONGEST_NAME = 128
+_OBJECT_KEYWORDS = frozenset({"type", "properties", "additionalProperties", "anyOf", "oneOf", "allOf"})
 _TOOL_SHAPE = '{"type": "function", "function": {"name": ..., "description": ..., "parameters": {...}}}'
 
 
@@ -24,9 +28,11 @@ class ToolCall:
     name: str
     arguments: dict[str, Any]
     id: str = field(default_factory=new_call_id, compare=False)
+    written: str | None = field(default=None, compare=False, repr=False)  # the arguments, as they were streamed
 
     def to_openai(self) -> dict[str, Any]:
-        function = {"name": self.name, "arguments": json.dumps(self.arguments, ensure_ascii=False)}
+        # Written anew, 19.90 would lose its zero, and a long number its digits.
+        function = {"name": self.name, "arguments": self.written or json.dumps(self.arguments, ensure_ascii=False)}
         return {"id": self.id, "type": "function", "function": function}
 
 
@@ -111,9 +117,22 @@ def _parse_tool(given: Any, number: int) -> Tool:
     parameters = function.get("parameters") or function.get("input_schema") or {"type": "object", "properties": {}}
     if not isinstance(description, str):
         raise InputError(f"The description of the tool {name} must be text.")
-    if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
-        raise InputError(f'The parameters of the tool {name} must be a JSON schema of "type": "object".')
-    return Tool(name, description, dict(parameters))
+    return Tool(name, description, _parse_parameters(parameters, f"The parameters of the tool {name}"))
+
+
+def _parse_parameters(given: Any, what: str) -> dict[str, Any]:
+    schema = plain_json(given, what) if isinstance(given, Mapping) else {}
+    if "$ref" in schema:  # as pydantic writes a model that holds itself
+        with suppress(LookupError, TypeError, ValueError, AttributeError):
+            return _checked_object(followed(schema, schema), what)
+        raise InputError(f"{what} have a $ref that leads to no object's schema. Point it at one under $defs.")
+    return _checked_object(schema, what)
+
+
+def _checked_object(schema: dict[str, Any], what: str) -> dict[str, Any]:
+    if schema.get("type", "object") != "object" or not _OBJECT_KEYWORDS & schema.keys():
+        raise InputError(f'{what} must be a JSON schema, like {{"type": "object", "properties": {{...}}}}.')
+    return schema
 
 
 def _parse_choice(choice: str | Mapping[str, Any]) -> tuple[str, list[Any]]:

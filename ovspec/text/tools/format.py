@@ -21,6 +21,7 @@ class ToolFormat:
 
     name: str
     signs: tuple[str, ...] = ()  # a chat template of this format contains all of these
+    announcement = ""  # a token that may come before a call, and is no text
     opener = ""
     start = ""
     before_name = ""
@@ -74,6 +75,10 @@ class ToolFormat:
             for call in calls
         ]
         return self.opener + self.start + (self.separator or "\n").join(written) + self.end
+
+    def listed(self, tool: Tool) -> dict[str, Any]:
+        """A tool, as this format's own chat templates need it."""
+        return tool.to_openai()
 
     def for_template(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """The history, as this format's own chat templates need it."""

@@ -5,6 +5,7 @@ from typing import Any
 from ovspec.text.tools.definitions import Tool, ToolUse
 from ovspec.text.tools.format import ToolFormat
 from ovspec.text.tools.lark import ANY_TEXT, Lark, one_of
+from ovspec.text.tools.typescript import printable
 
 
 class Harmony(ToolFormat):
@@ -32,6 +33,9 @@ class Harmony(ToolFormat):
         addresses = (f"{recipient}<|channel|>commentary ", f"<|channel|>commentary{recipient} ")
         kind = f"{lark.text('<|constrain|>')}? {lark.text('json<|message|>')}"
         return f"{one_of(map(lark.text, addresses))} {kind} {self.arguments_grammar(lark, tool)}"
+
+    def listed(self, tool: Tool) -> dict[str, Any]:
+        return printable(tool).to_openai()
 
     def for_template(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         return [_with_thinking(message) for message in super().for_template(messages)]

@@ -4,19 +4,18 @@ from ovspec.text.tools.definitions import Tool, ToolUse
 from ovspec.text.tools.format import ToolFormat
 from ovspec.text.tools.lark import ANY_TEXT, Lark, one_of, quoted
 
-_PYTHON_TAG = "<|python_tag|>"  # special, so it adds no text
-
 
 class Llama(ToolFormat):
     name = "llama3"
     signs = ("<|start_header_id|>", '"parameters"')
+    announcement = "<|python_tag|>"
     before_name = '{"name": "'
     after_name = '", "parameters": '
     after_arguments = "}"
     opens_only_at_start = True
 
     def grammar(self, lark: Lark, use: ToolUse, answer: str | None) -> str:
-        tag = "" if lark.tokenizer.token_id(_PYTHON_TAG) is None else f"{lark.text(_PYTHON_TAG)}?"
+        tag = "" if lark.tokenizer.token_id(self.announcement) is None else f"{lark.text(self.announcement)}?"
         if use.is_required:
             return f"{tag} {self.calls_grammar(lark, use)}"
         if answer:

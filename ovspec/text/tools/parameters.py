@@ -1,18 +1,20 @@
 """What each of a tool's parameters takes, for a format that writes strings differently from other values."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import reduce
-from operator import getitem
+from math import inf
 from typing import Any
 
 from ovspec.errors import InputError
 from ovspec.text.tools.definitions import Tool
+from ovspec.text.tools.references import followed, standalone
 
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_ALL_TYPES = [*_TYPE_NAMES.values(), "null"]
+ALL_TYPES = [*_TYPE_NAMES.values(), "null"]
 _STRING_LIMITS = frozenset({"enum", "pattern", "minLength", "maxLength"})
-_DEFINITIONS = ("$defs", "definitions")
+_CONTENT_KEYWORDS = frozenset({"enum", "items", "prefixItems", "properties", "required", "additionalProperties"})
+_BRACKETS = {"array": "[", "object": "{"}
 _MOST_BRANCHES = 256
 
 
@@ -26,28 +28,69 @@ class Parameter:
     def takes_any_string(self) -> bool:
         return any(not _STRING_LIMITS & schema.keys() for schema in self.strings)
 
+    @property
+    def bracketed(self) -> dict[str, list[dict[str, Any]]]:
+        """By their first character, the lists and objects that are not free. A string must not pass for one."""
+        found = {}
+        for kind, bracket in _BRACKETS.items():
+            schemas = [schema for schema in self.others if schema["type"] == kind]
+            if schemas and all(_CONTENT_KEYWORDS & schema.keys() for schema in schemas):
+                found[bracket] = schemas
+        return found
+
     def takes(self, value: Any) -> bool:
-        """By its type, for a value that is no string."""
-        types = {_type_of(value), "number"} if _type_of(value) == "integer" else {_type_of(value)}
-        return any(schema["type"] in types and value in schema.get("enum", [value]) for schema in self.others)
+        """For a value that is no string. What is inside a list or an object is the grammar's to check."""
+        return any(_fits(value, schema) for schema in self.others)
+
+
+def _fits(value: Any, schema: dict[str, Any]) -> bool:
+    kind = _type_of(value)
+    if value not in schema.get("enum", [value]):
+        return False
+    if kind not in ("integer", "number"):
+        return schema["type"] == kind
+    return (
+        schema["type"] in (kind, "number")
+        and schema.get("minimum", -inf) <= value <= schema.get("maximum", inf)
+        and schema.get("exclusiveMinimum", -inf) < value < schema.get("exclusiveMaximum", inf)
+    )
+
+
+@contextmanager
+def refusing_invalid(tool: Tool) -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError, RecursionError):
+        raise InputError(f"The parameters of the tool {tool.name} are not a valid JSON schema.") from None
 
 
 def parameters_of(tool: Tool) -> dict[str, Parameter]:
     root = tool.parameters
-    definitions = {key: root[key] for key in _DEFINITIONS if key in root}
-    parameters = {}
-    try:
-        for name, schema in root.get("properties", {}).items():
-            branches = _branches(schema, root)
-            strings = [branch for branch in branches if branch["type"] == "string"]
-            others = [branch | definitions for branch in branches if branch["type"] != "string"]
-            parameters[name] = Parameter(name in root.get("required", ()), strings, others)
-    except (LookupError, TypeError, AttributeError):
-        raise InputError(f"The parameters of the tool {tool.name} are not a valid JSON schema.") from None
-    return parameters
+    with refusing_invalid(tool):
+        required = root.get("required", ())
+        schemas = dict(root.get("properties", {}))
+        for name in required:
+            schemas.setdefault(name, root.get("additionalProperties"))
+        return {name: _parameter(schema, root, name in required) for name, schema in schemas.items()}
 
 
-def _branches(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
+def free_parameter(tool: Tool) -> Parameter | None:
+    """What every argument takes, for a tool that names none and asks for others."""
+    schema = tool.parameters.get("additionalProperties", False)
+    if schema is False or parameters_of(tool):
+        return None
+    with refusing_invalid(tool):
+        return _parameter(schema, tool.parameters, is_required=False)
+
+
+def _parameter(schema: Any, root: dict[str, Any], is_required: bool) -> Parameter:
+    branches = branches_of(schema, root)
+    strings = [branch for branch in branches if branch["type"] == "string"]
+    others = [standalone(branch, root) for branch in branches if branch["type"] != "string"]
+    return Parameter(is_required, strings, others)
+
+
+def branches_of(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
     """With references and unions at its top resolved."""
     branches: list[dict[str, Any]] = []
     pending = [schema]
@@ -58,7 +101,7 @@ def _branches(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
         if not isinstance(schema, dict):
             schema = {}
         if "$ref" in schema:
-            pending.append(reduce(getitem, schema["$ref"].split("/")[1:], root))
+            pending.append(followed(schema, root))
         elif union := schema.get("anyOf") or schema.get("oneOf"):
             pending += union
         elif len(schema.get("allOf", ())) == 1:
@@ -70,7 +113,7 @@ def _branches(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _by_type(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
     values = [schema["const"]] if "const" in schema else schema.get("enum")
-    types = schema.get("type", _ALL_TYPES) if values is None else list(dict.fromkeys(map(_type_of, values)))
+    types = schema.get("type", ALL_TYPES) if values is None else list(dict.fromkeys(map(_type_of, values)))
     for name in [types] if isinstance(types, str) else types:
         listed = {} if values is None else {"enum": [value for value in values if _type_of(value) == name]}
         yield schema | {"type": name} | listed

@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import groupby
 from typing import Any
 
 from ovspec.text.chat_template import ChatTemplate
@@ -29,12 +30,25 @@ def with_tools(
     """The messages to render, and the template's switches for them."""
     if not tools and not any("tool_calls" in message for message in messages):
         return messages, {}
+    messages = _results_in_call_order(messages)
     if isinstance(tool_format, Generic) or "tools" not in template.switches:
         return _with_instructions(_as_plain_turns(messages, tool_format), tools, tool_format), {}
-    switches = {"tools": [tool.to_openai() for tool in tools]} if tools else {}
+    switches = {"tools": [tool_format.listed(tool) for tool in tools]} if tools else {}
     if "tool_calls" not in template.source:  # it lists tools, and leaves calls to the content
         return [_with_written_calls(message, tool_format) for message in messages], switches
     return tool_format.for_template(messages), switches
+
+
+def _results_in_call_order(messages: Messages) -> Messages:
+    """Clients send each result when it is ready. Most templates print no ids, so its place is all that pairs it."""
+    ordered: Messages = []
+    for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        if is_result and ordered:
+            places = {call["id"]: place for place, call in enumerate(ordered[-1].get("tool_calls", ()))}
+            run.sort(key=lambda result: places.get(result.get("tool_call_id"), len(places)))
+        ordered += run
+    return ordered
 
 
 def _with_written_calls(message: dict[str, Any], tool_format: ToolFormat) -> dict[str, Any]:

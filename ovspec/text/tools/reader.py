@@ -27,6 +27,7 @@ class CallReader:
         self._special_tokens = tokenizer.special_tokens
         # Where the opener is a token, the same letters in other tokens are just text.
         self._opening_token = tokenizer.token_id(tool_format.opener)
+        self._announcing_token = tokenizer.token_id(tool_format.announcement)
         self._opening_texts = [tool_format.opener] if tool_format.opener and self._opening_token is None else []
         if tool_format.opens_only_at_start:
             self._opening_texts = [tool_format.before_name + name + tool_format.after_name for name in self._tools]
@@ -46,6 +47,8 @@ class CallReader:
             before = self._buffer + text.removesuffix(self._format.opener)
             self._open(self._format.opener)
             return before.rstrip(), []
+        if token == self._announcing_token:
+            return "", []
         before = self._read_text(text)
         return before, self._read_calls() if self._has_opened else []
 
@@ -81,7 +84,7 @@ class CallReader:
                 if piece:
                     deltas.append(ToolCallDelta(len(self.calls), piece))
                 if rest is not None:
-                    self.calls.append(ToolCall(call.name, json.loads(call.arguments), call.id))
+                    self.calls.append(ToolCall(call.name, json.loads(call.arguments), call.id, call.arguments))
                     self._call = None
             elif head := self._head.search(self._buffer):
                 self._buffer = self._buffer[head.end() :]
