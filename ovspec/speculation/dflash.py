@@ -8,7 +8,7 @@ from ovspec.speculation.eagle3 import Eagle3Drafter
 from ovspec.speculation.payback import expected_excess
 from ovspec.speculation.tree import ROOT
 
-_SPARE_DEPTH = 2  # beyond the positions that usually pay, for the steps in which it is surer than usual
+_SPARE_DEPTH = 1  # beyond the positions that can pay, for the steps in which it is surer than usual
 
 
 class DFlashDrafter(Eagle3Drafter):
@@ -23,26 +23,31 @@ class DFlashDrafter(Eagle3Drafter):
         self._unscored_rows = 0 if info["sample_from_anchor"] else 1
         self._max_depth = info["block_size"] - self._unscored_rows
         self._depths: dict[Text, int] = {}  # of this step's blocks
+        self._gains: list[float] = []  # by position in them
 
     def expand(self, drafts: list[Draft], prices: Prices) -> None:
         """On a CPU every row of the block costs time, so it ends where its guesses stop paying."""
-        useful = sum(reach * accuracy >= prices.floor for reach, accuracy in self._odds(self._max_depth))
-        depth = min(useful + _SPARE_DEPTH, self._max_depth)
+        self._gains = self._gains_by_position(prices.floor)
+        depth = min(len(self._gains) + _SPARE_DEPTH, self._max_depth)
         self._depths = {draft.text: min(depth, draft.max_depth) for draft in drafts}
         try:
             super().expand(drafts, prices)
         finally:
             self._depths = {}
 
-    def _odds(self, depth: int) -> list[tuple[float, float]]:
-        """For each position: the usual chance that all before it are accepted, and that its own guess then is."""
-        first, later = self._accuracy.first, self._accuracy.later
-        return [(1.0, first)] + [(first * later**before, later) for before in range(depth - 1)]
+    def _gains_by_position(self, floor: float) -> list[float]:
+        """The tokens to expect from each position, for as long as it is reached often enough to pay for a row."""
+        gains: list[float] = []
+        reach = 1.0  # the usual chance that all guesses before this position are accepted
+        accuracy = self._accuracy.first
+        while reach >= floor and len(gains) < self._max_depth:
+            gains.append(expected_excess(reach, accuracy, floor))
+            reach *= accuracy
+            accuracy = self._accuracy.later
+        return gains
 
     def _gain_of_starting(self, draft: Draft, prices: Prices) -> float:
-        odds = self._odds(self._depths[draft.text])
-        gain = sum(expected_excess(reach, accuracy, prices.floor) for reach, accuracy in odds)
-        return gain * (1 - draft.tree.explained(ROOT))
+        return sum(self._gains[: draft.max_depth]) * (1 - draft.tree.explained(ROOT))
 
     def _lookahead_rows(self, text: Text) -> int:
         return self._unscored_rows + self._depths[text]
