@@ -9,11 +9,12 @@ from safetensors.torch import load_file
 ARCHITECTURES = {"gemma3_text": "gemma3", "qwen3_moe": "qwen3moe"}
 
 
-def write_gguf(source, path, quantisation="F32", pre="gpt-2", edit=lambda tensors: None):
+def write_gguf(source, path, quantisation="F32", pre="gpt-2", edit=lambda tensors: None, settings=lambda writer: None):
     config = json.loads((source / "config.json").read_text(encoding="utf-8"))
     architecture = ARCHITECTURES.get(config["model_type"], config["model_type"])
     writer = gguf.GGUFWriter(path, architecture)
     _add_sizes(writer, config)
+    settings(writer)
     _add_tokenizer(writer, source, config, pre)
     tensors = _tensors(source, config, architecture)
     edit(tensors)
@@ -55,10 +56,20 @@ def _add_sizes(writer, config):
         "residual_multiplier": writer.add_residual_scale,
         "attention_multiplier": writer.add_attention_scale,
         "logits_scaling": writer.add_logit_scale,
+        "final_logit_softcapping": writer.add_final_logit_softcapping,
     }.items():
         if config.get(key):
             add(config[key])
-    writer.add_rope_freq_base(float(_rope(config)["rope_theta"]))
+    if "sliding_attention" not in config.get("layer_types", ["sliding_attention"]):
+        writer.kv_data[0].pop(f"{writer.arch}.attention.sliding_window", None)
+    rope = _rope(config)
+    writer.add_rope_freq_base(float(rope["rope_theta"]))
+    if rope.get("rope_type") == "yarn":
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(rope["factor"])
+        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+        writer.add_rope_scaling_yarn_attn_factor(rope["attention_factor"])
+        writer.add_rope_scaling_yarn_beta_fast(rope["beta_fast"])
 
 
 def _add_tokenizer(writer, source, config, pre):

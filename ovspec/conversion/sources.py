@@ -14,6 +14,7 @@ from ovspec.bundles.layout import EMBEDDING_GRAPH, GRAPH, LANGUAGE_GRAPH, MTP_GR
 from ovspec.bundles.manifest import MANIFEST
 from ovspec.conversion import staging
 from ovspec.conversion.export.quiet import quietly
+from ovspec.conversion.gguf.parts import parts_of
 from ovspec.errors import ModelError, last_line
 from ovspec.utils import progress
 from ovspec.utils.files import PathLike, digest, fingerprint, read_optional_json, shipped
@@ -74,8 +75,8 @@ class Source:
             # By content, since reinstalling the package changes the file's date.
             return hashlib.sha256((self.local / "model.safetensors").read_bytes()).hexdigest()
         if self.gguf:
-            status = self.gguf.stat()
-            return digest(self.gguf.resolve(), status.st_size, status.st_mtime_ns)
+            statuses = {part.resolve(): part.stat() for part in parts_of(self.gguf) if part.is_file()}
+            return digest(*((part, status.st_size, status.st_mtime_ns) for part, status in statuses.items()))
         return fingerprint(self.local) if self.local else self.name.lower()
 
     def small_files(self) -> Path:

@@ -5,6 +5,8 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+import tokenizers
+import torch
 
 import families
 import ovspec
@@ -51,6 +53,43 @@ def test_a_gguf_file_unpacks_to_its_original(kind, tmp_path):
         assert pipe.generate(prompt, max_new_tokens=12).token_ids == wanted
 
 
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("qwen3", {"rope_parameters": YARN | {"attention_factor": 1.0, "beta_fast": 8.0}}),
+        ("gemma3_text", GGUF_FAMILIES["gemma3_text"] | {"final_logit_softcapping": 3.0}),
+        ("gemma3_text", GGUF_FAMILIES["gemma3_text"] | {"layer_types": ["full_attention"] * support.LAYERS}),
+    ],
+)
+def test_a_gguf_files_rarer_settings_take_effect(kind, settings, tmp_path):
+    source, tokens = support.write_model(tmp_path / "source", kind, **settings), torch.arange(10, 60)[None]
+    with Source.find(write_gguf(source, tmp_path / "model.gguf")).whole(tmp_path / "unpacked", fp32=True) as folder:
+        found, wanted = (support.reference_model(model)(tokens).logits for model in (folder, source))
+    assert (found - wanted).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [("tekken", ["get", "URL", "'s", "Ġ", "1", "2", "3", "4"]), ("gpt-4o", ["get", "URL's", "Ġ", "123", "4"])],
+)
+def test_newer_tokenizers_cut_words_by_case(zoo, tmp_path, pre, words):
+    folder = Source.find(write_gguf(zoo.source("llama"), tmp_path / "m.gguf", pre=pre)).small_files()
+    cutter = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).pre_tokenizer
+    assert [word for word, _ in cutter.pre_tokenize_str("getURL's 1234")] == words
+
+
+def test_any_part_of_a_split_file_names_the_same_model(tmp_path):
+    parts = [tmp_path / f"m-0000{number}-of-00002.gguf" for number in (1, 2)]
+    for part in parts:
+        part.write_bytes(b"GGUF")
+    (identity,) = {Source.find(part).identity for part in parts}
+    parts[1].write_bytes(b"GGUF, changed")
+    assert Source.find(parts[0]).identity != identity
+
+
 @pytest.mark.slow
 def test_a_q8_gguf_of_the_starter_answers_as_it_does_and_takes_its_head(starter, tmp_path, logged):
     file = tmp_path / "SmolLM2-135M-Instruct-Q8_0.gguf"
@@ -76,6 +115,9 @@ def test_a_sentencepiece_vocabulary_is_merged_by_its_scores(tmp_path):
     tokenizer = Tokenizer(tmp_path)
     assert [tokens[token] for token in tokenizer.encode("abc é")] == ["<s>", "▁a", "bc", "▁", "<0xC3>", "<0xA9>"]
     assert tokenizer.decode(tokenizer.encode("abc é")) == "abc é" and tokenizer.eos_ids == {1}
+    fields["general.architecture"] = "phi3"
+    write_tokenizer(SimpleNamespace(get=fields.get, require=fields.__getitem__), tmp_path)
+    assert [tokens[token] for token in Tokenizer(tmp_path).encode("</s>\na")] == ["<s>", "</s>", "▁a"]
 
 
 @pytest.mark.parametrize(
@@ -83,6 +125,10 @@ def test_a_sentencepiece_vocabulary_is_merged_by_its_scores(tmp_path):
     [
         ({"edit": lambda tensors: tensors.pop("blk.2.ffn_up.weight")}, "lacks some of its tensors"),
         ({"edit": lambda tensors: tensors.update({"blk.0.odd.weight": tensors["output_norm.weight"]})}, "blk.0.odd"),
+        ({"edit": lambda tensors: [tensors.pop(n) for n in list(tensors) if "ffn_gate" in n]}, "blk.0.ffn_gate"),
+        ({"edit": lambda tensors: tensors.update({"blk.0.attn_q.bias": tensors["output_norm.weight"]})}, "attn_q.bias"),
+        ({"settings": lambda writer: writer.add_clamp_kqv(8.0)}, "sets llama.attention.clamp_kqv"),
+        ({"settings": lambda writer: writer.add_type("adapter")}, "LoRA adapter"),
         ({"pre": "unheard-of"}, "tokenizer of the kind 'unheard-of'"),
     ],
 )

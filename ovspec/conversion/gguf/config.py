@@ -39,6 +39,9 @@ _OPTIONAL = {
     "attention_multiplier": "attention.scale",
     "logits_scaling": "logit_scale",
 }
+_YARN = {"attention_factor": "yarn_attn_factor", "beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow"}
+# The tensors' shapes say the first two as well, and the last is a remark.
+_REDUNDANT = ("vocab_size", "attention.value_length", "rope.scaling.finetuned")
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 
 _DEFAULT_ROPE_BASE = 10000.0
@@ -63,14 +66,27 @@ def read_config(file: GgufFile) -> dict[str, Any]:
         "model_type": _MODEL_TYPES[prefix],
         "vocab_size": len(file.tensors["token_embd.weight"].data),
         "tie_word_embeddings": "output.weight" not in file.tensors,
-        "attention_bias": "blk.0.attn_output.bias" in file.tensors,
+        "attention_bias": "blk.0.attn_output.bias" in file.tensors,  # Qwen2's other three need no flag
         "mlp_bias": "blk.0.ffn_down.bias" in file.tensors,
         "rope_parameters": _rope(file, config),
         "bos_token_id": file.get("tokenizer.ggml.bos_token_id"),
         "eos_token_id": file.get("tokenizer.ggml.eos_token_id"),
         "pad_token_id": None,
     }
-    return config | _of_family(prefix, config)
+    config |= _of_family(file, config)
+    _refuse_unread(file)
+    return config
+
+
+def _refuse_unread(file: GgufFile) -> None:
+    """A setting of the architecture changes its arithmetic, so going without one would give other answers."""
+    prefix = f"{file.architecture}."
+    for key in file.unread_keys():
+        if key.startswith(prefix) and key.removeprefix(prefix) not in _REDUNDANT and file.get(key):
+            raise ModelError(
+                f"{file.path.name} sets {key}, which ovspec does not know how to use. "
+                "Give the original model's Hugging Face id instead."
+            )
 
 
 def _for_all_layers(file: GgufFile, name: str, value: Any) -> Any:
@@ -93,30 +109,40 @@ def _rope(file: GgufFile, config: dict[str, Any]) -> dict[str, Any]:
         rope["partial_rotary_factor"] = rotated / config["head_dim"]
     context = config["max_position_embeddings"]
     original = {"original_max_position_embeddings": setting("scaling.original_context_length", context)}
+    kind = setting("scaling.type", "none")
+    factor = setting("scaling.factor", 1.0)
     # Llama 3's and Phi-3's scaling come as a divisor for each frequency, which is what long rope takes.
     if divisors := [file.tensors[name].data.tolist() for name in ROPE_TENSORS if name in file.tensors]:
         factors = {"short_factor": divisors[0], "long_factor": divisors[-1], "factor": 1.0}
         gain = {"attention_factor": setting("scaling.attn_factor", 1.0)}
         stated = original if len(divisors) > 1 else {"original_max_position_embeddings": context}
         return rope | stated | factors | gain | {"rope_type": "longrope"}
-    kind = setting("scaling.type", "none")
     if kind == "none":
         return rope
-    return rope | {"rope_type": kind, "factor": setting("scaling.factor", 1.0)} | (original if kind == "yarn" else {})
+    rope |= {"rope_type": kind, "factor": factor}
+    if kind == "yarn":
+        rope |= original | {name: value for name, key in _YARN.items() if (value := setting(f"scaling.{key}"))}
+    return rope
 
 
-def _of_family(architecture: str, config: dict[str, Any]) -> dict[str, Any]:
+def _of_family(file: GgufFile, config: dict[str, Any]) -> dict[str, Any]:
     """What llama.cpp knows from the architecture's name alone."""
+    architecture = file.architecture
     rope = config["rope_parameters"]
     if architecture == "qwen3moe":
         return {"norm_topk_prob": True}
     if architecture == "phi3":
         context = rope.get("original_max_position_embeddings", config["max_position_embeddings"])
-        return {"original_max_position_embeddings": context}
+        rotated_share = rope.get("partial_rotary_factor", 1.0)  # optimum-intel looks for it at the top
+        return {"original_max_position_embeddings": context, "partial_rotary_factor": rotated_share}
     if architecture == "gemma3":
         is_27b = config["num_hidden_layers"] == _GEMMA_27B_LAYERS
         query_width = config["hidden_size"] // config["num_attention_heads"] if is_27b else config["head_dim"]
-        local_rope = {"rope_type": "default", "rope_theta": _DEFAULT_ROPE_BASE}
+        local_rope = {"rope_type": "default", "rope_theta": file.get("gemma3.rope.freq_base_swa", _DEFAULT_ROPE_BASE)}
         ropes = {"full_attention": rope, "sliding_attention": local_rope}
-        return {"query_pre_attn_scalar": query_width, "rope_parameters": ropes}
+        own = {"query_pre_attn_scalar": query_width, "rope_parameters": ropes}
+        own["final_logit_softcapping"] = file.get("gemma3.final_logit_softcapping") or None
+        if "sliding_window" not in config:
+            own["layer_types"] = ["full_attention"] * config["num_hidden_layers"]
+        return own
     return {}

@@ -1,25 +1,29 @@
 """A GGUF file's metadata and tensors, with those of its further parts if it is split."""
 
-import re
 from pathlib import Path
 from typing import Any
 
 import gguf
 
+from ovspec.conversion.gguf.parts import parts_of
 from ovspec.errors import ModelError, last_line
-
-_PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 
 
 class GgufFile:
     def __init__(self, path: Path) -> None:
         self.path = path
-        readers = [_read(part) for part in _parts(path)]
+        readers = [_read(part) for part in parts_of(path)]
         self._fields = readers[0].fields
         self.tensors = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
+        self._read_keys: set[str] = set()
         self.architecture = str(self.require("general.architecture"))
+        if self.get("general.type") == "adapter":
+            raise ModelError(
+                f"{path.name} is a LoRA adapter, not a model. Merge it into its base model, and give that."
+            )
 
     def get(self, key: str, default: Any = None) -> Any:
+        self._read_keys.add(key)
         field = self._fields.get(key)
         return default if field is None else field.contents()
 
@@ -28,6 +32,9 @@ class GgufFile:
             raise ModelError(f"{self.path} has no {key}, so it is not a whole language model. Download it again.")
         return self.get(key)
 
+    def unread_keys(self) -> list[str]:
+        return [key for key in self._fields if key not in self._read_keys]
+
     @property
     def weight_type(self) -> str:
         """That of most of its weights, such as Q8_0."""
@@ -35,13 +42,6 @@ class GgufFile:
         for tensor in self.tensors.values():
             counts[tensor.tensor_type.name] = counts.get(tensor.tensor_type.name, 0) + tensor.n_elements
         return max(counts, key=counts.__getitem__)
-
-
-def _parts(path: Path) -> list[Path]:
-    if not (split := _PART.search(path.name)):
-        return [path]
-    stem = path.name[: split.start()]
-    return [path.with_name(f"{stem}-{number:05}-of-{split[1]}.gguf") for number in range(1, int(split[1]) + 1)]
 
 
 def _read(path: Path) -> gguf.GGUFReader:

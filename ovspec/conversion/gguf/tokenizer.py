@@ -14,10 +14,22 @@ from ovspec.utils.files import write_json
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _WORDS = rf"{_CONTRACTIONS}|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|NUMBER| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+# Newer tokenizers also cut a word where small letters turn to capitals.
+_CAPITAL, _SMALL = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORD = rf"[^\r\n\p{{L}}\p{{N}}]?{_CAPITAL}*{_SMALL}+ENDING|[^\r\n\p{{L}}\p{{N}}]?{_CAPITAL}+{_SMALL}*ENDING"
+_CASED_WORDS = rf"{_CASED_WORD}|NUMBER| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+_DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
 _LIKE_GPT2 = ("default", "gpt-2")
 _LIKE_GPT2_BY_DIGIT = ("smollm", "refact", "starcoder")
 _LIKE_LLAMA3 = ("llama-bpe", "llama3", "llama-v3", "smaug-bpe", "dbrx")
 _LIKE_QWEN2 = ("qwen2", "deepseek-r1-qwen")
+_PATTERNS = {
+    **dict.fromkeys(_LIKE_LLAMA3, _WORDS.replace("NUMBER", _THREE_DIGITS)),
+    **dict.fromkeys(_LIKE_QWEN2, _WORDS.replace("NUMBER", _DIGIT)),
+    "tekken": _CASED_WORDS.replace("NUMBER", _DIGIT).replace("ENDING", ""),
+    "gpt-4o": _CASED_WORDS.replace("NUMBER", _THREE_DIGITS).replace("ENDING", f"{_CONTRACTIONS}?"),
+}
+_PHI3_KEEPS_SPACES_AFTER = ("<unk>", "<s>", "<|endoftext|>")
 
 _SPACE_MARK = "▁"
 _NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
@@ -35,9 +47,16 @@ def write_tokenizer(file: GgufFile, folder: Path) -> None:
     if model not in ("gpt2", "llama"):
         raise ModelError(_unknown(file, model))
     tokenizer = _byte_level(file, vocabulary) if model == "gpt2" else _sentencepiece(file, vocabulary)
+    # Phi-3's tags swallow the blanks after them, which no file says.
+    is_phi3 = model == "llama" and file.get("general.architecture") == "phi3"
     tokenizer.add_tokens(
         [
-            AddedToken(token, special=kind != TokenType.USER_DEFINED, normalized=False)
+            AddedToken(
+                token,
+                special=kind != TokenType.USER_DEFINED,
+                normalized=False,
+                rstrip=is_phi3 and token not in _PHI3_KEEPS_SPACES_AFTER,
+            )
             for token, kind in zip(tokens, kinds, strict=False)
             if kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
         ]
@@ -47,7 +66,7 @@ def write_tokenizer(file: GgufFile, folder: Path) -> None:
     for name, key in _NAMED_TOKENS.items():
         if (token_id := file.get(f"tokenizer.ggml.{key}_token_id")) in range(len(tokens)):
             config[name] = tokens[token_id]
-    adds_bos = model == "llama" or file.get("tokenizer.ggml.pre", "").startswith("llama")
+    adds_bos = model == "llama" or file.get("tokenizer.ggml.pre", "").startswith(("llama", "tekken"))
     if file.get("tokenizer.ggml.add_bos_token", adds_bos) and (bos := config.get("bos_token")):
         tokenizer.post_processor = processors.TemplateProcessing([bos, "$A"], special_tokens=[(bos, vocabulary[bos])])
     if template := file.get("tokenizer.chat_template"):
@@ -63,13 +82,12 @@ def write_tokenizer(file: GgufFile, folder: Path) -> None:
 def _byte_level(file: GgufFile, vocabulary: dict[str, int]) -> Tokenizer:
     name = file.get("tokenizer.ggml.pre", "default")
     merges = [tuple(merge.split(" ")) for merge in file.require("tokenizer.ggml.merges")]
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=name in _LIKE_LLAMA3))
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=name in (*_LIKE_LLAMA3, "tekken")))
     if name in _LIKE_GPT2 or name in _LIKE_GPT2_BY_DIGIT:
         digits = [pre_tokenizers.Digits(individual_digits=True)] if name in _LIKE_GPT2_BY_DIGIT else []
         steps = [*digits, pre_tokenizers.ByteLevel(add_prefix_space=False)]
-    elif name in _LIKE_LLAMA3 or name in _LIKE_QWEN2:
-        pattern = _WORDS.replace("NUMBER", r"\p{N}{1,3}" if name in _LIKE_LLAMA3 else r"\p{N}")
-        words = pre_tokenizers.Split(Regex(pattern), "isolated")
+    elif name in _PATTERNS:
+        words = pre_tokenizers.Split(Regex(_PATTERNS[name]), "isolated")
         steps = [words, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
     else:
         raise ModelError(_unknown(file, name))

@@ -47,24 +47,43 @@ _NAMES_OF_FAMILY = {
         "ffn_down_exps": "mlp.experts.{expert}.down_proj",
     },
 }
+_IN_EVERY_LAYER = ("attn_norm", "attn_output", "ffn_norm")
+_PROJECTIONS = ("attn_q", "attn_k", "attn_v")
+_MLP = ("ffn_gate", "ffn_up", "ffn_down")
+_HEAD_NORMS = ("attn_q_norm", "attn_k_norm")
+_LAYER_OF_FAMILY = {
+    "phi3": ("attn_qkv", "ffn_up", "ffn_down"),
+    "qwen3": (*_PROJECTIONS, *_HEAD_NORMS, *_MLP),
+    "qwen3moe": (*_PROJECTIONS, *_HEAD_NORMS, *_NAMES_OF_FAMILY["qwen3moe"]),
+    "gemma3": (*_PROJECTIONS, *_HEAD_NORMS, *_MLP, "post_attention_norm", "post_ffw_norm"),
+}
 _ROTATES_NEIGHBOURS = ("llama", "granite", "smollm3")  # where transformers pairs a head's two halves
 
 
 def check_tensors(file: GgufFile, config: dict[str, Any]) -> None:
     """transformers would fill a missing one with random values, and drop an unknown one."""
-    names = _NAMES | _NAMES_OF_FAMILY.get(file.architecture, {})
-    by_layer: list[set[str]] = [set() for _ in range(config["num_hidden_layers"])]
-    for name in file.tensors.keys() - set(ROPE_TENSORS):
-        parts = _TENSOR.fullmatch(name)
-        if not parts or parts[2] not in names or int(parts[1] or 0) >= len(by_layer):
-            raise ModelError(
-                f"{file.path.name} has the tensor {name}, which ovspec does not know how to use. "
-                "Give the original model's Hugging Face id instead."
-            )
-        if parts[1]:
-            by_layer[int(parts[1])].add(f"{parts[2]}.{parts[3]}")
-    if "output_norm.weight" not in file.tensors or not by_layer[0] or any(own != by_layer[0] for own in by_layer):
-        raise ModelError(f"{file.path} lacks some of its tensors. Download it again.")
+    layer = _layer_tensors(file.architecture, config)
+    needed = {f"blk.{index}.{name}" for index in range(config["num_hidden_layers"]) for name in layer}
+    needed |= {"token_embd.weight", "output_norm.weight"}
+    if unknown := sorted(file.tensors.keys() - needed - {"output.weight", *ROPE_TENSORS}):
+        raise ModelError(
+            f"{file.path.name} has the tensor {unknown[0]}, which ovspec does not know how to use. "
+            "Give the original model's Hugging Face id instead."
+        )
+    if missing := sorted(needed - file.tensors.keys()):
+        raise ModelError(f"{file.path} lacks some of its tensors, such as {missing[0]}. Download it again.")
+
+
+def _layer_tensors(architecture: str, config: dict[str, Any]) -> list[str]:
+    weights = [*_IN_EVERY_LAYER, *_LAYER_OF_FAMILY.get(architecture, (*_PROJECTIONS, *_MLP))]
+    biases: list[str] = []
+    if config["attention_bias"]:
+        biases += [*_PROJECTIONS, "attn_output"]
+    elif architecture == "qwen2":
+        biases += _PROJECTIONS
+    if config["mlp_bias"]:
+        biases += _MLP
+    return [f"{name}.weight" for name in weights] + [f"{name}.bias" for name in biases]
 
 
 def write_weights(file: GgufFile, config: dict[str, Any], folder: Path, *, fp32: bool) -> None:
