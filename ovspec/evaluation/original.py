@@ -12,6 +12,7 @@ from ovspec.conversion import room
 from ovspec.conversion.export.quiet import quietly
 from ovspec.errors import ModelError, last_line
 from ovspec.text.passages import Passage
+from ovspec.utils import progress
 
 _MEMORY_SHARE = 0.6  # of what is free, the most that weights in float32 may take
 
@@ -22,6 +23,8 @@ class OriginalScorer:
         count = room.parameter_count(config.raw)
         room.check_memory(2 * count, "The original model")
         fits_in_float32 = 4 * count < _MEMORY_SHARE * psutil.virtual_memory().available
+        if not fits_in_float32:
+            progress.log.warning("The original does not fit in memory as f32, so the figures include its own rounding.")
         loader = transformers.AutoModelForImageTextToText if config.has_vision else transformers.AutoModelForCausalLM
         try:
             with quietly():

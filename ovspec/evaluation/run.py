@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ovspec.backends.loading import checked_devices
-from ovspec.bundles import cache
+from ovspec.bundles import cache, catalog
 from ovspec.bundles.bundle import Bundle
 from ovspec.bundles.config import ModelConfig
 from ovspec.bundles.layout import is_exported
@@ -57,7 +57,7 @@ def evaluate(
     checked_devices(run)
     described = small_files(model, run)
     tokenizer = shared_tokenizer(described)
-    source = find_source(reference) if reference else None
+    source = _named_reference(reference) if reference else None
     # Reading them all once finds any bad entry before the long work.
     total = sum(1 for _ in read_passages(entries, tokenizer, ModelConfig(described).max_context))
     if not total:
@@ -83,19 +83,34 @@ def evaluate(
     return Evaluation(divergence.figures(), source.name, partings)
 
 
+def _named_reference(name: PathLike) -> Source:
+    pair = None if Path(name).is_dir() else catalog.find(str(name))
+    return find_source(pair.target if pair else name)
+
+
 def _original_of(model: PathLike | None, bundle: Bundle) -> Source:
     """What was named, if that had to be converted. Otherwise what the bundle records."""
     recorded = str(bundle.manifest.get("source") or "")
     if model is not None and Path(model).expanduser().exists() and not Bundle.is_runnable(Path(model).expanduser()):
         return Source.find(model)
     if "/" in recorded:
-        return Source.find(recorded)
+        return _original_on_hub(Source.find(recorded), bundle)
     # A bundle holds no path, so a local original is known only by its name.
     for place in (bundle.path.parent / recorded, Path(recorded)):
         if recorded and place.exists() and not Bundle.is_runnable(place):
+            progress.log.info("Taking %s for the original, by its name. --reference names another.", place.resolve())
             return Source.find(place)
     known = f"It was made from {recorded!r}, which is not beside it." if recorded else "It does not say which that is."
     raise InputError(f"Name the original of {bundle.path} with --reference. {known}")
+
+
+def _original_on_hub(source: Source, bundle: Bundle) -> Source:
+    folder = source.small_files()
+    if is_exported(folder):  # the model would be compared with itself
+        raise InputError(f"{source.name} is an OpenVINO export already. Name its original with --reference.")
+    if bundle.manifest.get("revision") not in (None, folder.name):
+        progress.log.warning("%s has changed since it was converted, and its newest files are used.", source.name)
+    return source
 
 
 @contextmanager

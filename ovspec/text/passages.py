@@ -42,6 +42,8 @@ def _of_entry(entry: FilePrompt, tokenizer: Tokenizer, longest: int) -> Iterator
             yield from _cut(Passage(tokenizer.encode(piece[0]), 1, entry.origin), longest)
         return
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if entry.completion and tokenizer.template:
+        messages = [*messages, {"role": "assistant", "content": entry.completion}]
     if not any(message["content"].strip() for message in messages):
         raise InputError("The prompt is empty. Give some text to answer.")
     if len(messages) > 1 and messages[-1]["role"] == "assistant":

@@ -21,7 +21,8 @@ class FilePrompt:
     origin: str  # where it stands, for messages
     category: str | None = None
     later_turns: tuple[str, ...] = ()
-    is_plain_text: bool = False  # the whole of a file that is not JSON
+    is_plain_text: bool = False  # the whole of a file that is not JSON, or a dataset's `text`
+    completion: str | None = None
 
 
 def read_prompts(path: PathLike) -> list[FilePrompt]:
@@ -78,6 +79,8 @@ def _parse_line(line: str, origin: str) -> FilePrompt:
 
 def _parse_entry(entry: Any, origin: str) -> FilePrompt:
     if not isinstance(entry, dict) or not entry.keys() & _KEYS:
+        if isinstance(entry, dict) and isinstance(entry.get("text"), str):
+            return FilePrompt(entry["text"], origin, is_plain_text=True)
         raise InputError(f"{origin} has no 'prompt', 'turns' or 'messages'. {_EXAMPLE}")
     category = None if entry.get("category") is None else str(entry["category"])
     if "messages" in entry:
@@ -91,4 +94,5 @@ def _parse_entry(entry: Any, origin: str) -> FilePrompt:
     turns = [turns] if isinstance(turns, str) else turns
     if not (isinstance(turns, list) and turns and all(isinstance(turn, str) for turn in turns)):
         raise InputError(f"{origin}: the prompt must be text, or a list of texts. {_EXAMPLE}")
-    return FilePrompt(turns[0], origin, category, tuple(turns[1:]))
+    completion = entry["completion"] if isinstance(entry.get("completion"), str) else None
+    return FilePrompt(turns[0], origin, category, tuple(turns[1:]), completion=completion)

@@ -11,6 +11,7 @@ import support
 from ovspec import InputError, ModelError
 from ovspec.evaluation.run import evaluate
 from ovspec.pipelines.options import RunOptions
+from ovspec.text.passages import read_passages
 from ovspec.text.prompt_file import evaluation_prompts, read_prompts
 from ovspec.text.tokenizer import Tokenizer
 
@@ -100,3 +101,18 @@ def test_an_int4_conversion_ends_with_its_loss_and_fits_to_a_dataset(zoo, tmp_pa
     assert "KL divergence" in logged.messages[-1] and "try --awq --scale-estimation" in logged.messages[-1]
     with pytest.raises(InputError, match="Add one of them"):
         ovspec.convert(zoo.source("llama"), tmp_path / "c", weight_format="int4", dataset=tmp_path / "prose.txt")
+
+
+def test_a_ready_made_export_is_not_its_own_original(zoo, tmp_path, monkeypatch):
+    export = zoo.target("llama", "int8") / "target"
+    monkeypatch.setattr("ovspec.conversion.sources._download", lambda *_, **__: export)
+    with pytest.raises(InputError, match="Name its original with --reference"):
+        run(ovspec.convert("owner/llama-int8-ov", tmp_path / "b"), None, evaluation_prompts())
+
+
+def test_a_datasets_text_and_completions_are_what_is_measured(zoo, tmp_path):
+    lines = [{"text": PROSE}, {"prompt": "Why?", "completion": PROSE}]
+    (tmp_path / "own.jsonl").write_text("\n".join(map(json.dumps, lines)), encoding="utf-8")
+    tokenizer = Tokenizer(zoo.source("llama"))
+    passages = list(read_passages(read_prompts(tmp_path / "own.jsonl"), tokenizer, 512))
+    assert ["bridge was closed" in tokenizer.decode(one.tokens[one.start :]) for one in passages] == [True, True]
