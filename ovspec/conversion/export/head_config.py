@@ -10,7 +10,15 @@ from ovspec.errors import ModelError
 _ARCHITECTURES = frozenset(
     {"LlamaForCausalLM", "LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM", "Eagle3Speculator", "Eagle3DraftModel"}
 )
-_ROPE_TYPES = frozenset({"default", "linear", "dynamic", "llama3", "yarn", "mrope"})
+# With each, the settings that it cannot do without.
+_ROPE_TYPES = {
+    "default": (),
+    "mrope": (),
+    "linear": ("factor",),
+    "dynamic": ("factor",),
+    "yarn": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+}
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 
 # Flags for variants that this head does not implement, with the values that it does.
@@ -162,8 +170,7 @@ def _parse(raw: Mapping[str, Any]) -> HeadConfig:
         feed_normed_state=speculators and norm_output,
         rope_is_known="ovspec" in keys,
     )
-    if config.rope["rope_type"] not in _ROPE_TYPES:
-        raise ModelError(f"The head's rope scaling {config.rope['rope_type']!r} is not supported. Use another head.")
+    _check_rope(config.rope)
     _refuse_unused(keys)
     return config
 
@@ -190,6 +197,17 @@ def take_rope(keys: dict[str, Any]) -> dict[str, Any]:
     if not 1 < float(rope["rope_theta"]) < math.inf:
         raise ValueError(f"rope_theta is {rope['rope_theta']}")
     return rope | {"rope_theta": float(rope["rope_theta"])}
+
+
+def _check_rope(rope: Mapping[str, Any]) -> None:
+    kind = rope["rope_type"]
+    if kind not in _ROPE_TYPES:
+        raise ModelError(f"The head's rope scaling {kind!r} is not supported. Use another head.")
+    if missing := [name for name in _ROPE_TYPES[kind] if name not in rope]:
+        raise ModelError(f"The head's rope scaling {kind!r} has no {missing[0]}. Add it to the head's config.json.")
+    if any(isinstance(value, Mapping) for value in rope.values()):
+        raise ModelError("The head has rope settings for each kind of layer, which is not supported. Use another head.")
+    _refuse_unused({name: value for name, value in rope.items() if name in _FIXED})
 
 
 def _refuse_unused(keys: Mapping[str, Any]) -> None:
