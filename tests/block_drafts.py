@@ -3,9 +3,6 @@
 import copy
 import json
 
-import numpy as np
-import openvino as ov
-import openvino.opset13 as ops
 import torch
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
@@ -212,42 +209,3 @@ def tokens_per_pass(engine, texts):
     requests = [engine.add_request(text[:PROMPT_LENGTH], max_new_tokens=ANSWER_LENGTH) for text in texts]
     passes = sum(request.result().stats.target_passes for request in requests)
     return len(texts) * (ANSWER_LENGTH - 1) / passes
-
-
-def with_separate_block(file):
-    """Rewrites optimum-intel 2.4's graph to the inputs of earlier ones, which are all that GenAI 2026.4 can feed.
-
-    The newer one takes context and block as one row of tokens, and caches and returns both.
-    """
-    core = ov.Core()
-    core.set_property({"ENABLE_MMAP": False})  # the file is overwritten
-    model = core.read_model(file)
-    inputs = {port.get_any_name(): port.get_node() for port in model.inputs}
-    if "token_type_ids" not in inputs:
-        return
-    readers = {name: node.output(0).get_target_inputs() for name, node in inputs.items()}
-    context, block = inputs["hidden_states"], inputs["inputs_embeds"]
-
-    def filled(value, rows, width=None):
-        shape = ops.gather(ops.shape_of(rows), [0, 1], 0)
-        return ops.broadcast(value, ops.concat([shape, ops.constant(np.array([width]))], 0) if width else shape)
-
-    widths = [node.get_partial_shape()[2].get_length() for node in (context, block)]
-    joined = {
-        "hidden_states": [context, filled(np.float32(0), block, widths[0])],
-        "inputs_embeds": [filled(np.float32(0), context, widths[1]), block],
-        "token_type_ids": [filled(np.int64(0), context), filled(np.int64(1), block)],
-    }
-    for name, parts in joined.items():
-        for reader in readers[name]:
-            reader.replace_source_output(ops.concat(parts, 1).output(0))
-    model.remove_parameter(inputs["token_type_ids"])
-    block_start = ops.negative(ops.gather(ops.shape_of(block), [1], 0))
-    for state in model.get_sinks():
-        state.set_argument(0, ops.slice(state.input_value(0), [0], block_start, [1], [2]).output(0))
-    (result,) = model.get_results()
-    scored = ops.slice(result.input_value(0), ops.add(block_start, np.array([1])), [2**31], [1], [1]).output(0)
-    scored.set_names(result.output(0).get_names())
-    result.set_argument(0, scored)
-    model.validate_nodes_and_infer_types()
-    ov.save_model(model, file, compress_to_fp16=False)

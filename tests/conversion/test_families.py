@@ -144,7 +144,7 @@ def test_a_ready_made_vision_export_runs_its_text_part(family, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "options", "message"),
     [
-        ({"model_type": "gemma2"}, {}, r'pip install "optimum-intel\[openvino\]" "transformers<=5\.0'),
+        ({"model_type": "gemma2"}, {}, r'pip install "optimum-intel\[openvino\]==[\d.]+" "transformers<=5\.0'),
         ({"model_type": "distilbert"}, {}, "does not export as a text decoder"),
         ({"model_type": "t5", "is_encoder_decoder": True}, {}, "encoder-decoder"),
         ({"layer_types": ["conv", "full_attention"] * 3}, {"device": "NPU"}, "recurrent layers"),

@@ -1,7 +1,6 @@
 """DFlash: its logits against optimum-intel's graph and a forward of the tests' own, and its acceptance once fitted."""
 
 import functools
-import shutil
 
 import numpy as np
 import openvino as ov
@@ -47,13 +46,6 @@ def optimum_export(fitted, tmp_path_factory):
         return families.export_with_optimum(fitted.source, folder, "text-generation-with-past", trust_remote_code=True)
 
 
-@pytest.fixture(scope="module")
-def optimum_graph(optimum_export, tmp_path_factory):
-    folder = shutil.copytree(optimum_export, tmp_path_factory.mktemp("graph") / "draft")
-    block_drafts.with_separate_block(folder / "openvino_model.xml")
-    return folder
-
-
 def graph_inputs(model, tokens):
     """For the block after `tokens`, with nothing cached."""
     positions = np.arange(len(tokens) - 1 + BLOCK)[None]
@@ -76,9 +68,9 @@ def spied_rows(engine, prompt, rows_for):
 
 
 @pytest.mark.parametrize("prompt", [[5], LONG_PROMPT])
-def test_its_logits_match_optimum_intels_graph(fitted, optimum_graph, runner, prompt):
+def test_its_logits_match_optimum_intels_graph(fitted, optimum_export, runner, prompt):
     exact = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}
-    graph = ov.Core().compile_model(optimum_graph / "openvino_model.xml", "CPU", exact)
+    graph = ov.Core().compile_model(optimum_export / "openvino_model.xml", "CPU", exact)
 
     def rows_for(tokens):
         inputs = graph_inputs(fitted.model, tokens)
@@ -166,12 +158,12 @@ def test_taps_that_are_off_by_a_layer_or_a_position_fall_below_the_floor(zoo, fi
     assert tokens_per_pass(engine, fitted.texts) < FLOOR
 
 
-def test_genai_accepts_about_as_much_from_the_same_checkpoint(zoo, fitted, optimum_graph):
+def test_genai_accepts_about_as_much_from_the_same_checkpoint(zoo, fitted, optimum_export):
     genai = pytest.importorskip("openvino_genai")
     exact = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}
     scheduler = genai.SchedulerConfig()
     scheduler.enable_prefix_caching = False
-    draft = genai.draft_model(str(optimum_graph), "CPU", **exact)
+    draft = genai.draft_model(str(optimum_export), "CPU", **exact)
     target = str(zoo.target("qwen3", "fp32") / "target")
     peer = genai.LLMPipeline(target, "CPU", draft_model=draft, scheduler_config=scheduler, **exact)
     accepted = 0

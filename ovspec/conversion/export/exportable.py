@@ -1,6 +1,7 @@
 """Whether optimum-intel can export a model here. Its config shows that, so it is asked before the weights download."""
 
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 from ovspec.bundles.config import ModelConfig
@@ -49,11 +50,13 @@ def export_task(config: ModelConfig, name: str | Path) -> str:
 
 def _own_environment(name: str | Path, config: ModelConfig, task: str, requirement: str) -> str:
     programs = "exporter\\Scripts\\" if sys.platform == "win32" else "exporter/bin/"
+    # The requirement is this release's, and another release has other limits.
+    exporter = f"optimum-intel[openvino]=={version('optimum-intel')}"
     return (
         f"optimum-intel exports {config.model_type} models only with {requirement}, and ovspec has another version. "
         "Export it in an environment of its own, and run the result here:\n"
         "  python -m venv exporter\n"
-        f'  {programs}python -m pip install "optimum-intel[openvino]" "{requirement}"\n'
+        f'  {programs}python -m pip install "{exporter}" "{requirement}"\n'
         f'  {programs}optimum-cli export openvino -m "{name}" --task {task} --weight-format int8 exported\n'
         '  ovspec generate -m exported "Why is the sky blue?"'
     )
