@@ -70,7 +70,9 @@ def test_files_read_alike_however_they_were_saved(tmp_path, encoding, newline):
     assert [entry.prompt for entry in read_prompts(tmp_path / "p.txt")] == ["Grüße\u2028日本", "b"]
 
 
-@pytest.mark.parametrize("line", ["{oops", "[1]", '{"text": "x"}', '{"prompt": 5}', '{"messages": [{"role": "user"}]}'])
+@pytest.mark.parametrize(
+    "line", ["{oops", "[1]", '{"question": "x"}', '{"text": 5}', '{"prompt": 5}', '{"messages": [{"role": "user"}]}']
+)
 def test_a_bad_line_is_named_by_number(tmp_path, line):
     (tmp_path / "p.jsonl").write_text(f'{{"prompt": "a"}}\n\n{line}\n', encoding="utf-8")
     with pytest.raises(InputError, match="line 3"):
