@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from ovspec.errors import InputError
 from ovspec.utils.files import format_size
+from ovspec.utils.memory import available_memory
 
 BYTES_PER_WEIGHT = {"fp32": 4.0, "fp16": 2.0, "int8": 1.0, "int4": 0.7}
 
@@ -33,9 +32,9 @@ def check_disk(folder: Path, needed: float, purpose: str, fix: str) -> None:
 
 
 def check_memory(needed: float, purpose: str) -> None:
-    free = psutil.virtual_memory().available + psutil.swap_memory().free
+    free = available_memory(swap=True)
     if free < needed:
         raise InputError(
             f"{purpose} needs about {format_size(needed)} of memory, and {format_size(free)} is free. "
-            "Close other programs, or convert on a larger machine and copy the bundle here."
+            "Close other programs, raise a container's limit, or convert on a larger machine and copy the bundle here."
         )

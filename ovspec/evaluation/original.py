@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
 import transformers
 
@@ -13,6 +12,7 @@ from ovspec.conversion.export.quiet import quietly
 from ovspec.errors import ModelError, last_line
 from ovspec.text.passages import Passage
 from ovspec.utils import progress
+from ovspec.utils.memory import available_memory
 
 _MEMORY_SHARE = 0.6  # of what is free, the most that weights in float32 may take
 
@@ -22,7 +22,7 @@ class OriginalScorer:
         config = ModelConfig(folder)
         count = room.parameter_count(config.raw)
         room.check_memory(2 * count, "The original model")
-        fits_in_float32 = 4 * count < _MEMORY_SHARE * psutil.virtual_memory().available
+        fits_in_float32 = 4 * count < _MEMORY_SHARE * available_memory()
         if not fits_in_float32:
             progress.log.warning("The original does not fit in memory as f32, so the figures include its own rounding.")
         loader = transformers.AutoModelForImageTextToText if config.has_vision else transformers.AutoModelForCausalLM

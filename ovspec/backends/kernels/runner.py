@@ -4,7 +4,6 @@ import time
 from collections.abc import Sequence
 
 import numpy as np
-import psutil
 
 from ovspec.backends.base import ModelSpec
 from ovspec.backends.block_runner import BlockRunner
@@ -12,6 +11,7 @@ from ovspec.backends.kernels.abi import BLOCK_SIZE
 from ovspec.backends.kernels.batch import Segment
 from ovspec.backends.kernels.model import KernelModel
 from ovspec.backends.runner import DRAFT_TOP_K, SequenceCache, SequenceInput, SequenceOutput
+from ovspec.utils.memory import available_memory
 
 
 class KernelRunner(BlockRunner):
@@ -30,7 +30,7 @@ class KernelRunner(BlockRunner):
         block_bytes = model.block_bytes
         if self._gives_features:
             block_bytes += BLOCK_SIZE * model.feature_width * np.dtype(np.float32).itemsize
-        super().__init__(spec, BLOCK_SIZE, block_bytes, psutil.virtual_memory().available, model.grow_cache)
+        super().__init__(spec, BLOCK_SIZE, block_bytes, available_memory(), model.grow_cache)
 
     def forward(self, inputs: Sequence[SequenceInput], pad_to: int = 0) -> list[SequenceOutput]:
         segments = [_segment(entry) for entry in inputs]

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 import openvino as ov
-import psutil
 
 from ovspec.backends.call import Call
 from ovspec.backends.devices import Device
 from ovspec.utils.core import core
+from ovspec.utils.memory import available_memory
 
 KV_TABLES = ("key_cache.", "value_cache.")
 STATE_TABLES = ("conv_state_table.", "gated_delta_state_table.")
@@ -38,7 +38,7 @@ class Tables:
         return self._layouts["value_cache.0"][1][1]
 
     def free_bytes(self) -> int:
-        memory = psutil.virtual_memory().available
+        memory = available_memory()
         if self._device.kind == "GPU":
             memory = min(memory, int(core().get_property(self._device.name, "GPU_DEVICE_TOTAL_MEM_SIZE")))
         return memory
