@@ -1,4 +1,4 @@
-"""A tiny random checkpoint of each model family beyond Llama's close kin."""
+"""A tiny random checkpoint of each model family."""
 
 import shutil
 
@@ -62,6 +62,51 @@ VISION_MODELS = {
 HYBRID = ("lfm2", "qwen3_5")
 ALL = (*TEXT_MODELS, *VISION_MODELS)
 
+_SCALED = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 96}
+_LLAMA3_ROPE = _SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_LONG_ROPE = {"rope_type": "longrope", "short_factor": [1 + i / 10 for i in range(48)], "long_factor": [4.0] * 48}
+_ODD_SIZES = {"hidden_size": 72, "intermediate_size": 101, "num_attention_heads": 3, "num_key_value_heads": 1}
+_TWO_KINDS = {"layer_types": ["sliding_attention", "full_attention"]}
+# Two layers of each architecture that ovspec builds, with every setting that changes its maths in one of them.
+VARIANTS = {
+    "llama 3": ("llama", {"head_dim": 64, "rope_parameters": _LLAMA3_ROPE}),
+    "yarn, biases": (
+        "llama",
+        {"rope_parameters": _SCALED | {"rope_type": "yarn"}, "attention_bias": True, "mlp_bias": True},
+    ),
+    "linear, tied, odd sizes": (
+        "llama",
+        _ODD_SIZES
+        | {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}, "tie_word_embeddings": True},
+    ),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 128}),
+    "mistral": ("mistral", {}),
+    "phi3": (
+        "phi3",
+        {
+            "hidden_size": 192,
+            "num_attention_heads": 2,
+            "original_max_position_embeddings": 96,
+            "rope_parameters": _SCALED | _LONG_ROPE,
+        },
+    ),
+    "phi3, half rotated": ("phi3", {"partial_rotary_factor": 0.5}),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
+    "granite": ("granite", TEXT_MODELS["granite"]),
+    "gemma3": ("gemma3_text", _GEMMA | _TWO_KINDS | {"final_logit_softcapping": 3.0}),
+}
+
+
+def write_variant(folder, variant):
+    """With norms and biases that matter. Returns it in transformers, whose plain attention leaves nothing out."""
+    kind, changes = VARIANTS[variant]
+    support.write_model(folder, kind, num_hidden_layers=2, **changes)
+    vary_norms(folder / "model.safetensors")
+    model = support.reference_model(folder)
+    model.set_attn_implementation("eager")
+    return model
+
 
 def write_family(folder, kind):
     if kind in TEXT_MODELS:
@@ -84,7 +129,7 @@ def vary_norms(file):
     """They start as all ones or all zeros, which would hide a norm that is misread."""
     tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
     for name, tensor in tensors.items():
-        if "norm" in name or name.endswith("sinks"):
+        if "norm" in name or name.endswith(("sinks", "bias")):
             tensor += 0.2 * torch.randn_like(tensor)
     save_file(tensors, file, {"format": "pt"})
 

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 
+from ovspec.architectures.dflash import BlockAttention
+
 MANIFEST = "ovspec.json"
 FORMAT_VERSION = 2  # the newest that can be read
 
@@ -45,14 +47,6 @@ class _Head(_Draft):
 
 class _Mtp(_Draft):
     kind: Literal["mtp"]
-
-
-class BlockAttention(_Checked):
-    """What the rows of DFlash's block see in one layer."""
-
-    window: Annotated[int, Field(gt=0, lt=2**31)] | None = None
-    is_causal: bool = False
-    window_ends_at_anchor: bool = False  # in place of each row's own position
 
 
 class _DFlash(_Draft):

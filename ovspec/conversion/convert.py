@@ -5,19 +5,19 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from ovspec.bundles import cache, catalog
+from ovspec.bundles import cache, catalog, room, staging
 from ovspec.bundles.bundle import Bundle, read_draft_check, write_manifest
 from ovspec.bundles.checksums import checksums
 from ovspec.bundles.config import ModelConfig
 from ovspec.bundles.layout import is_exported
-from ovspec.conversion import room, staging, trial
+from ovspec.bundles.sources import Source, require_export_libraries
+from ovspec.conversion import trial
 from ovspec.conversion.decoder import add_decoder, check_decoder
 from ovspec.conversion.drafts import prepare_draft
 from ovspec.conversion.export.acceptance import POOR_TOKENS_PER_PASS
 from ovspec.conversion.loss_check import report_loss
 from ovspec.conversion.mtp import drop_mtp
 from ovspec.conversion.settings import Conversion, ConvertOptions
-from ovspec.conversion.sources import Source, require_export_libraries
 from ovspec.text.tokenizer import shared_tokenizer
 from ovspec.utils import progress
 from ovspec.utils.files import PathLike, folder_size

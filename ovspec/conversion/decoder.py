@@ -11,13 +11,13 @@ from ovspec.bundles.bundle import Bundle
 from ovspec.bundles.checksums import verify_weights
 from ovspec.bundles.config import ModelConfig
 from ovspec.bundles.layout import is_exported
+from ovspec.bundles.sources import Source, check_weights
 from ovspec.conversion import trial
 from ovspec.conversion.export.compression import Compression
 from ovspec.conversion.export.decoder import compress_decoder, export_decoder
 from ovspec.conversion.export.exportable import export_task
 from ovspec.conversion.loss_check import LossCheck
 from ovspec.conversion.settings import ConvertOptions
-from ovspec.conversion.sources import Source, check_weights
 from ovspec.errors import DeviceError, InputError
 from ovspec.text.passages import read_passages
 from ovspec.text.prompt_file import FilePrompt, read_prompts

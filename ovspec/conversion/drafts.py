@@ -8,10 +8,10 @@ from typing import Any
 from ovspec.bundles.bundle import Bundle
 from ovspec.bundles.config import ModelConfig, head_kind
 from ovspec.bundles.layout import is_exported, mtp_graph
+from ovspec.bundles.sources import Source
 from ovspec.conversion.decoder import add_decoder, check_decoder
 from ovspec.conversion.mtp import check_has_mtp, move_mtp, no_mtp_head
 from ovspec.conversion.settings import Conversion, ConvertOptions
-from ovspec.conversion.sources import Source
 from ovspec.errors import InputError, ModelError
 from ovspec.text.tokenizer import Tokenizer, shared_tokenizer
 from ovspec.utils import progress

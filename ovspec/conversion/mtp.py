@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ovspec.bundles.config import ModelConfig
 from ovspec.bundles.layout import GRAPH, MTP_GRAPH, is_exported, mtp_graph
-from ovspec.conversion.sources import Source
+from ovspec.bundles.sources import Source
 from ovspec.errors import ModelError
 from ovspec.transforms.reading import read_graph
 from ovspec.transforms.weight_format import stored_weights

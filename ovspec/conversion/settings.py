@@ -11,8 +11,8 @@ from pydantic import InstanceOf, NonNegativeInt, PositiveInt
 
 from ovspec.bundles import cache, catalog
 from ovspec.bundles.manifest import MANIFEST, WeightFormat
+from ovspec.bundles.sources import Source
 from ovspec.conversion.export.compression import Compression
-from ovspec.conversion.sources import Source
 from ovspec.errors import InputError, ModelError
 from ovspec.utils.files import PathLike, digest, read_json, read_optional_json, read_text
 from ovspec.utils.options import Options, described, number

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 import transformers
 
+from ovspec.bundles import room
 from ovspec.bundles.config import ModelConfig
-from ovspec.conversion import room
-from ovspec.conversion.export.quiet import quietly
 from ovspec.errors import ModelError, last_line
 from ovspec.text.passages import Passage
 from ovspec.utils import progress
 from ovspec.utils.memory import available_memory
+from ovspec.utils.quiet import quietly
 
 _MEMORY_SHARE = 0.6  # of what is free, the most that weights in float32 may take
 

@@ -12,10 +12,10 @@ from ovspec.bundles import cache, catalog
 from ovspec.bundles.bundle import Bundle
 from ovspec.bundles.config import ModelConfig
 from ovspec.bundles.layout import is_exported
+from ovspec.bundles.sources import Source, check_weights, require_export_libraries
 from ovspec.conversion.divergence import Divergence, EngineScorer, Scorer, with_answers
 from ovspec.conversion.resolve import locate, open_model, small_files
 from ovspec.conversion.settings import find_source
-from ovspec.conversion.sources import Source, check_weights, require_export_libraries
 from ovspec.errors import InputError, ModelError
 from ovspec.pipelines.loading import load_engine
 from ovspec.pipelines.options import RunOptions

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from ovspec.bundles import room, staging
 from ovspec.bundles.bundle import Bundle
 from ovspec.bundles.config import ModelConfig
-from ovspec.conversion import room, staging
+from ovspec.bundles.sources import require_export_libraries
 from ovspec.conversion.resolve import open_model, small_files
 from ovspec.conversion.settings import find_source
-from ovspec.conversion.sources import require_export_libraries
 from ovspec.errors import InferenceError, InputError, OvspecError, last_line
 from ovspec.pipelines.loading import load_engine
 from ovspec.pipelines.options import RunOptions

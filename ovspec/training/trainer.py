@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ovspec.architectures.eagle3 import HeadConfig
+from ovspec.architectures.rope import gather_rope
 from ovspec.conversion.export.checkpoint import Checkpoint
 from ovspec.conversion.export.head import Eagle3Head
-from ovspec.conversion.export.head_config import HeadConfig, take_rope
 from ovspec.errors import InferenceError
 from ovspec.training.muon import Muon
 from ovspec.training.objective import Batch, Objective
@@ -70,7 +71,7 @@ def new_head(
 
 def _rope_base(target: Mapping[str, Any]) -> float:
     """Where layers differ in it, that of those which see everything, as the head does."""
-    rope = take_rope(dict(target))
+    rope = gather_rope(dict(target))
     return rope.get("full_attention", rope)["rope_theta"]
 
 

@@ -12,9 +12,8 @@ import torch
 import ovspec
 import support
 from ovspec import DeviceError, InferenceError, InputError, ModelError
-from ovspec.bundles import cache
+from ovspec.bundles import cache, room
 from ovspec.bundles.bundle import Bundle
-from ovspec.conversion import room
 from ovspec.transforms.reading import read_graph
 from ovspec.transforms.weight_format import stored_weights
 from support import VOCAB, WIDTH, head_config, head_tensors, write_head

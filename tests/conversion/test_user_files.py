@@ -13,9 +13,9 @@ import ovspec
 import support
 from gguf_files import write_gguf
 from ovspec import ModelError
-from ovspec.conversion.gguf.tokenizer import write_tokenizer
-from ovspec.conversion.sources import Source
+from ovspec.bundles.sources import Source
 from ovspec.evaluation.run import evaluate
+from ovspec.loaders.gguf.tokenizer import write_tokenizer
 from ovspec.pipelines.options import RunOptions
 from ovspec.text.prompt_file import evaluation_prompts
 from ovspec.text.tokenizer import Tokenizer

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from ovspec.conversion import room
+from ovspec.bundles import room
 from ovspec.errors import InputError
 from ovspec.utils import memory
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import openvino as ov
 
+from ovspec.architectures.dflash import BlockAttention
 from ovspec.backends.errors import UnsupportedError
 from ovspec.backends.kernels.binding import Binding, Packed
 from ovspec.backends.kernels.checks import check_against_openvino
@@ -16,7 +17,6 @@ from ovspec.backends.kernels.store import Entry, Save, graph_key
 from ovspec.backends.kernels.threads import ThreadPool, default_thread_count
 from ovspec.bundles.bundle import Bundle
 from ovspec.bundles.config import ModelConfig
-from ovspec.bundles.manifest import BlockAttention
 from ovspec.errors import InferenceError, last_line
 from ovspec.transforms import graph
 from ovspec.transforms.attach_head import complete_head

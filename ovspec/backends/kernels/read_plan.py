@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 import openvino as ov
 
+from ovspec.architectures.dflash import BlockAttention
 from ovspec.backends.kernels import patterns
 from ovspec.backends.kernels.packing import Packer
 from ovspec.backends.kernels.patterns import Projection, RmsNorm, operands, require, same
 from ovspec.backends.kernels.plan import Decoder, HeadParts
 from ovspec.backends.kernels.read_layer import LayerPacker, common_source, read_layers, scaled, take_norm
-from ovspec.bundles.manifest import BlockAttention
 from ovspec.transforms import graph
 
 

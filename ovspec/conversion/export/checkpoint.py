@@ -10,9 +10,10 @@ import torch
 from safetensors.torch import load_file, save
 from torch import Tensor
 
+from ovspec.architectures.eagle3 import HeadConfig
 from ovspec.conversion.export.head import Eagle3Head
-from ovspec.conversion.export.head_config import HeadConfig, parse_head_config
 from ovspec.errors import ModelError
+from ovspec.loaders.heads.eagle3_config import parse_head_config, to_json
 from ovspec.utils.files import read_json, replacing, write_json
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -114,7 +115,7 @@ def draft_vocabulary(config: HeadConfig, d2t: Tensor | None, t2d: Tensor | None)
 
 def write_checkpoint(checkpoint: Checkpoint, folder: Path, provenance: Mapping[str, Any]) -> None:
     config, target_ids = checkpoint.head.config, checkpoint.target_ids.cpu()
-    layout = config.to_json()
+    layout = to_json(config)
     prefix = "layers.0." if "speculators_model_type" in layout else "midlayer."
     weights = {name.replace("midlayer.", prefix): value for name, value in checkpoint.head.state_dict().items()}
     if checkpoint.embedding is not None:

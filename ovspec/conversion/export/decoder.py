@@ -13,9 +13,9 @@ from ovspec.bundles.config import ModelConfig
 from ovspec.bundles.layout import GRAPH, MTP_GRAPH
 from ovspec.conversion.export.compression import Compression, compress
 from ovspec.conversion.export.exportable import TEXT_TASK, export_task
-from ovspec.conversion.export.quiet import quietly
 from ovspec.errors import ModelError, last_line
 from ovspec.transforms.reading import read_graph
+from ovspec.utils.quiet import quietly
 
 log = logging.getLogger("ovspec")
 

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ovspec.bundles.manifest import BlockAttention
-from ovspec.conversion.export.dflash_config import DFlashConfig
+from ovspec.architectures.dflash import BlockAttention, DFlashConfig
+from ovspec.architectures.eagle3 import HeadConfig
 from ovspec.conversion.export.head import MLP, Angles, Attention, KeysValues, RMSNorm
-from ovspec.conversion.export.head_config import HeadConfig
 from ovspec.transforms.fp16_scaling import FP16_MAX
 
 

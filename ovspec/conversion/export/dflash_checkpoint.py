@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from ovspec.architectures.dflash import DFlashConfig
 from ovspec.bundles.config import ModelConfig
 from ovspec.bundles.layout import is_exported
 from ovspec.conversion.export.checkpoint import check_tensors, draft_vocabulary, read_tensors
 from ovspec.conversion.export.dflash import DFlash, DFlashCheckpoint
-from ovspec.conversion.export.dflash_config import DFlashConfig, parse_dflash_config
 from ovspec.conversion.export.exported_head import read_weights
 from ovspec.errors import InputError, ModelError
+from ovspec.loaders.heads.dflash_config import parse_dflash_config
 from ovspec.transforms.reading import read_graph
 from ovspec.transforms.tap_layers import check_taps
 from ovspec.utils.files import read_json

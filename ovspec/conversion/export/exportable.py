@@ -5,8 +5,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 from ovspec.bundles.config import ModelConfig
-from ovspec.conversion.export.quiet import quietly
 from ovspec.errors import ModelError
+from ovspec.utils.quiet import quietly
 
 TEXT_TASK = "text-generation-with-past"
 _VISION_TASK = "image-text-to-text"

@@ -8,7 +8,7 @@ import openvino as ov
 import torch
 
 from ovspec.conversion.export.checkpoint import Checkpoint, build_checkpoint
-from ovspec.conversion.export.head_config import parse_head_config
+from ovspec.loaders.heads.eagle3_config import parse_head_config
 from ovspec.transforms import graph
 from ovspec.transforms.draft_vocabulary import take_target_ids
 from ovspec.transforms.reading import read_graph

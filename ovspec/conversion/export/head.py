@@ -9,7 +9,7 @@ from torch.nn import functional
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from ovspec.conversion.export.head_config import HeadConfig
+from ovspec.architectures.eagle3 import HeadConfig
 
 KeysValues = tuple[Tensor, Tensor]
 Angles = tuple[Tensor, Tensor]  # cosines and sines

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ovspec.conversion.export.checkpoint import Checkpoint
 from ovspec.conversion.export.tracing import Input, add_draft_vocabulary, save_head, trace_stateful
+from ovspec.loaders.heads.eagle3_config import to_json
 from ovspec.transforms import graph
 from ovspec.transforms.fp16_scaling import FP16_MAX
 from ovspec.transforms.share_embedding import EMBEDS
@@ -56,4 +57,4 @@ def head_graph(checkpoint: Checkpoint) -> ov.Model:
 def export_head(checkpoint: Checkpoint, output: Path, weight_format: str) -> None:
     """`checkpoint.embedding` goes into the graph if there is one."""
     save_head(head_graph(checkpoint), output, weight_format)
-    write_json(output / "config.json", checkpoint.head.config.to_json())
+    write_json(output / "config.json", to_json(checkpoint.head.config))

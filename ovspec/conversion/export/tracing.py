@@ -9,12 +9,12 @@ import torch
 from openvino import opset13 as ops
 from torch import Tensor, nn
 
+from ovspec.architectures.eagle3 import HeadConfig
 from ovspec.bundles.layout import GRAPH
 from ovspec.conversion.export.compression import Compression, compress
-from ovspec.conversion.export.head_config import HeadConfig
-from ovspec.conversion.export.quiet import quietly
 from ovspec.transforms import graph
 from ovspec.transforms.move_fc import find_fc
+from ovspec.utils.quiet import quietly
 
 _EXAMPLE_BATCH = 2
 _EXAMPLE_PAST = 2

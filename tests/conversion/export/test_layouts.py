@@ -12,7 +12,7 @@ import support
 from drafting import DraftSpy
 from ovspec import ModelError
 from ovspec.conversion.export.checkpoint import read_checkpoint, write_checkpoint
-from ovspec.conversion.export.head_config import parse_head_config
+from ovspec.loaders.heads.eagle3_config import parse_head_config, to_json
 from support import VOCAB, WIDTH, head_config, head_tensors, write_head
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -204,5 +204,5 @@ def test_an_export_with_optimum_intels_interface_is_read(zoo, tmp_path):
 def test_a_written_config_reads_back_with_its_flags(flags):
     names = ("final_norm", "norm_before_fc", "norm_before_residual")
     config = dataclasses.replace(parse_head_config(head_config()), **dict(zip(names, flags, strict=True)))
-    again = parse_head_config(config.to_json())
+    again = parse_head_config(to_json(config))
     assert tuple(getattr(again, name) for name in names) == flags

@@ -5,8 +5,8 @@ from typing import Any
 
 import gguf
 
-from ovspec.conversion.gguf.parts import parts_of
 from ovspec.errors import ModelError, last_line
+from ovspec.loaders.gguf.parts import parts_of
 
 
 class GgufFile:

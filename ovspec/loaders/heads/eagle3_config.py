@@ -1,24 +1,16 @@
 """An Eagle3 head's `config.json`, in any trainer's layout, as one description."""
 
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
+from ovspec.architectures.config import NotBuiltError
+from ovspec.architectures.eagle3 import HeadConfig
+from ovspec.architectures.rope import gather_rope
 from ovspec.errors import ModelError
 
 _ARCHITECTURES = frozenset(
     {"LlamaForCausalLM", "LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM", "Eagle3Speculator", "Eagle3DraftModel"}
 )
-# With each, the settings that it cannot do without.
-_ROPE_TYPES = {
-    "default": (),
-    "mrope": (),
-    "linear": ("factor",),
-    "dynamic": ("factor",),
-    "yarn": ("factor",),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
-}
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 
 # Flags for variants that this head does not implement, with the values that it does.
@@ -33,7 +25,8 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "speculators_model_type": ("eagle3",),
 }
 
-# Keys that say nothing about the arithmetic. The stored lm_head is used whatever the tying flag says.
+# Keys that say nothing about the arithmetic, most of which transformers writes into any config.
+# The stored lm_head is used whatever the tying flag says.
 _INERT = frozenset(
     """
     architectures model_type auto_map transformers_version speculators_version speculators_config torch_dtype dtype
@@ -41,82 +34,17 @@ _INERT = frozenset(
     tie_word_embeddings max_window_layers has_no_defaults_at_init embed_requires_grad has_lm_head next_layer_regular
     parallel_draft_heads_num_layers target_model_type modal_type return_dict output_hidden_states output_attentions
     is_llama_config is_decoder export_model_type attn_implementation gradient_checkpointing producer ovspec
+    id2label label2id num_labels problem_type finetuning_task task_specific_params prefix tokenizer_class name_or_path
+    chunk_size_feed_forward tie_encoder_decoder torchscript use_bfloat16 tf_legacy_loss pruned_heads sep_token_id
+    decoder_start_token_id forced_bos_token_id forced_eos_token_id unk_token_id image_token_id video_token_id
+    vision_start_token_id vision_end_token_id vision_token_id max_length min_length do_sample early_stopping num_beams
+    num_beam_groups diversity_penalty temperature top_k top_p typical_p repetition_penalty length_penalty
+    no_repeat_ngram_size encoder_no_repeat_ngram_size bad_words_ids num_return_sequences output_scores
+    return_dict_in_generate remove_invalid_values exponential_decay_length_penalty suppress_tokens
+    begin_suppress_tokens cache_implementation unsloth_fixed unsloth_version base_model base_model_name_or_path
+    transformers.js_config
     """.split()  # noqa: SIM905
 )
-
-
-@dataclass(frozen=True)
-class HeadConfig:
-    hidden_size: int
-    target_hidden_size: int
-    intermediate_size: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    vocab_size: int
-    draft_vocab_size: int
-    rms_norm_eps: float = 1e-6
-    rope: Mapping[str, Any] = field(default_factory=lambda: {"rope_type": "default", "rope_theta": 10000.0})
-    max_positions: int = 2048
-    taps: tuple[int, ...] | None = None  # inputs of these layers; None leaves the choice to the default
-    window: int | None = None  # the positions that a row sees, its own included
-    attention_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
-    norm_before_fc: bool = False
-    fc_norm: bool = False
-    norm_before_residual: bool = False
-    final_norm: bool = True
-    feed_normed_state: bool = False
-    rope_is_known: bool = False  # other trainers are known to have ignored the base in their own config
-
-    @property
-    def tap_count(self) -> int:
-        return len(self.taps) if self.taps else 3
-
-    def to_json(self) -> dict[str, Any]:
-        """The standard layout, or speculators' where only that has a name for one of the flags."""
-        rope = dict(self.rope)
-        layer = {
-            "model_type": "qwen3" if self.qk_norm else "llama",
-            "hidden_size": self.hidden_size,
-            "intermediate_size": self.intermediate_size,
-            "num_attention_heads": self.heads,
-            "num_key_value_heads": self.kv_heads,
-            "head_dim": self.head_dim,
-            "num_hidden_layers": 1,
-            "hidden_act": "silu",
-            "rms_norm_eps": self.rms_norm_eps,
-            "rope_theta": rope.pop("rope_theta"),
-            "max_position_embeddings": self.max_positions,
-            "vocab_size": self.vocab_size,
-            "attention_bias": self.attention_bias,
-            "mlp_bias": self.mlp_bias,
-            "tie_word_embeddings": False,
-        } | ({} if rope["rope_type"] == "default" else {"rope_scaling": rope})
-        if self.window:
-            layer |= {"sliding_window": self.window, "layer_types": ["sliding_attention"]}
-            layer |= {"use_sliding_window": True} if self.qk_norm else {}
-        top: dict[str, Any] = {"draft_vocab_size": self.draft_vocab_size, "torch_dtype": "float16"}
-        if self.target_hidden_size != self.hidden_size:
-            top["target_hidden_size"] = self.target_hidden_size
-        top |= {name: True for name in ("fc_norm", "norm_before_fc", "norm_before_residual") if getattr(self, name)}
-        if self.norm_before_fc or self.norm_before_residual or self.feed_normed_state:
-            if not self.final_norm:
-                top["use_last_layernorm"] = False
-            return top | {
-                "architectures": ["Eagle3DraftModel"],
-                "speculators_model_type": "eagle3",
-                "transformer_layer_config": layer,
-                "norm_before_residual": self.norm_before_residual,
-                "norm_output": self.feed_normed_state,
-                _TAPS: self.taps and list(self.taps),
-            }
-        if not self.final_norm:
-            top["norm_output"] = False
-        if self.taps:
-            top["eagle_config"] = {_TAPS: [tap - 1 for tap in self.taps]}
-        return {"architectures": ["LlamaForCausalLMEagle3"]} | layer | top
 
 
 def parse_head_config(raw: Mapping[str, Any]) -> HeadConfig:
@@ -157,7 +85,7 @@ def _parse(raw: Mapping[str, Any]) -> HeadConfig:
         vocab_size=vocab_size,
         draft_vocab_size=int(keys.pop("draft_vocab_size", vocab_size)),
         rms_norm_eps=float(keys.pop("rms_norm_eps", 1e-6)),
-        rope=take_rope(keys),
+        rope=gather_rope(keys),
         max_positions=int(keys.pop("max_position_embeddings", 2048)),
         taps=tuple(int(tap) + 1 for tap in outputs_tapped) if outputs_tapped else None,
         window=_take_window(keys),
@@ -170,7 +98,7 @@ def _parse(raw: Mapping[str, Any]) -> HeadConfig:
         feed_normed_state=speculators and norm_output,
         rope_is_known="ovspec" in keys,
     )
-    _check_rope(config.rope)
+    _check_rope(config)
     _refuse_unused(keys)
     return config
 
@@ -188,26 +116,16 @@ def _take_window(keys: dict[str, Any]) -> int | None:
     return int(window)
 
 
-def take_rope(keys: dict[str, Any]) -> dict[str, Any]:
-    """Remove the rope settings from a config, old style or new, and return them in the new style."""
-    rope = {"rope_theta": keys.pop("rope_theta", 10000.0)}
-    rope |= keys.pop("rope_scaling", None) or {}
-    rope |= keys.pop("rope_parameters", None) or {}
-    rope.setdefault("rope_type", rope.pop("type", "default"))
-    if not 1 < float(rope["rope_theta"]) < math.inf:
-        raise ValueError(f"rope_theta is {rope['rope_theta']}")
-    return rope | {"rope_theta": float(rope["rope_theta"])}
-
-
-def _check_rope(rope: Mapping[str, Any]) -> None:
-    kind = rope["rope_type"]
-    if kind not in _ROPE_TYPES:
-        raise ModelError(f"The head's rope scaling {kind!r} is not supported. Use another head.")
-    if missing := [name for name in _ROPE_TYPES[kind] if name not in rope]:
-        raise ModelError(f"The head's rope scaling {kind!r} has no {missing[0]}. Add it to the head's config.json.")
-    if any(isinstance(value, Mapping) for value in rope.values()):
+def _check_rope(config: HeadConfig) -> None:
+    _refuse_unused({name: value for name, value in config.rope.items() if name in _FIXED})
+    if any(isinstance(value, Mapping) for value in config.rope.values()):
         raise ModelError("The head has rope settings for each kind of layer, which is not supported. Use another head.")
-    _refuse_unused({name: value for name, value in rope.items() if name in _FIXED})
+    try:
+        _ = config.layer
+    except NotBuiltError as error:
+        raise ModelError(f"The head is not supported, since {error}. Use another head.") from None
+    except ModelError as error:
+        raise ModelError(str(error).replace("The model's", "The head's")) from None
 
 
 def _refuse_unused(keys: Mapping[str, Any]) -> None:
@@ -222,3 +140,48 @@ def _refuse_unused(keys: Mapping[str, Any]) -> None:
                 f"The head's config.json sets {name}={value!r}, which ovspec does not implement. "
                 "If it has no effect on the head's arithmetic, remove it from that file."
             )
+
+
+def to_json(config: HeadConfig) -> dict[str, Any]:
+    """The standard layout, or speculators' where only that has a name for one of the flags."""
+    rope = dict(config.rope)
+    layer = {
+        "model_type": "qwen3" if config.qk_norm else "llama",
+        "hidden_size": config.hidden_size,
+        "intermediate_size": config.intermediate_size,
+        "num_attention_heads": config.heads,
+        "num_key_value_heads": config.kv_heads,
+        "head_dim": config.head_dim,
+        "num_hidden_layers": 1,
+        "hidden_act": "silu",
+        "rms_norm_eps": config.rms_norm_eps,
+        "rope_theta": rope.pop("rope_theta"),
+        "max_position_embeddings": config.max_positions,
+        "vocab_size": config.vocab_size,
+        "attention_bias": config.attention_bias,
+        "mlp_bias": config.mlp_bias,
+        "tie_word_embeddings": False,
+    } | ({} if rope["rope_type"] == "default" else {"rope_scaling": rope})
+    if config.window:
+        layer |= {"sliding_window": config.window, "layer_types": ["sliding_attention"]}
+        layer |= {"use_sliding_window": True} if config.qk_norm else {}
+    top: dict[str, Any] = {"draft_vocab_size": config.draft_vocab_size, "torch_dtype": "float16"}
+    if config.target_hidden_size != config.hidden_size:
+        top["target_hidden_size"] = config.target_hidden_size
+    top |= {name: True for name in ("fc_norm", "norm_before_fc", "norm_before_residual") if getattr(config, name)}
+    if config.norm_before_fc or config.norm_before_residual or config.feed_normed_state:
+        if not config.final_norm:
+            top["use_last_layernorm"] = False
+        return top | {
+            "architectures": ["Eagle3DraftModel"],
+            "speculators_model_type": "eagle3",
+            "transformer_layer_config": layer,
+            "norm_before_residual": config.norm_before_residual,
+            "norm_output": config.feed_normed_state,
+            _TAPS: config.taps and list(config.taps),
+        }
+    if not config.final_norm:
+        top["norm_output"] = False
+    if config.taps:
+        top["eagle_config"] = {_TAPS: [tap - 1 for tap in config.taps]}
+    return {"architectures": ["LlamaForCausalLMEagle3"]} | layer | top

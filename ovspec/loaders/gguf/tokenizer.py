@@ -6,8 +6,8 @@ from typing import Any
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from ovspec.conversion.gguf.file import GgufFile
 from ovspec.errors import ModelError
+from ovspec.loaders.gguf.file import GgufFile
 from ovspec.utils.files import write_json
 
 # The file holds only a name for the pattern that cuts text into words.

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ovspec.conversion import room
-from ovspec.conversion.gguf.config import read_config
-from ovspec.conversion.gguf.file import GgufFile
-from ovspec.conversion.gguf.tokenizer import write_tokenizer
-from ovspec.conversion.gguf.weights import check_tensors, write_weights
+from ovspec.bundles import room
+from ovspec.loaders.gguf.config import read_config
+from ovspec.loaders.gguf.file import GgufFile
+from ovspec.loaders.gguf.tokenizer import write_tokenizer
+from ovspec.loaders.gguf.weights import check_tensors, write_weights
 from ovspec.utils import progress
 from ovspec.utils.files import read_json, remove_tree, write_json
 

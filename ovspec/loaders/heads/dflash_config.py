@@ -1,12 +1,12 @@
 """A DFlash draft's `config.json`, in z-lab's or speculators' layout, as one description."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-from ovspec.bundles.manifest import BlockAttention
-from ovspec.conversion.export.head_config import HeadConfig, parse_head_config
+from ovspec.architectures.dflash import BlockAttention, DFlashConfig
 from ovspec.errors import ModelError
+from ovspec.loaders.heads.eagle3_config import parse_head_config
 
 _ARCHITECTURES = ("DFlashDraftModel", "DFlashSpeculator")
 _DEFAULT_BLOCK_SIZE = 16
@@ -19,24 +19,6 @@ _EAGLE_FLAGS = (
     "use_last_layernorm",
     "eagle_config",
 )
-
-
-@dataclass(frozen=True)
-class DFlashConfig:
-    layer: HeadConfig  # the sizes that all layers share
-    attention: tuple[BlockAttention, ...]  # one for each layer
-    block_size: int
-    mask_token_id: int
-    sample_from_anchor: bool  # whether each row predicts the token after its own, so that the anchor's is scored too
-    taps: tuple[int, ...] | None  # inputs of these layers of the target
-    target_layers: int | None
-
-    def default_taps(self, target_layers: int) -> tuple[int, ...]:
-        """One for each of its layers, spread over the outputs of the target's layers 1 to n-3."""
-        count = len(self.attention)
-        if count == 1:
-            return (target_layers // 2 + 1,)
-        return tuple(round(1 + tap * (target_layers - 4) / (count - 1)) + 1 for tap in range(count))
 
 
 def parse_dflash_config(raw: Mapping[str, Any]) -> DFlashConfig:

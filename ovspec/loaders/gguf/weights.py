@@ -10,9 +10,9 @@ import gguf
 import numpy as np
 from safetensors.numpy import save_file
 
-from ovspec.conversion.gguf.config import ROPE_TENSORS
-from ovspec.conversion.gguf.file import GgufFile
 from ovspec.errors import ModelError
+from ovspec.loaders.gguf.config import ROPE_TENSORS
+from ovspec.loaders.gguf.file import GgufFile
 from ovspec.utils.files import write_json
 
 _TENSOR = re.compile(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)")

@@ -5,8 +5,8 @@ transformers has a reader too, but it drops head sizes and rope scaling without 
 
 from typing import Any
 
-from ovspec.conversion.gguf.file import GgufFile
 from ovspec.errors import ModelError
+from ovspec.loaders.gguf.file import GgufFile
 
 # transformers' name for each of GGUF's architectures.
 _MODEL_TYPES = {

@@ -9,15 +9,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ovspec.bundles import cache, catalog
+from ovspec.bundles import cache, catalog, staging
 from ovspec.bundles.layout import EMBEDDING_GRAPH, GRAPH, LANGUAGE_GRAPH, MTP_GRAPH, is_exported
 from ovspec.bundles.manifest import MANIFEST
-from ovspec.conversion import staging
-from ovspec.conversion.export.quiet import quietly
-from ovspec.conversion.gguf.parts import parts_of
 from ovspec.errors import ModelError, last_line
+from ovspec.loaders.gguf.parts import parts_of
 from ovspec.utils import progress
 from ovspec.utils.files import PathLike, digest, fingerprint, read_optional_json, shipped
+from ovspec.utils.quiet import quietly
 from ovspec.utils.version import __version__
 
 _GRAPHS = (GRAPH, LANGUAGE_GRAPH, EMBEDDING_GRAPH, MTP_GRAPH)
@@ -92,7 +91,7 @@ class Source:
         return folder
 
     def _gguf_small_files(self, file: Path) -> Path:
-        from ovspec.conversion.gguf.unpack import write_small_files
+        from ovspec.bundles.unpack import write_small_files
 
         folder = cache.root() / "gguf" / digest(__version__, self.identity)
         with staging.locked(folder):
@@ -107,7 +106,7 @@ class Source:
         if self.gguf is None:
             yield self.fetch(with_code=with_code)
             return
-        from ovspec.conversion.gguf.unpack import unpacked
+        from ovspec.bundles.unpack import unpacked
 
         with unpacked(self.gguf, self.small_files(), scratch, fp32=fp32) as folder:
             yield folder

@@ -1,0 +1,58 @@
+"""A whole model: its ops in the order in which they run, and the values that the engine reads."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, fields
+from typing import Literal, TypeVar
+
+import numpy as np
+
+from ovspec.graph.ops import Embed, Linear, Op, Value
+from ovspec.graph.weights import Borrowed, Weight
+
+_Op = TypeVar("_Op", bound=Op)
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    """What a draft that reads its target's hidden states has besides a decoder's parts."""
+
+    kind: Literal["eagle3", "dflash"]
+    features: Value
+    # `fc`'s output. The ops up to it run once for each token of the text. Eagle3 feeds its own state back in here.
+    hidden: Value
+    target_ids: np.ndarray | None  # the target's id for each of its logits. None if it has the whole vocabulary
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    ops: tuple[Op, ...]
+    streams: tuple[Value, ...]  # each layer's input, and then the last one's output: what a head can tap
+    normed: Value  # what the LM head reads
+    logits: Value
+    head: Head | None = None
+
+    def ops_of(self, kind: type[_Op]) -> list[_Op]:
+        return [op for op in self.ops if isinstance(op, kind)]
+
+    def ops_for(self, wanted: Iterable[Value], given: Collection[Value] = ()) -> list[Op]:
+        """Those that it takes to get from the `given` values to the `wanted` ones."""
+        needed = set(wanted)
+        found = []
+        for op in reversed(self.ops):
+            if op.output in needed and op.output not in given:
+                needed.update(op.inputs)
+                found.append(op)
+        return found[::-1]
+
+    @property
+    def embedding(self) -> Weight | Borrowed:
+        return self.ops_of(Embed)[0].table
+
+    @property
+    def lm_head(self) -> Linear:
+        return self.ops_of(Linear)[-1]
+
+    def weights(self) -> Iterator[Weight]:
+        """Each once, in the order of their first use."""
+        values = (getattr(op, field.name) for op in self.ops for field in fields(op))
+        return iter(dict.fromkeys(value for value in values if isinstance(value, Weight)))

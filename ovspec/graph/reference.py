@@ -1,0 +1,168 @@
+"""Runs a model in NumPy, in float32 and one op at a time. This defines what each op means.
+
+It holds only a part of one weight at a time, so a conversion can measure a model that does not fit in memory.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ovspec.graph import ops
+from ovspec.graph.model import Model
+from ovspec.graph.ops import Value
+from ovspec.graph.weights import Borrowed, Weight
+
+_WEIGHTS_AT_ONCE = 2**21  # enough for a matrix product to run at full speed
+_GELU_SCALE = np.float32(np.sqrt(2 / np.pi))
+_GELU_CUBIC = np.float32(0.044715)
+
+
+@dataclass
+class Rows:
+    """The rows of one pass, of one or more texts. With a DFlash block, `tokens` are the block's alone."""
+
+    tokens: Sequence[int]
+    positions: np.ndarray
+    visible: np.ndarray  # bool [row, key]: what each row may see of the cached keys and the new ones
+
+    @classmethod
+    def of_texts(cls, texts: Sequence[Sequence[int]]) -> "Rows":
+        """Each from its start, one after the other."""
+        owners = np.concatenate([np.full(len(text), index) for index, text in enumerate(texts)])
+        positions = np.concatenate([np.arange(len(text)) for text in texts])
+        tokens = [token for text in texts for token in text]
+        return cls(tokens, positions, owners[:, None] == owners)
+
+
+@dataclass
+class Reference:
+    model: Model
+    borrowed: Mapping[str, Weight] = field(default_factory=dict)  # the target's, by their role in a head
+    keeps_cache: bool = False
+    watch: Callable[[ops.Op, np.ndarray], None] | None = None  # gets each op with its output
+    _cache: dict[ops.Attention, tuple[np.ndarray, ...]] = field(default_factory=dict)
+
+    def run(
+        self, rows: Rows | None, wanted: Sequence[Value], given: Mapping[Value, np.ndarray] | None = None
+    ) -> list[np.ndarray]:
+        """`rows` may be None if only ops that treat each row alone lie between `given` and `wanted`."""
+        values = dict(given or {})
+        needed = self.model.ops_for(wanted, values)
+        uses = Counter([*wanted, *(value for op in needed for value in op.inputs)])
+        for op in needed:
+            values[op.output] = self._apply(op, [values[value] for value in op.inputs], rows)
+            if self.watch:
+                self.watch(op, values[op.output])
+            for value in op.inputs:
+                uses[value] -= 1
+                if not uses[value]:
+                    del values[value]
+        return [values[value] for value in wanted]
+
+    def _apply(self, op: ops.Op, inputs: list[np.ndarray], rows: Rows | None) -> np.ndarray:
+        match op:
+            case ops.Embed() if rows:
+                table = self._own(op.table)
+                return np.concatenate([table.floats(slice(token, token + 1)) for token in rows.tokens])
+            case ops.Linear():
+                return _linear(op, self._own(op.weight), inputs[0])
+            case ops.RmsNorm():
+                return _rms_norm(op, inputs[0])
+            case ops.Rope() if rows:
+                return _rope(op, inputs[0], rows.positions)
+            case ops.Attention() if rows:
+                return self._attend(op, inputs, rows)
+            case ops.Gate():
+                return _activate(inputs[0], op.activation) * inputs[1]
+            case ops.Add():
+                return inputs[0] + inputs[1]
+            case ops.Scale():
+                return inputs[0] * np.float32(op.factor)
+            case ops.Softcap():
+                return _softcap(inputs[0], op.cap)
+            case ops.Slice():
+                return inputs[0][:, op.start : op.start + op.output.width]
+            case ops.Concat():
+                return np.concatenate(inputs, 1)
+            case ops.PrependContext():
+                return np.concatenate(inputs, 0)
+        raise ValueError(f"{op.output.name} was not given, and cannot be computed.")
+
+    def _own(self, weight: Weight | Borrowed) -> Weight:
+        return self.borrowed[weight.role] if isinstance(weight, Borrowed) else weight
+
+    def _attend(self, op: ops.Attention, inputs: list[np.ndarray], rows: Rows) -> np.ndarray:
+        queries, keys, values = inputs
+        cached = (keys, values, rows.positions)
+        if op in self._cache:
+            cached = tuple(np.concatenate(pair) for pair in zip(self._cache[op], cached, strict=True))
+        if self.keeps_cache:
+            self._cache[op] = cached
+        keys, values, key_positions = cached
+
+        block = slice(-len(rows.tokens), None)  # all the rows, unless DFlash's context is before them
+        visible = rows.visible[block] & _in_reach(op, rows.positions[block], key_positions)
+        queries, keys, values = (_by_head(x, op.head_size) for x in (queries[block], keys, values))
+        attended = np.empty_like(queries)
+        for head, query in enumerate(queries):
+            kv_head = head * len(keys) // len(queries)
+            scores = query @ keys[kv_head].T * np.float32(op.scale)
+            if op.softcap:
+                scores = _softcap(scores, op.softcap)
+            scores = np.where(visible, scores, -np.inf)
+            weights = np.exp(scores - scores.max(-1, keepdims=True))
+            attended[head] = weights @ values[kv_head] / weights.sum(-1, keepdims=True)
+        return attended.transpose(1, 0, 2).reshape(len(visible), -1)
+
+
+def _in_reach(op: ops.Attention, positions: np.ndarray, key_positions: np.ndarray) -> np.ndarray:
+    """By causality and the window."""
+    positions = positions[:, None]
+    lookahead = op.lookahead or ops.Lookahead(is_causal=True)
+    in_reach = (key_positions <= positions) | (not lookahead.is_causal)
+    if op.window:
+        end = positions[0] if lookahead.window_ends_at_anchor else positions + 1
+        in_reach &= key_positions >= end - op.window
+    return in_reach
+
+
+def _by_head(x: np.ndarray, head_size: int) -> np.ndarray:
+    return np.ascontiguousarray(x.reshape(len(x), -1, head_size).transpose(1, 0, 2))
+
+
+def _linear(op: ops.Linear, weight: Weight, x: np.ndarray) -> np.ndarray:
+    if op.input_scales:
+        x = x * op.input_scales.floats()
+    output = np.empty((len(x), op.output.width), np.float32)
+    for outputs in weight.chunks(weights=_WEIGHTS_AT_ONCE):
+        np.matmul(x, weight.floats(outputs).T, out=output[:, outputs])
+    return output + op.bias.floats() if op.bias else output
+
+
+def _rms_norm(op: ops.RmsNorm, x: np.ndarray) -> np.ndarray:
+    parts = x.reshape(len(x), -1, op.weight.size)
+    normed = parts / np.sqrt(np.square(parts).mean(-1, keepdims=True) + np.float32(op.epsilon))
+    return (normed * op.weight.floats()).reshape(x.shape)
+
+
+def _rope(op: ops.Rope, x: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    frequencies = np.array(op.rotation.frequencies, np.float32)
+    angles = positions.astype(np.float32)[:, None, None] * frequencies
+    gain = np.float32(op.rotation.gain)
+    cos = np.cos(angles) * gain
+    sin = np.sin(angles) * gain
+    heads = x.reshape(len(x), -1, op.head_size)
+    first, second, rest = np.split(heads, [len(frequencies), 2 * len(frequencies)], -1)
+    return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1).reshape(x.shape)
+
+
+def _activate(x: np.ndarray, activation: ops.Activation) -> np.ndarray:
+    if activation == "silu":
+        return x * (1 + np.tanh(x / 2)) / 2  # tanh cannot overflow, as a sigmoid's exponential can
+    return x * (1 + np.tanh(_GELU_SCALE * (x + _GELU_CUBIC * x * x * x))) / 2
+
+
+def _softcap(x: np.ndarray, cap: float) -> np.ndarray:
+    return np.float32(cap) * np.tanh(x / np.float32(cap))

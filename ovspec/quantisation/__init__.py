@@ -1,0 +1,1 @@
+"""Which format each matrix gets, and how floats are brought onto a grid."""
