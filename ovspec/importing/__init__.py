@@ -1,0 +1,1 @@
+"""Turns an OpenVINO graph into a `Model`, for ready-made exports and for bundles that store no ops."""
