@@ -17,7 +17,8 @@ enum { FLOAT_MODE = 0x9FC0 };
 
 typedef struct {
     _Alignas(CACHE_LINE) _Atomic uint32_t value;
-    _Atomic bool has_sleepers;
+    // A count that only the sleepers change. A late waker could clear a flag just after the next sleeper had set it.
+    _Atomic uint32_t sleepers;
 } Signal;
 
 typedef struct {
@@ -48,14 +49,15 @@ static void wait_for_change(Signal *signal, uint32_t old) {
         } else if (waited < AWAKE_TICKS) {
             yield_core();
         } else {
-            atomic_store(&signal->has_sleepers, true);
+            atomic_fetch_add(&signal->sleepers, 1);
             sleep_while_equal(&signal->value, old);
+            atomic_fetch_sub(&signal->sleepers, 1);
         }
     }
 }
 
 static void notify(Signal *signal) {
-    if (atomic_load(&signal->has_sleepers) && atomic_exchange(&signal->has_sleepers, false)) {
+    if (atomic_load(&signal->sleepers)) {
         wake_sleepers(&signal->value);
     }
 }

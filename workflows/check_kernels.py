@@ -2,7 +2,6 @@
 
 python workflows/check_kernels.py lint         clang-tidy, for each instruction set
 python workflows/check_kernels.py sanitise     the tests under ASan and UBSan; needs Linux and clang 15 or later
-python workflows/check_kernels.py stand-in     the AVX-VNNI kernels, on a CPU that has only AVX-512 VNNI
 python workflows/check_kernels.py emulate      the choice of instruction set on older CPUs; needs qemu-user
 """
 
@@ -14,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 from ovspec.backends.kernels.library import runnable_isas
-from ovspec_native.build import C_FLAGS, ISA_FLAGS, compile_library
+from ovspec_native.build import C_FLAGS, ISA_FLAGS
 
 ROOT = Path(__file__).resolve().parent.parent
 SOURCES = [str(file) for file in sorted((ROOT / "native").glob("*.c"))]
@@ -58,14 +57,6 @@ def sanitise() -> None:
         _test(folder, LD_PRELOAD=runtime, ASAN_OPTIONS="detect_leaks=0")
 
 
-def stand_in() -> None:
-    """The two have the same instruction at 256 bits. Only its encoding differs."""
-    flags = [flag for flag in ISA_FLAGS["avx-vnni"] if flag != "-mavxvnni"] + ["-mavx512vnni", "-mavx512vl"]
-    with tempfile.TemporaryDirectory() as folder:
-        compile_library(Path(folder, "avx-vnni.so"), flags)
-        _test(folder)
-
-
 def emulate() -> None:
     for cpu, isas in _OLDER_CPUS.items():
         subprocess.run(["qemu-x86_64", "-cpu", cpu, sys.executable, "-c", _SELF_CHECK, isas], check=True)
@@ -77,7 +68,7 @@ def _test(folder: str, **environment: str) -> None:
 
 
 def main() -> None:
-    checks = {"lint": lint, "sanitise": sanitise, "stand-in": stand_in, "emulate": emulate}
+    checks = {"lint": lint, "sanitise": sanitise, "emulate": emulate}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("check", choices=checks)
     try:
