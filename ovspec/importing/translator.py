@@ -117,7 +117,7 @@ class Translator:
         return self.builder.emit(ops.Linear, "linear", outputs, x, weight, biases, input_scales)
 
     def _gate(self, output: ov.Output) -> tuple[Value, np.ndarray]:
-        """activation(gate) * up, in either order. AWQ may scale the activation, which is as if it scaled the product."""
+        """activation(gate) * up, in either order, and the factors that AWQ has put on the activation."""
         activated, up = operands(output, "Multiply")
         if graph.kind(activated) not in (*_ACTIVATIONS, "Multiply"):
             activated, up = up, activated
