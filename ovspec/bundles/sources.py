@@ -1,41 +1,42 @@
-"""Where a model or head comes from: a folder, a GGUF file, or the Hugging Face hub."""
+"""Where a model, head or adapter comes from: a folder, a GGUF file, or the Hugging Face hub."""
 
 import contextlib
+import gc
 import hashlib
 import importlib.util
 import re
-import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from ovspec.bundles import cache, catalog, staging
+from ovspec.bundles.hub import HubRepo
 from ovspec.bundles.layout import EMBEDDING_GRAPH, GRAPH, LANGUAGE_GRAPH, MTP_GRAPH, is_exported
 from ovspec.bundles.manifest import MANIFEST
-from ovspec.errors import ModelError, last_line
-from ovspec.loaders.gguf.parts import parts_of
+from ovspec.errors import ModelError
+from ovspec.loaders.checkpoint import open_checkpoint, read_tensors, weight_files
+from ovspec.loaders.gguf import parts
+from ovspec.loaders.lora import ADAPTER_CONFIG, ADAPTER_FILES, is_adapter
+from ovspec.loaders.safetensors import write_checkpoint
 from ovspec.utils import progress
-from ovspec.utils.files import PathLike, digest, fingerprint, read_optional_json, shipped
-from ovspec.utils.quiet import quietly
+from ovspec.utils.files import PathLike, digest, fingerprint, read_optional_json, remove_tree, shipped
 from ovspec.utils.version import __version__
 
 _GRAPHS = (GRAPH, LANGUAGE_GRAPH, EMBEDDING_GRAPH, MTP_GRAPH)
-SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", *_GRAPHS)
-_OPENVINO_TOKENIZER = "openvino_*tokenizer.*"
-_WEIGHTS = (
-    ("model*.safetensors",),
-    (_OPENVINO_TOKENIZER, *(name.replace(".xml", ".bin") for name in _GRAPHS)),
-    ("pytorch_model*.bin",),
-)
-_GGUF_ENDING = re.compile(r"([-._](UD-)?(I?Q\d\w*|B?FP?(16|32)))?(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_SMALL_ENDINGS = (".json", ".jinja", ".txt", ".model")
+_OPENVINO_TOKENIZER = re.compile(r"openvino_(de)?tokenizer\.(xml|bin)")
+_HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<tag>\w[\w./+-]*))?")
+_GGUF_REPO_ENDING = re.compile(r"[-._]gguf$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Source:
-    name: str  # a hub id or a folder's last part, never a path: bundles record it
+    name: str  # a hub id, with any `:TYPE` of a GGUF file, or a path's last part. Never a path: bundles record it
     local: Path | None
-    gguf: Path | None = None
+    gguf: Path | None = None  # a local one
+    hub: HubRepo | None = field(default=None, compare=False)
 
     @classmethod
     def find(cls, given: PathLike) -> "Source":
@@ -45,27 +46,58 @@ class Source:
             return cls(path.resolve().name, path / "target" if (path / MANIFEST).is_file() else path)
         if text == catalog.STARTER_HEAD:
             return cls(text, shipped("starter-head"))
-        if path.is_file() and _is_gguf(path):
+        if path.is_file() and parts.is_gguf(path):
             return cls(path.name, None, path)
-        if path.suffix.lower() == ".gguf":
+        hub_id = _HUB_ID.fullmatch(text) if isinstance(given, str) else None
+        if path.suffix.lower() == ".gguf" and not (hub_id and hub_id["tag"]):
             raise ModelError(f"{given} is missing or not a GGUF file. Check the path, or download the file again.")
         if path.is_file():
             raise ModelError(f"{given} is a file. Give the folder that holds the model.")
-        if isinstance(given, str) and _HUB_ID.fullmatch(text):
-            return cls(text, None)
+        if hub_id:
+            return cls(text, None, hub=HubRepo(hub_id["repo"], tag=hub_id["tag"]))
         raise ModelError(
             f"There is no model {text!r}: it is not a folder, a GGUF file, a Hugging Face id (owner/name) or a name "
             f"from `ovspec inspect` or `ovspec cache list`.{catalog.suggestion(text)}"
         )
 
+    def to_json(self) -> dict[str, Any]:
+        """What finds the same files again, from any working folder. It holds a local source's path."""
+        if self.hub:
+            return {"name": self.name, "revision": self.hub.revision, "tag": self.hub.tag}
+        if self.gguf:
+            # Not resolved: in the hub's cache, a link's target has no name that leads to the other parts.
+            return {"name": self.name, "gguf": str(self.gguf.absolute())}
+        assert self.local
+        return {"name": self.name} | ({} if self.name == catalog.STARTER_HEAD else {"local": str(self.local.resolve())})
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Source":
+        """This touches no network, and nor does reading a revision that the hub's cache has."""
+        name = str(stored["name"])
+        if place := stored.get("local") or stored.get("gguf"):
+            if not Path(place).exists():
+                raise ModelError(f"{place} is no longer there. Put it back, or give its new path as the model.")
+            return cls(name, Path(place)) if "local" in stored else cls(name, None, Path(place))
+        if name == catalog.STARTER_HEAD:
+            return cls(name, shipped("starter-head"))
+        return cls(name, None, hub=HubRepo(name.partition(":")[0], stored.get("revision"), stored.get("tag")))
+
     @property
     def is_remote(self) -> bool:
-        return not (self.local or self.gguf)
+        return self.hub is not None
+
+    @property
+    def is_gguf(self) -> bool:
+        """A repository goes by its name, since this touches no network."""
+        if self.hub:
+            return bool(self.hub.tag or _GGUF_REPO_ENDING.search(self.name))
+        return self.gguf is not None
 
     @property
     def short_name(self) -> str:
         recorded = read_optional_json(self.local.parent / MANIFEST).get("source") if self.local else None
-        return _GGUF_ENDING.sub("", str(recorded or self.name).rpartition("/")[2])
+        name = str(recorded or self.name).partition(":")[0].rpartition("/")[2]
+        return _GGUF_REPO_ENDING.sub("", parts.model_name(name))
 
     @property
     def identity(self) -> str:
@@ -74,60 +106,118 @@ class Source:
             # By content, since reinstalling the package changes the file's date.
             return hashlib.sha256((self.local / "model.safetensors").read_bytes()).hexdigest()
         if self.gguf:
-            statuses = {part.resolve(): part.stat() for part in parts_of(self.gguf) if part.is_file()}
-            return digest(*((part, status.st_size, status.st_mtime_ns) for part, status in statuses.items()))
+            return _gguf_identity(self.gguf)
         return fingerprint(self.local) if self.local else self.name.lower()
 
     def small_files(self) -> Path:
-        """A folder with the config and the tokenizer, so that checks can come before the long download."""
+        """A folder with the config and the tokenizer, so that checks can come before the long download.
+
+        A GGUF file holds those itself, so it is downloaded.
+        """
+        if self.is_gguf:
+            return _gguf_small_files(self.weights())
         if self.local:
             return self.local
-        require_export_libraries()
-        if self.gguf:
-            return self._gguf_small_files(self.gguf)
-        folder = _download(self.name, SMALL_FILES, quiet=True)
-        if is_exported(folder) and not (folder / "tokenizer.json").is_file():
-            return _download(self.name, [_OPENVINO_TOKENIZER], quiet=True)
+        assert self.hub
+        if not self.hub.fetch(self._small_names, small=True):
+            raise ModelError(f"{self.name} has no config.json, so it is not a model that ovspec can read.")
+        return self.hub.folder
+
+    def weights(self, *, with_code: bool = False) -> Path:
+        """A GGUF file, or the folder of a checkpoint, an adapter or an export. It is downloaded if need be."""
+        if self.hub is None:
+            place = self.gguf or self.local
+            assert place
+            return place
+        if self.is_gguf:
+            self.hub.tag = self.hub.fetch(self._gguf_names)[0]  # pinned, like the revision
+            return self.hub.folder / self.hub.tag
+        folder = self.small_files()
+        if not self.hub.fetch(lambda names: _weight_names(folder, names, with_code)):
+            raise ModelError(f"{self.name} has no weights in safetensors, PyTorch or OpenVINO format.")
         return folder
 
-    def _gguf_small_files(self, file: Path) -> Path:
-        from ovspec.bundles.unpack import write_small_files
+    def _small_names(self, names: list[str]) -> list[str]:
+        has_weights = any(name.endswith((".safetensors", ".bin")) for name in names)
+        if not has_weights and (choices := parts.models_by_tag(names)):
+            raise ModelError(f"{self.name} holds GGUF files. {self._how_to_choose(choices)}")
+        small = [name for name in names if "/" not in name and (name.endswith(_SMALL_ENDINGS) or name in _GRAPHS)]
+        if "tokenizer.json" not in names:
+            small += filter(_OPENVINO_TOKENIZER.fullmatch, names)
+        return small if {"config.json", ADAPTER_CONFIG} & set(names) else []
 
-        folder = cache.root() / "gguf" / digest(__version__, self.identity)
-        with staging.locked(folder):
-            if not folder.is_dir():
-                with staging.staged(folder) as partial, progress.stage(f"Reading {self.name}"):
-                    write_small_files(file, partial)
-        return folder
+    def _gguf_names(self, names: list[str]) -> list[str]:
+        assert self.hub
+        tag = self.hub.tag
+        chosen = parts.choose_model(names, tag)
+        if chosen or not self.hub.is_listed:
+            return chosen
+        if choices := parts.models_by_tag(names):
+            cause = f"no one file of the type {tag}" if tag else "several GGUF files"
+            raise ModelError(f"{self.hub.name} has {cause}. {self._how_to_choose(choices)}")
+        raise ModelError(f"{self.hub.name} has no GGUF files. Check the name, and leave out any `:TYPE`.")
+
+    def _how_to_choose(self, choices: Mapping[str, str]) -> str:
+        return f"Give {self.name.partition(':')[0]}:TYPE, with one of {', '.join(choices)}."
 
     @contextlib.contextmanager
     def whole(self, scratch: Path, *, fp32: bool, with_code: bool = False) -> Iterator[Path]:
         """A folder with the weights too. A GGUF file is unpacked into `scratch`, which is deleted afterwards."""
-        if self.gguf is None:
-            yield self.fetch(with_code=with_code)
+        if not self.is_gguf:
+            yield self.weights(with_code=with_code)
             return
-        from ovspec.bundles.unpack import unpacked
+        try:
+            with progress.stage(f"Unpacking {self.name}"):
+                shutil.copytree(self.small_files(), scratch)
+                checkpoint = open_checkpoint(self.weights())
+                checkpoint.config["gguf"] = read_optional_json(scratch / "config.json")["gguf"]
+                write_checkpoint(checkpoint, scratch, fp32=fp32)
+            yield scratch
+        finally:
+            gc.collect()  # Windows cannot delete a file that is still mapped
+            remove_tree(scratch, ignore_errors=True)
 
-        with unpacked(self.gguf, self.small_files(), scratch, fp32=fp32) as folder:
-            yield folder
+    def fetch(self) -> Path:
+        """The folder of a head or an adapter."""
+        if self.is_gguf:
+            raise ModelError(f"{self.name} is GGUF, and a head or an adapter must be a folder or a Hugging Face id.")
+        return self.weights()
 
-    def fetch(self, *, with_code: bool = False) -> Path:
-        if self.local:
-            return self.local
-        if self.gguf:
-            raise ModelError(f"{self.name} is a GGUF file, and a head must be a folder or a Hugging Face id.")
-        progress.log.info("Fetching %s", self.name)  # the hub's client draws its own progress bars
-        for weights in _WEIGHTS:
-            folder = _download(self.name, [*SMALL_FILES, *weights, *(["*.py"] if with_code else [])])
-            if any(any(folder.glob(pattern)) for pattern in weights if pattern != _OPENVINO_TOKENIZER):
-                return folder
-        raise ModelError(f"{self.name} has no weights in safetensors, PyTorch or OpenVINO format.")
-
-    def describe(self, folder: Path) -> dict[str, str | None]:
+    def describe(self, folder: Path | None = None) -> dict[str, str | None]:
+        """For the manifest, once its files have been fetched."""
         if self.local and (self.local.parent / MANIFEST).is_file():
             earlier = read_optional_json(self.local.parent / MANIFEST)
             return {"source": earlier.get("source"), "revision": earlier.get("revision")}
-        return {"source": self.name, "revision": folder.name if self.is_remote else None}
+        return {"source": self.name, "revision": self.hub.revision if self.hub else None}
+
+
+def _weight_names(folder: Path, names: list[str], with_code: bool) -> list[str]:
+    """Of a repository's files, given the folder of its small ones."""
+    adapter = [name for name in ADAPTER_FILES if name in names][:1]
+    if adapter and is_adapter(folder):
+        return adapter
+    if is_exported(folder):
+        graphs = [name.replace(".xml", ".bin") for name in _GRAPHS if name in names]
+        return [*graphs, *filter(_OPENVINO_TOKENIZER.fullmatch, names)]
+    weights = weight_files(folder, names)
+    code = [name for name in names if with_code and name.endswith(".py") and "/" not in name]
+    return weights and [*weights, *adapter, *code]
+
+
+def _gguf_identity(file: Path) -> str:
+    statuses = {part.resolve(): part.stat() for part in parts.parts_of(file) if part.is_file()}
+    return digest(*((part, status.st_size, status.st_mtime_ns) for part, status in statuses.items()))
+
+
+def _gguf_small_files(file: Path) -> Path:
+    folder = cache.root() / "gguf" / digest(__version__, _gguf_identity(file))
+    with staging.locked(folder):
+        if not folder.is_dir():
+            from ovspec.loaders.gguf.small_files import write_small_files
+
+            with staging.staged(folder) as partial, progress.stage(f"Reading {file.name}"):
+                write_small_files(file, partial)
+    return folder
 
 
 def require_export_libraries() -> None:
@@ -140,52 +230,5 @@ def require_export_libraries() -> None:
         )
 
 
-def _is_gguf(file: Path) -> bool:
-    """By its first bytes, since Ollama's files have no ending."""
-    with contextlib.suppress(OSError), file.open("rb") as stream:
-        return stream.read(4) == b"GGUF"
-    return False
-
-
 def check_weights(folder: Path) -> None:
-    from safetensors import SafetensorError, safe_open
-
-    files = sorted(folder.glob("*.safetensors"))
-    if not files and not any(folder.glob("pytorch_model*.bin")):
-        raise ModelError(f"{folder} has no weights (model.safetensors). Download the whole model.")
-    shards = read_optional_json(folder / "model.safetensors.index.json").get("weight_map", {}).values()
-    for file in sorted({*files, *(folder / name for name in shards)}):
-        try:
-            with safe_open(file, "np"):
-                continue
-        except (SafetensorError, OSError):
-            raise ModelError(f"{file} is missing, cut short or damaged. Download it again.") from None
-
-
-def _download(repo: str, patterns: Sequence[str], *, quiet: bool = False) -> Path:
-    import httpx
-    from huggingface_hub import errors, snapshot_download
-
-    try:
-        with quietly() if quiet or not sys.stderr.isatty() else contextlib.nullcontext():
-            return Path(snapshot_download(repo, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
-    except errors.GatedRepoError:
-        raise ModelError(
-            f"{repo} is gated. Accept its terms on its Hugging Face page, then run `hf auth login`."
-        ) from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise ModelError(
-            f"There is no folder and no Hugging Face model called {repo}. Check the name; if it is private, "
-            f"run `hf auth login`.{catalog.suggestion(repo)}"
-        ) from None
-    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, httpx.HTTPError) as error:
-        answer = getattr(error.__cause__ or error, "response", None)
-        if answer is not None and answer.status_code in (401, 403, 404):
-            raise ModelError(
-                f"Hugging Face would not serve {repo} (HTTP {answer.status_code}). Check the name; if it is private "
-                f"or gated, accept its terms and run `hf auth login`.{catalog.suggestion(repo)}"
-            ) from None
-        raise ModelError(
-            f"Cannot download {repo}: Hugging Face is out of reach ({last_line(error.__cause__ or error)[:120]}). "
-            "Check the network and proxy, or give a local folder."
-        ) from None
+    read_tensors(folder)

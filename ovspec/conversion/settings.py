@@ -125,7 +125,7 @@ def _from_catalog(draft: str, kind: str | None) -> str:
 def _pair_for(target: Source, kind: str, model: PathLike) -> catalog.Pair:
     """A local copy is known by its name, by the id that its bundle records, or by the name inside a GGUF file."""
     pair = catalog.for_target(target.short_name, kind)
-    if pair is None and target.gguf:
+    if pair is None and target.is_gguf:
         pair = catalog.for_target(str(read_json(target.small_files() / "config.json")["gguf"]["name"]), kind)
     if pair is None and kind == "dflash":
         raise ModelError(f"The catalog has no DFlash draft for {model}. Name one after --dflash.")

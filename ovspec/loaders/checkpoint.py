@@ -2,18 +2,22 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
+from pathlib import Path, PureWindowsPath
 from typing import Any
-
-import numpy as np
 
 from ovspec.errors import ModelError
 from ovspec.graph.weights import Weight
+from ovspec.loaders.pickled import read_pickled
 from ovspec.loaders.safetensors import read_safetensors
-from ovspec.utils.files import read_json, read_optional_json
+from ovspec.loaders.stored import Checkpoint
+from ovspec.utils.files import read_json
 
-_EMBEDDING, _LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
+__all__ = ["Checkpoint", "decoder_config", "decoder_name", "open_checkpoint", "read_tensors", "weight_files"]
+
+# The one file's name, and a pattern for the shards. With an index, that names them.
+WEIGHT_FILES = {"model.safetensors": "model*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}
+
 # A vision tower, and the rope's tables, which older checkpoints store although their config implies them.
 _NOT_THE_DECODERS = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\..*|.*\.rotary_emb\.\w+")
 _DECODER_PREFIXES = (
@@ -22,13 +26,6 @@ _DECODER_PREFIXES = (
     (re.compile(r"^(?=embed_tokens\.|layers\.|norm\.)"), "model."),  # saved without its LM head
 )
 _SHARED_WITH_THE_DECODER = ("eos_token_id", "bos_token_id", "pad_token_id", "tie_word_embeddings")
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    config: dict[str, Any]  # with no word of quantisation, which the tensors' formats have taken over
-    tensors: dict[str, Weight]
-    stored_format: str | None = None  # if it is quantised, the name that users know, such as Q4_K_M
 
 
 def decoder_config(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,40 +38,69 @@ def decoder_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
-    """A folder in transformers' layout. Only headers are read."""
+    """A folder in transformers' layout, or a GGUF file. Little more than headers is read."""
+    if not path.is_dir():
+        from ovspec.loaders.gguf.tensors import open_gguf
+
+        return open_gguf(path).tied_if_stored_twice()
     config = decoder_config(read_json(path / "config.json"))
-    tensors = _of_the_decoder(read_tensors(path))
-    if _is_stored_twice(tensors):
-        del tensors[_LM_HEAD]
-        config["tie_word_embeddings"] = True
-    return Checkpoint(config, tensors)
+    tensors = {
+        name: replace(weight, name=name)
+        for stored_name, weight in read_tensors(path).items()
+        if (name := decoder_name(stored_name, config))
+    }
+    return Checkpoint(config, tensors).tied_if_stored_twice()
+
+
+def decoder_name(name: str, config: Mapping[str, Any]) -> str | None:
+    """What a stored tensor is called in the model that `decoder_config` describes. None if that has no use for it."""
+    if "text_config" in config:  # a vision-language model that stays whole, for optimum-intel
+        return name
+    if _NOT_THE_DECODERS.fullmatch(name):
+        return None
+    for prefix, replacement in _DECODER_PREFIXES:
+        name = prefix.sub(replacement, name)
+    return name
 
 
 def read_tensors(folder: Path) -> dict[str, Weight]:
     """Under the names that they are stored by."""
-    index = read_optional_json(folder / "model.safetensors.index.json")
-    shards = sorted({folder / name for name in index.get("weight_map", {}).values()})
-    files = shards or sorted(folder.glob("model*.safetensors"))
-    if not files:
-        raise ModelError(f"{folder} has no weights (model.safetensors). Download the whole model.")
-    return {name: weight for file in files for name, weight in read_safetensors(file).items()}
-
-
-def _of_the_decoder(stored: Mapping[str, Weight]) -> dict[str, Weight]:
-    tensors = {}
-    for name, weight in stored.items():
-        if _NOT_THE_DECODERS.fullmatch(name):
-            continue
-        for prefix, replacement in _DECODER_PREFIXES:
-            name = prefix.sub(replacement, name)
-        tensors[name] = replace(weight, name=name)
+    names = weight_files(folder)
+    if not names:
+        raise ModelError(f"{folder} has no weights (model.safetensors or pytorch_model.bin). Download all its files.")
+    tensors: dict[str, Weight] = {}
+    for name in names:
+        found = read_file(folder / name)
+        if twice := sorted(found.keys() & tensors.keys()):
+            raise ModelError(f"{folder} holds {twice[0]} in two files. Remove those that are left from another model.")
+        tensors |= found
     return tensors
 
 
-def _is_stored_twice(tensors: Mapping[str, Weight]) -> bool:
-    """Whether the LM head is a copy of the embedding. Two that differ do so in the first rows that are read."""
-    embedding = tensors.get(_EMBEDDING)
-    lm_head = tensors.get(_LM_HEAD)
-    if not (embedding and lm_head) or embedding.shape != lm_head.shape:
-        return False
-    return all(np.array_equal(embedding.floats(rows), lm_head.floats(rows)) for rows in embedding.chunks())
+def read_file(file: Path) -> dict[str, Weight]:
+    return read_safetensors(file) if file.suffix == ".safetensors" else read_pickled(file)
+
+
+def weight_files(folder: Path, names: list[str] | None = None) -> list[str]:
+    """Which of these `names`, or of the folder's files, hold the weights. A shard may be named, but missing."""
+    names = sorted(file.name for file in folder.iterdir()) if names is None else names
+    for single, pattern in WEIGHT_FILES.items():
+        if single in names:
+            return [single]
+        if f"{single}.index.json" in names:
+            return _shards(folder / f"{single}.index.json")
+        if shards := [name for name in names if "/" not in name and Path(name).match(pattern)]:
+            return shards
+    return []
+
+
+def _shards(index: Path) -> list[str]:
+    places = read_json(index).get("weight_map")
+    if not (places and isinstance(places, dict) and all(isinstance(name, str) for name in places.values())):
+        raise ModelError(f"{index} does not say which file holds each tensor. Download it again.")
+    shards = sorted(set(places.values()))
+    for name in shards:
+        path = PureWindowsPath(name)  # which knows both kinds of slash
+        if path.anchor or ".." in path.parts:
+            raise ModelError(f"{index} names {name!r}, which is outside its folder. Download the model again.")
+    return shards

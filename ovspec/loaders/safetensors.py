@@ -1,7 +1,6 @@
-"""The tensors of safetensors files."""
+"""Reads the tensors of a safetensors file, and writes any checkpoint as one."""
 
 import json
-from math import prod
 from pathlib import Path
 
 import ml_dtypes
@@ -9,7 +8,11 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ovspec.errors import ModelError
-from ovspec.graph.weights import Weight, format_of
+from ovspec.graph.weights import FLOAT_TYPES, Weight
+from ovspec.loaders.stored import Checkpoint, stored_tensor
+from ovspec.utils.files import replacing, write_json
+
+__all__ = ["read_safetensors", "stored_tensor", "write_checkpoint"]
 
 _TYPES = {
     "F64": np.float64,
@@ -18,6 +21,7 @@ _TYPES = {
     "BF16": ml_dtypes.bfloat16,
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
     "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
     "I64": np.int64,
     "I32": np.int32,
     "I16": np.int16,
@@ -26,6 +30,7 @@ _TYPES = {
     "U8": np.uint8,
     "BOOL": np.bool_,
 }
+_TYPE_NAMES = {np.dtype(dtype): name for name, dtype in _TYPES.items()}
 _LENGTH_BYTES = 8
 
 
@@ -48,17 +53,32 @@ def read_safetensors(file: Path) -> dict[str, Weight]:
     return tensors
 
 
-def stored_tensor(name: str, file: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> Weight:
-    """Its rows are read and not mapped, so that what has been converted does not count as the process's memory."""
-    shape = shape or (1,)
-    row_items = prod(shape[1:])
+def write_checkpoint(checkpoint: Checkpoint, folder: Path, *, fp32: bool) -> None:
+    """As `config.json` and `model.safetensors`, in floats that transformers loads. The caller adds the tokenizer."""
+    floats = np.dtype(np.float32 if fp32 else np.float16)
+    dtypes = {
+        name: floats if weight.grid or weight.format in FLOAT_TYPES else np.dtype(weight.format)
+        for name, weight in checkpoint.tensors.items()
+    }
+    header = _header(checkpoint.tensors, dtypes)
+    folder.mkdir(parents=True, exist_ok=True)
+    with replacing(folder / "model.safetensors") as scratch, scratch.open("wb") as stream:
+        stream.write(len(header).to_bytes(_LENGTH_BYTES, "little") + header)
+        for name, weight in checkpoint.tensors.items():
+            for rows in weight.chunks():
+                stream.write(weight.array(rows).astype(dtypes[name], copy=False).tobytes())
+    for index in folder.glob("*.index.json"):  # copied with the tokenizer, it would name the original's shards
+        index.unlink()
+    config = {key: value for key, value in checkpoint.config.items() if key != "torch_dtype"}
+    write_json(folder / "config.json", config | {"dtype": floats.name})
 
-    def read_rows(rows: slice) -> np.ndarray:
-        values = np.empty((rows.stop - rows.start, *shape[1:]), dtype)
-        with file.open("rb") as stream:
-            stream.seek(offset + rows.start * row_items * dtype.itemsize)
-            if stream.readinto(values.reshape(-1).view(np.uint8).data) != values.nbytes:
-                raise ModelError(f"{file} is cut short. Download or copy it again.")
-        return values
 
-    return Weight(name, shape, format_of(dtype), read_rows)
+def _header(tensors: dict[str, Weight], dtypes: dict[str, np.dtype]) -> bytes:
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for name, weight in tensors.items():
+        end = start + weight.size * dtypes[name].itemsize
+        entries[name] = {"dtype": _TYPE_NAMES[dtypes[name]], "shape": weight.shape, "data_offsets": [start, end]}
+        start = end
+    header = json.dumps(entries).encode("utf-8")
+    return header + b" " * (-len(header) % _LENGTH_BYTES)

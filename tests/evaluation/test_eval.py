@@ -105,7 +105,8 @@ def test_an_int4_conversion_ends_with_its_loss_and_fits_to_a_dataset(zoo, tmp_pa
 
 def test_a_ready_made_export_is_not_its_own_original(zoo, tmp_path, monkeypatch):
     export = zoo.target("llama", "int8") / "target"
-    monkeypatch.setattr("ovspec.bundles.sources._download", lambda *_, **__: export)
+    monkeypatch.setattr("ovspec.bundles.hub.HubRepo.fetch", lambda *_, **__: ["config.json"])
+    monkeypatch.setattr("ovspec.bundles.hub.HubRepo.folder", export)
     with pytest.raises(InputError, match="Name its original with --reference"):
         run(ovspec.convert("owner/llama-int8-ov", tmp_path / "b"), None, evaluation_prompts())
 

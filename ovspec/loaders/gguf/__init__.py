@@ -1,1 +1,1 @@
-"""GGUF files, read with the `gguf` library and unpacked into a Hugging Face folder for the exporter."""
+"""GGUF files: their config, tokenizer and tensors, each in transformers' words."""

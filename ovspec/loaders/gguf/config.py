@@ -6,6 +6,7 @@ transformers has a reader too, but it drops head sizes and rope scaling without 
 from typing import Any
 
 from ovspec.errors import ModelError
+from ovspec.loaders.gguf.blocks import as_weight
 from ovspec.loaders.gguf.file import GgufFile
 
 # transformers' name for each of GGUF's architectures.
@@ -64,7 +65,7 @@ def read_config(file: GgufFile) -> dict[str, Any]:
         raise ModelError(f"{file.path} has no token embedding, so it is not a whole model. Download it again.")
     config |= {
         "model_type": _MODEL_TYPES[prefix],
-        "vocab_size": len(file.tensors["token_embd.weight"].data),
+        "vocab_size": file.tensors["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in file.tensors,
         "attention_bias": "blk.0.attn_output.bias" in file.tensors,  # Qwen2's other three need no flag
         "mlp_bias": "blk.0.ffn_down.bias" in file.tensors,
@@ -112,7 +113,7 @@ def _rope(file: GgufFile, config: dict[str, Any]) -> dict[str, Any]:
     kind = setting("scaling.type", "none")
     factor = setting("scaling.factor", 1.0)
     # Llama 3's and Phi-3's scaling come as a divisor for each frequency, which is what long rope takes.
-    if divisors := [file.tensors[name].data.tolist() for name in ROPE_TENSORS if name in file.tensors]:
+    if divisors := [as_weight(n, file.tensors[n]).floats().tolist() for n in ROPE_TENSORS if n in file.tensors]:
         factors = {"short_factor": divisors[0], "long_factor": divisors[-1], "factor": 1.0}
         gain = {"attention_factor": setting("scaling.attn_factor", 1.0)}
         stated = original if len(divisors) > 1 else {"original_max_position_embeddings": context}

@@ -1,13 +1,69 @@
-"""The files of a split GGUF model, known from the name of any one."""
+"""What GGUF files' names say: which are the parts of one model, and which model has which type."""
 
+import contextlib
 import re
-from pathlib import Path
+from collections.abc import Iterable
+from pathlib import Path, PurePath, PurePosixPath
+from typing import TypeVar
 
-_PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
+MAGIC = b"GGUF"
+
+_PART = re.compile(r"-\d{5}-of-(\d{5})(\.gguf)$", re.IGNORECASE)
+_NAME = re.compile(
+    r"(?P<model>.*?)((^|[-._])(?P<type>(UD-)?([IT]?Q\d\w*|B?FP?(16|32)|[MN][XV]FP4\w*)))?(-\d{5}-of-\d{5})?\.gguf",
+    re.IGNORECASE,
+)
+# What is published beside a model: a vision projector, the quantiser's statistics, and draft heads.
+_NO_MODEL = re.compile(r"mmproj|(^|[-._])imatrix(\.gguf)?$|^imatrix|^(mtp|eagle3|dflash)-", re.IGNORECASE)
+_DEFAULT_TYPES = ("Q4_K_M", "Q8_0")  # as in llama.cpp
+
+_Path = TypeVar("_Path", bound=PurePath)
 
 
-def parts_of(path: Path) -> list[Path]:
+def is_gguf(file: Path) -> bool:
+    """By its first bytes, since Ollama's files have no ending."""
+    with contextlib.suppress(OSError), file.open("rb") as stream:
+        return stream.read(len(MAGIC)) == MAGIC
+    return False
+
+
+def parts_of(path: _Path) -> list[_Path]:
+    """From the name of any one."""
     if not (split := _PART.search(path.name)):
         return [path]
     stem = path.name[: split.start()]
-    return [path.with_name(f"{stem}-{number:05}-of-{split[1]}.gguf") for number in range(1, int(split[1]) + 1)]
+    count, ending = split.groups()
+    return [path.with_name(f"{stem}-{number:05}-of-{count}{ending}") for number in range(1, int(count) + 1)] or [path]
+
+
+def model_name(file_name: str) -> str:
+    """Without the type, the part's number and the ending."""
+    parts = _NAME.fullmatch(file_name)
+    return (parts and parts["model"]) or file_name
+
+
+def models_by_tag(names: Iterable[str]) -> dict[str, str]:
+    """The first part of each model among a repository's files, by its type, or by its path if that is not enough."""
+    firsts = {str(parts_of(PurePosixPath(name))[0]) for name in names if name.lower().endswith(".gguf")}
+    types = {name: _type_of(name) for name in sorted(firsts) if not _NO_MODEL.search(PurePosixPath(name).name)}
+    taken = list(types.values())
+    return {kind if kind and taken.count(kind) == 1 else name: name for name, kind in types.items()}
+
+
+def _type_of(name: str) -> str:
+    parts = _NAME.fullmatch(PurePosixPath(name).name)
+    return (parts["type"] or "").upper() if parts else ""
+
+
+def choose_model(names: Iterable[str], tag: str | None) -> list[str]:
+    """The parts of the one model that `tag` means, or none."""
+    models = models_by_tag(names)
+    if tag is None:
+        usual = [models[kind] for kind in _DEFAULT_TYPES if kind in models]
+        found = usual[:1] or list(models.values())
+    else:
+        found = [name for key, name in models.items() if tag.lower() in (key.lower(), name.lower())]
+        if not found:
+            word = re.compile(rf"(^|[-./_]){re.escape(tag)}([-./]|$)", re.IGNORECASE)
+            found = [name for name in models.values() if word.search(name)]
+    return [str(part) for part in parts_of(PurePosixPath(found[0]))] if len(found) == 1 else []

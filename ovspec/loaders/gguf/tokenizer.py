@@ -38,7 +38,7 @@ _TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn
 
 
 def write_tokenizer(file: GgufFile, folder: Path) -> None:
-    tokens: list[str] = file.require("tokenizer.ggml.tokens")
+    tokens: list[str] = list(file.require("tokenizer.ggml.tokens"))
     kinds = file.get("tokenizer.ggml.token_type") or [TokenType.NORMAL] * len(tokens)
     while tokens and tokens[-1] == f"[PAD{len(tokens) - 1}]":  # they fill the embedding's spare rows
         tokens.pop()

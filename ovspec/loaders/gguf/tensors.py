@@ -1,19 +1,19 @@
-"""A GGUF file's tensors, as floats under transformers' names. They are written one layer at a time."""
+"""A GGUF file's tensors, under transformers' names and in its layouts."""
 
-import itertools
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import gguf
 import numpy as np
-from safetensors.numpy import save_file
 
 from ovspec.errors import ModelError
-from ovspec.loaders.gguf.config import ROPE_TENSORS
+from ovspec.graph.weights import Quantised, Weight
+from ovspec.loaders.gguf.blocks import FLOATS, as_weight
+from ovspec.loaders.gguf.config import ROPE_TENSORS, read_config
 from ovspec.loaders.gguf.file import GgufFile
-from ovspec.utils.files import write_json
+from ovspec.loaders.stored import Checkpoint
 
 _TENSOR = re.compile(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)")
 _NAMES = {
@@ -60,8 +60,21 @@ _LAYER_OF_FAMILY = {
 _ROTATES_NEIGHBOURS = ("llama", "granite", "smollm3")  # where transformers pairs a head's two halves
 
 
-def check_tensors(file: GgufFile, config: dict[str, Any]) -> None:
-    """transformers would fill a missing one with random values, and drop an unknown one."""
+def open_gguf(path: Path) -> Checkpoint:
+    return checkpoint_of(GgufFile(path))
+
+
+def checkpoint_of(file: GgufFile) -> Checkpoint:
+    config = read_config(file)
+    _check_names(file, config)
+    names = [name for name in file.tensors if name not in ROPE_TENSORS]
+    tensors = {weight.name: weight for name in names for weight in _weights(file, config, name)}
+    is_quantised = any(tensor.type.name not in FLOATS for tensor in file.tensors.values())
+    return Checkpoint(config, tensors, file.weight_type if is_quantised else None)
+
+
+def _check_names(file: GgufFile, config: dict[str, Any]) -> None:
+    """In a family that optimum-intel exports, a missing tensor would get random values."""
     layer = _layer_tensors(file.architecture, config)
     needed = {f"blk.{index}.{name}" for index in range(config["num_hidden_layers"]) for name in layer}
     needed |= {"token_embd.weight", "output_norm.weight"}
@@ -86,38 +99,36 @@ def _layer_tensors(architecture: str, config: dict[str, Any]) -> list[str]:
     return [f"{name}.weight" for name in weights] + [f"{name}.bias" for name in biases]
 
 
-def write_weights(file: GgufFile, config: dict[str, Any], folder: Path, *, fp32: bool) -> None:
-    names = [name for name in sorted(file.tensors) if name not in ROPE_TENSORS]
-    weight_map: dict[str, str] = {}
-    for number, (_, layer) in enumerate(itertools.groupby(names, lambda name: name.split(".")[:2])):
-        tensors = {
-            new_name: np.ascontiguousarray(values, np.float32 if fp32 else np.float16)
-            for name in layer
-            for new_name, values in _unpacked(file, config, name)
-        }
-        shard = f"model-{number:05}.safetensors"
-        save_file(tensors, folder / shard, {"format": "pt"})
-        weight_map |= dict.fromkeys(tensors, shard)
-    write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": weight_map})
-
-
-def _unpacked(file: GgufFile, config: dict[str, Any], name: str) -> Iterator[tuple[str, np.ndarray]]:
-    tensor = file.tensors[name]
-    try:
-        values = gguf.dequantize(tensor.data, tensor.tensor_type)
-    except NotImplementedError:
-        raise ModelError(f"The gguf library cannot read {tensor.tensor_type.name} weights. Use another file.") from None
-    parts = _TENSOR.fullmatch(name)
+def _weights(file: GgufFile, config: dict[str, Any], stored_name: str) -> Iterator[Weight]:
+    """One, or one for each expert."""
+    tensor = file.tensors[stored_name]
+    parts = _TENSOR.fullmatch(stored_name)
     assert parts is not None
     layer, role, kind = parts.groups()
-    if role in ("attn_q", "attn_k") and file.architecture in _ROTATES_NEIGHBOURS:
-        by_pair = values.reshape(-1, config["head_dim"] // 2, 2, *values.shape[1:])
-        values = by_pair.swapaxes(1, 2).reshape(values.shape)
-    if role.endswith("norm") and file.architecture == "gemma3":  # its norms multiply by 1 + weight
-        values = values - 1
     module = (_NAMES | _NAMES_OF_FAMILY.get(file.architecture, {}))[role]
-    new_name = f"model.layers.{layer}.{module}.{kind}" if layer else f"{module}.{kind}"
-    if "{expert}" in new_name:
-        yield from ((new_name.format(expert=expert), own) for expert, own in enumerate(values))
+    name = f"model.layers.{layer}.{module}.{kind}" if layer else f"{module}.{kind}"
+    if "{expert}" in name:
+        one = replace(tensor, shape=tensor.shape[1:])
+        for expert in range(tensor.shape[0]):
+            yield as_weight(name.format(expert=expert), replace(one, offset=one.offset + expert * one.total_bytes))
+        return
+    weight = as_weight(name, tensor)
+    if role in ("attn_q", "attn_k") and file.architecture in _ROTATES_NEIGHBOURS:
+        yield _in_halves(weight, config["head_dim"])
+    elif role.endswith("norm") and file.architecture.startswith("gemma"):  # its norms multiply by 1 + weight
+        yield Weight(name, weight.shape, "f32", lambda rows: weight.floats(rows) - np.float32(1))
     else:
-        yield new_name, values
+        yield weight
+
+
+def _in_halves(weight: Weight, head_size: int) -> Weight:
+    """Each head's even rows, and then its odd ones."""
+    if head_size % 2 or weight.shape[0] % head_size:
+        raise ModelError(f"The rows of {weight.name} do not make heads of {head_size}. Download the file again.")
+
+    def read_rows(rows: slice) -> np.ndarray | Quantised:
+        whole_heads = slice(rows.start - rows.start % head_size, rows.stop + -rows.stop % head_size)
+        order = np.arange(whole_heads.stop - whole_heads.start).reshape(-1, head_size // 2, 2).swapaxes(1, 2).ravel()
+        return weight.read(whole_heads)[order[rows.start - whole_heads.start : rows.stop - whole_heads.start]]
+
+    return replace(weight, read_rows=read_rows)

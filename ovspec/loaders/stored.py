@@ -1,0 +1,53 @@
+"""What every format's reader gives: a checkpoint, whose tensors stay in their files until their rows are asked for."""
+
+from dataclasses import dataclass, replace
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ovspec.errors import ModelError
+from ovspec.graph.weights import Weight, format_of
+
+EMBEDDING = "model.embed_tokens.weight"
+LM_HEAD = "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    config: dict[str, Any]  # with no word of quantisation, which the tensors' formats have taken over
+    tensors: dict[str, Weight]
+    stored_format: str | None = None  # if it is quantised, the name that users know, such as Q4_K_M
+
+    def tied_if_stored_twice(self) -> "Checkpoint":
+        """Without an LM head that is a copy of the embedding. Two that differ do so in the first rows that are read."""
+        embedding = self.tensors.get(EMBEDDING)
+        lm_head = self.tensors.get(LM_HEAD)
+        if not (embedding and lm_head) or embedding.shape != lm_head.shape:
+            return self
+        equal = (np.array_equal(embedding.floats(rows), lm_head.floats(rows)) for rows in embedding.chunks())
+        if embedding is not lm_head and not all(equal):
+            return self
+        tensors = {name: weight for name, weight in self.tensors.items() if name != LM_HEAD}
+        return replace(self, config=self.config | {"tie_word_embeddings": True}, tensors=tensors)
+
+
+def stored_tensor(name: str, file: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> Weight:
+    """Its rows are read and not mapped, so that what has been converted does not count as the process's memory."""
+    shape = shape or (1,)
+    row_items = prod(shape[1:])
+
+    def read_rows(rows: slice) -> np.ndarray:
+        values = np.empty((rows.stop - rows.start, *shape[1:]), dtype)
+        try:
+            with file.open("rb") as stream:
+                stream.seek(offset + rows.start * row_items * dtype.itemsize)
+                found = stream.readinto(values.reshape(-1).view(np.uint8).data)
+        except OSError as error:
+            raise ModelError(f"Cannot read {file}: {error.strerror}. Check that it is still there.") from None
+        if found != values.nbytes:
+            raise ModelError(f"{file} is cut short. Download or copy it again.")
+        return values
+
+    return Weight(name, shape, format_of(dtype), read_rows)
