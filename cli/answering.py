@@ -1,5 +1,7 @@
 """Printing an answer as it is written, and the line that sums it up."""
 
+import json
+
 from ovspec.pipelines.engine import EngineCore
 from ovspec.pipelines.results import Result
 from ovspec.pipelines.sequence import Sequence
@@ -23,6 +25,12 @@ def follow(engine: EngineCore, sequence: Sequence, *, prints: bool = True, colou
         if prints:
             terminal.write("\n")
     return engine.result(sequence)
+
+
+def call_lines(result: Result) -> str:
+    """A line of JSON for each tool call, which the answer's text leaves out."""
+    calls = ({"name": call.name, "arguments": call.arguments} for call in result.tool_calls)
+    return "".join(json.dumps(call, ensure_ascii=False) + "\n" for call in calls)
 
 
 def summary(results: list[Result], engine: EngineCore, seconds: float | None = None) -> str:

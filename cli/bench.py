@@ -207,7 +207,7 @@ def _encode(index: int, entry: FilePrompt, preflight: "Preflight") -> "BenchProm
 
     started = time.perf_counter()
     try:
-        tokens = preflight.check(entry.prompt)
+        tokens = preflight.check(entry.prompt, entry.options)
     except InputError as error:
         raise InputError(f"{entry.origin}: {error}") from None
     return BenchPrompt(index, tokens, entry.category, 1000 * (time.perf_counter() - started))

@@ -1,7 +1,6 @@
 """`ovspec detect`."""
 
 import json
-import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,9 +8,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from ovspec.errors import InputError
-from ovspec.utils.files import read_standard_input, read_text
+from ovspec.utils.files import read_text
 
-from . import options, terminal
+from . import options, standard_input, terminal
 
 _MAX_CHARACTERS = 1_000_000
 
@@ -28,9 +27,9 @@ def detect(
 
     if (key := options.watermark_key(watermark_key)) is None:
         raise InputError("Detection needs the key. Give --watermark-key, or set OVSPEC_WATERMARK_KEY.")
-    if file is None and sys.stdin.isatty():
+    if file is None and not standard_input.is_piped():
         raise InputError("Give a file, or send the text on standard input.")
-    text = read_text(file) if file and str(file) != "-" else read_standard_input()
+    text = read_text(file) if file and str(file) != "-" else standard_input.read()
     if not text.strip():
         raise InputError("There is no text to test.")
     for token_ids in _token_lists(text) or [_encode(text.removesuffix("\n"), model)]:

@@ -1,7 +1,6 @@
 """`ovspec generate`."""
 
 import json
-import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,9 +9,8 @@ from typer import Argument, Exit, Option
 
 from ovspec.errors import InputError, OvspecError
 from ovspec.text.prompt_file import FilePrompt, read_prompts
-from ovspec.utils.files import read_standard_input
 
-from . import terminal
+from . import standard_input, terminal
 from .options import DECODING, RUN, Keywords, decoding_keywords, run_keywords, with_options
 
 if TYPE_CHECKING:
@@ -25,13 +23,17 @@ if TYPE_CHECKING:
 def generate(
     run: Keywords,
     decoding: Keywords,
-    prompt: Annotated[str | None, Argument(help="The prompt. It may also come on standard input.")] = None,
+    prompt: Annotated[str | None, Argument(help="The prompt. Text that is piped in goes before it.")] = None,
     prompt_file: Annotated[Path | None, Option(metavar="FILE", help="JSON Lines of prompts, or one as text.")] = None,
+    stdin: Annotated[
+        bool | None,
+        Option("--stdin/--no-stdin", help="Wait for standard input however long it takes, or leave it unread."),
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print one line of JSON for each prompt.")] = False,
     show_drafts: Annotated[bool, Option("--show-drafts", help="Colour the tokens that came from drafts.")] = False,
 ) -> None:
     """Answer a prompt, or a file of them."""
-    prompts = _prompts(prompt, prompt_file)
+    prompts = _prompts(prompt, prompt_file, stdin)
     if show_drafts and (as_json or len(prompts) > 1):
         raise InputError(
             "--show-drafts colours a single answer as it streams. Drop it, or --json and the other prompts."
@@ -40,14 +42,14 @@ def generate(
 
     from ovspec.api import open_engine
 
-    from .answering import follow, summary
+    from .answering import call_lines, follow, summary
     from .preflight import Preflight
 
     preflight = Preflight(model, run, decoding)
     encoded: list[list[int] | OvspecError] = []
     for entry in prompts:
         try:
-            encoded.append(preflight.check(entry.prompt))
+            encoded.append(preflight.check(entry.prompt, entry.options))
         except InputError as error:
             encoded.append(error)
     refusals = [found for found in encoded if isinstance(found, OvspecError)]
@@ -58,26 +60,30 @@ def generate(
     engine = open_engine(model, run, one_user=True)
     try:
         assert not isinstance(encoded[0], OvspecError)
-        sequence = engine.add(encoded[0], **decoding)
+        sequence = engine.add(encoded[0], **decoding | prompts[0].options)
         result = follow(engine, sequence, prints=not as_json, colours_drafts=show_drafts)
     except OvspecError as error:
         raise Exit(_print_failure(prompts[0], error, as_json)) from None
-    if as_json:
-        print(json.dumps(result.to_json()))
+    terminal.write(f"{json.dumps(result.to_json())}\n" if as_json else call_lines(result))
     terminal.note(summary([result], engine), "dim")
     raise Exit(130 if result.finish_reason == "cancelled" else 0)
 
 
-def _prompts(prompt: str | None, file: Path | None) -> list[FilePrompt]:
-    if file and prompt is not None:
+def _prompts(prompt: str | None, file: Path | None, reads_stdin: bool | None) -> list[FilePrompt]:
+    if file and (prompt is not None or reads_stdin):
         raise InputError("Give a prompt or --prompt-file, not both.")
     if file:
         return read_prompts(file)
-    if prompt is None and sys.stdin.isatty():
+    if prompt == "-":
+        prompt, reads_stdin = None, reads_stdin is not False
+    if reads_stdin is None and standard_input.is_piped():
+        reads_stdin = prompt is None or standard_input.arrives_soon()
+    if prompt is None and not reads_stdin:
         raise InputError('There is no prompt. Try: ovspec generate "Why is the sky blue?"')
-    if prompt is None or prompt == "-":
-        prompt = read_standard_input().removesuffix("\n")
-    return [FilePrompt(prompt, "")]
+    piped = standard_input.read().removesuffix("\n") if reads_stdin else ""
+    if prompt is None:
+        return [FilePrompt(piped, "")]
+    return [FilePrompt(f"{piped}\n\n{prompt}" if piped.strip() else prompt, "")]
 
 
 def _answer_all(
@@ -88,12 +94,13 @@ def _answer_all(
     as_json: bool,
 ) -> int:
     """Prints in the file's order, each answer as soon as those before it are out. Returns the exit status."""
-    from .answering import summary
+    from .answering import call_lines, summary
 
     sequences: list[Sequence | OvspecError] = []
-    for tokens in encoded:
+    for entry, tokens in zip(prompts, encoded, strict=True):
         try:
-            sequences.append(tokens if isinstance(tokens, OvspecError) else engine.add(tokens, **decoding))
+            options = decoding | entry.options
+            sequences.append(tokens if isinstance(tokens, OvspecError) else engine.add(tokens, **options))
         except InputError as error:
             sequences.append(error)
     results: list[Result] = []
@@ -106,7 +113,8 @@ def _answer_all(
                 engine.cancel(sequence)
                 if sequence.error is None:
                     results.append(result := engine.result(sequence))
-                    terminal.write(f"{json.dumps(result.to_json())}\n" if as_json else f"{result.text}\n\n")
+                    printed = json.dumps(result.to_json()) if as_json else f"{result.text}\n{call_lines(result)}"
+                    terminal.write(f"{printed}\n")
                     continue
                 sequence = sequence.error
             status = max(status, _print_failure(entry, sequence, as_json))

@@ -38,5 +38,7 @@ class Preflight:
     def encode(self, prompt: Prompt) -> list[int]:
         return encode_prompt(prompt, self._decoding, self.tokenizer, self._config.vocab_size)
 
-    def check(self, prompt: Prompt) -> Encoded:
-        return Encoded(encode_prompt(prompt, self._decoding, self.tokenizer, self._config.vocab_size, self.max_context))
+    def check(self, prompt: Prompt, own_options: Keywords | None = None) -> Encoded:
+        """`own_options` are those of a prompt file's row."""
+        options = self._decoding.replace(**own_options) if own_options else self._decoding
+        return Encoded(encode_prompt(prompt, options, self.tokenizer, self._config.vocab_size, self.max_context))

@@ -130,7 +130,9 @@ def print_start_up(bundle: Bundle, device: str, rounds: int) -> None:
 def encode_prompts(bundle: Bundle, file: str | None, every: int) -> list[BenchPrompt]:
     prompts = []
     for index, entry in enumerate((read_prompts(file) if file else built_in_prompts())[::every]):
-        tokens = encode_prompt(entry.prompt, DecodingOptions(), bundle.tokenizer, bundle.config.vocab_size)
+        tokens = encode_prompt(
+            entry.prompt, DecodingOptions(**entry.options), bundle.tokenizer, bundle.config.vocab_size
+        )
         prompts.append(BenchPrompt(index, tokens, entry.category, 0.0))
     return prompts
 

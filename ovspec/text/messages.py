@@ -8,18 +8,14 @@ from pydantic_core import from_json
 
 from ovspec.errors import InputError
 
+Message = Mapping[str, Any]
+
 TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def parse_messages(messages: Sequence[Any]) -> list[dict[str, Any]]:
     return [_parse_message(message, number) for number, message in enumerate(messages, 1)]
-
-
-def with_one_system_message(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    instructions = "\n\n".join(message["content"] for message in messages if message["role"] == "system")
-    others = [message for message in messages if message["role"] != "system"]
-    return [{"role": "system", "content": instructions}, *others]
 
 
 def joined_text(content: Any, what: str) -> str:

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ovspec.errors import InputError
+from ovspec.text.chat_template import Ending
 from ovspec.text.prompt_file import FilePrompt
+from ovspec.text.prompts import with_tools_shown
 from ovspec.text.tokenizer import Tokenizer
 from ovspec.utils.sequences import common_prefix_length
 
@@ -44,17 +46,25 @@ def _of_entry(entry: FilePrompt, tokenizer: Tokenizer, longest: int) -> Iterator
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if entry.completion and tokenizer.template:
         messages = [*messages, {"role": "assistant", "content": entry.completion}]
-    if not any(message["content"].strip() for message in messages):
+    if not any(message["content"].strip() or "tool_calls" in message for message in messages):
         raise InputError("The prompt is empty. Give some text to answer.")
     if len(messages) > 1 and messages[-1]["role"] == "assistant":
-        tokens = tokenizer.encode_chat(messages, ending="closed_turn")
-        start = common_prefix_length(tokens, tokenizer.encode_chat(messages[:-1]))
+        tokens = _encode_chat(messages, entry, tokenizer, "closed_turn")
+        start = common_prefix_length(tokens, _encode_chat(messages[:-1], entry, tokenizer, "new_turn"))
         yield from _cut(Passage(tokens, max(start, 1), entry.origin), longest)
         return
-    is_raw = isinstance(prompt, str) and tokenizer.template is None
-    tokens = tokenizer.encode(messages[0]["content"]) if is_raw else tokenizer.encode_chat(messages)
+    if isinstance(prompt, str) and tokenizer.template is None:
+        tokens = tokenizer.encode(prompt)
+    else:
+        tokens = _encode_chat(messages, entry, tokenizer, "new_turn")
     tokens = tokens[-max(longest - _MOST_SCORED, longest // 2) :]
     yield Passage(tokens, len(tokens), entry.origin)
+
+
+def _encode_chat(messages: list[dict[str, Any]], entry: FilePrompt, tokenizer: Tokenizer, ending: Ending) -> list[int]:
+    tools = use.declared if (use := entry.tool_use) else []
+    messages, listing = with_tools_shown(messages, tools, "auto", tokenizer)
+    return tokenizer.encode_chat(messages, entry.options.get("chat_template_kwargs", {}) | listing, ending=ending)
 
 
 def _cut(whole: Passage, longest: int) -> Iterator[Passage]:

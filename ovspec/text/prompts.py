@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 from ovspec.errors import InputError
-from ovspec.text.chat_template import Ending, Message
-from ovspec.text.messages import parse_messages, with_one_system_message
+from ovspec.text.chat_template import Ending
+from ovspec.text.messages import Message, parse_messages
 from ovspec.text.tokenizer import Tokenizer
-from ovspec.text.tools.definitions import ToolUse
+from ovspec.text.tools.definitions import Tool, ToolUse
 from ovspec.text.tools.prompting import with_tools
 from ovspec.text.tools.registry import choose_format
 from ovspec.utils.validation import token_list
@@ -84,14 +84,18 @@ def _encode_chat(
         if messages[0]["role"] == "system":
             raise InputError("The messages already begin with a system message. Drop it, or the system option.")
         messages.insert(0, {"role": "system", "content": options.system})
-    switches = options.template_switches
-    if template := tokenizer.template:
-        if any(message["role"] == "system" for message in messages[1:]) and not template.shows_later_system_messages:
-            messages = with_one_system_message(messages)
-        tools = use.declared if (use := options.tool_use) else []
-        messages, listing = with_tools(messages, tools, choose_format(options.tool_format, template), template)
-        switches = switches | listing
-    return tokenizer.encode_chat(messages, switches, max_context, options.ending)
+    tools = options.tool_use.declared if options.tool_use else []
+    messages, listing = with_tools_shown(messages, tools, options.tool_format, tokenizer)
+    return tokenizer.encode_chat(messages, options.template_switches | listing, max_context, options.ending)
+
+
+def with_tools_shown(
+    messages: list[dict[str, Any]], tools: list[Tool], tool_format: str, tokenizer: Tokenizer
+) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """The messages and the template's switches by which the model sees the tools, calls and results."""
+    if (template := tokenizer.template) is None:
+        return messages, {}
+    return with_tools(messages, tools, choose_format(tool_format, template), template)
 
 
 def _check_fits(prompt_length: int, max_context: int) -> None:

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from ovspec.errors import InputError, ModelError
-from ovspec.text.chat_template import ChatTemplate, Ending, Message
+from ovspec.text.chat_template import ChatTemplate, Ending
 from ovspec.text.codec import OPENVINO_FILES, Codec, JsonCodec
+from ovspec.text.messages import Message
+from ovspec.text.turn_ends import turn_end_ids
 from ovspec.utils.files import fingerprint, read_optional_json
 
 THINK_START, THINK_END = "<think>", "</think>"
@@ -28,10 +30,15 @@ class Tokenizer:
         self.codec = _open_codec(folder, config)
         config = self.codec.settings() | config
         self.template = ChatTemplate.load(folder, config)
-        self.eos_ids = self._find_eos_ids(folder, config)
         self._added = self.codec.added_tokens()
+        self.eos_ids = self._listed_eos_ids(folder, config)
+        if self.template:
+            self.eos_ids |= turn_end_ids(self.template, self._tags_in, self.eos_ids)
 
-    def _find_eos_ids(self, folder: Path, config: Mapping[str, Any]) -> frozenset[int]:
+    def _tags_in(self, text: str) -> list[int]:
+        return [piece for piece in self.split_at_added_tokens(text) if isinstance(piece, int)]
+
+    def _listed_eos_ids(self, folder: Path, config: Mapping[str, Any]) -> frozenset[int]:
         named = config.get("eos_token")
         named = named["content"] if isinstance(named, dict) else named
         found = [self.token_id(named) if named else None]
@@ -124,11 +131,15 @@ class Tokenizer:
         if self.template is None:
             raise InputError("This model has no chat template, so it takes plain text only, with no messages.")
         marker = secrets.token_hex(8)
-        hidden: list[str] = []
+        hidden: dict[str, str] = {}  # control tokens, by what stands in for them
 
         def stand_in(match: re.Match[str]) -> str:
-            hidden.append(match[0])
-            return f"{marker}{len(hidden) - 1}{marker}"
+            name = f"{marker}{self.token_id(match[0])}{marker}"
+            hidden[name] = match[0]
+            return name
+
+        def restore(text: str) -> str:
+            return re.sub(rf"{marker}\d+{marker}", lambda match: hidden[match[0]], text)
 
         def stand_in_unless_thought(match: re.Match[str]) -> str:
             return match[0] if match[0] in (THINK_START, THINK_END) else stand_in(match)
@@ -147,14 +158,14 @@ class Tokenizer:
                 return [hide(item) for item in value]
             return self._control_tokens.sub(stand_in, value) if isinstance(value, str) else value
 
-        if max_tokens:  # as it is rendered, since a template adds text to each message, and may drop some
-            self.check_size(self.template.render(messages, switches or {}, ending), max_tokens)
         text = self.template.render(list(map(hide_in_message, messages)), hide(switches or {}), ending)
+        if max_tokens:  # as it is rendered, since a template adds text to each message, and may drop some
+            self.check_size(restore(text), max_tokens)
         if not hidden:
             return self.encode(text, add_special_tokens=False)
         token_ids = []
         for piece in self._control_tokens.split(text):
-            restored = re.sub(rf"{marker}(\d+){marker}", lambda match: hidden[int(match[1])], piece)
+            restored = restore(piece)
             if restored == piece:
                 token_ids += self.encode(piece, add_special_tokens=False)
             else:

@@ -113,7 +113,8 @@ def _read_prompts(file: str | None, described: Path, config: ModelConfig) -> Seq
     prompts, tokenizer = [], shared_tokenizer(described)
     for entry in read_prompts(file) if file else ():
         try:
-            prompts.append(encode_prompt(entry.prompt, DecodingOptions(), tokenizer, config.vocab_size))
+            options = DecodingOptions(**entry.options)
+            prompts.append(encode_prompt(entry.prompt, options, tokenizer, config.vocab_size))
         except InputError as error:
             raise InputError(f"{entry.origin}: {error}") from None
     return prompts

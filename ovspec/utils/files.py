@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import stat
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import resources
@@ -15,8 +14,6 @@ from typing import Any
 from ovspec.errors import InputError
 
 PathLike = str | os.PathLike[str]
-
-MAX_INPUT_BYTES = 16_000_000
 
 
 def shipped(name: str) -> Path:
@@ -39,13 +36,6 @@ def read_text(path: PathLike) -> str:
         return decode_text(Path(path).read_bytes(), path)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-
-
-def read_standard_input() -> str:
-    data = sys.stdin.buffer.read(MAX_INPUT_BYTES + 1)
-    if len(data) > MAX_INPUT_BYTES:
-        raise InputError(f"Standard input is over the limit of {format_size(MAX_INPUT_BYTES)}. Shorten it.")
-    return decode_text(data, "Standard input")
 
 
 def parse_json_object(text: str, origin: object) -> dict[str, Any]:

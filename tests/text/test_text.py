@@ -132,3 +132,20 @@ def test_an_oversized_prompt_is_never_encoded_whole(byte_level, monkeypatch, pro
 
 def test_a_prompt_of_long_tokens_still_fits(byte_level):
     assert len(encode_prompt("<|endoftext|>" * 383, DecodingOptions(raw=True), byte_level, support.VOCAB, 384)) == 383
+
+
+@pytest.mark.parametrize("prompt", ["a 日本", "日本語", "b🙂", "é🙂é日", "a\ufffd", "🙂</s>"])
+@pytest.mark.parametrize("answer", [" a", "語 b", "🙂"])
+def test_an_answer_continues_a_raw_prompt_whatever_that_ends_in(byte_level, sentencepiece, prompt, answer):
+    for codec in (byte_level, sentencepiece):
+        start = codec.encode(prompt)
+        written = codec.encode(f"b{answer}")[len(codec.encode("b")) :]
+        assert "".join(chunk.text for chunk in chunks_of(codec, written, prompt=start, is_raw=True)) == answer
+
+
+@pytest.mark.parametrize("cut", [1, 2, 3])
+def test_an_answer_ends_the_character_that_a_prompt_of_ids_began(byte_level, sentencepiece, cut):
+    for codec in (byte_level, sentencepiece):
+        tokens = codec.encode("日本🙂")
+        chunks = chunks_of(codec, tokens[-cut:], prompt=tokens[:-cut], is_raw=True)
+        assert "".join(chunk.text for chunk in chunks) == "🙂"

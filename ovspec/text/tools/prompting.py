@@ -1,11 +1,11 @@
 """Puts tools, earlier calls and their results into a conversation, by the model's template or in its stead."""
 
 import json
-import re
 from itertools import groupby
 from typing import Any
 
 from ovspec.text.chat_template import ChatTemplate
+from ovspec.text.rephrasing import escape_tool_tags, with_neighbours_joined, with_results_as_user
 from ovspec.text.tools.definitions import Tool, ToolCall
 from ovspec.text.tools.format import ToolFormat
 from ovspec.text.tools.generic import Generic
@@ -21,7 +21,6 @@ Only when a request needs one of these tools, reply with a call in this format:
 {example}
 For any other request, reply in plain text without a tool."""
 _EXAMPLE = ToolCall("function_name", {"argument": "value"})
-_CLOSING_TAG = re.compile(r"</(?=tool(?:s|_call|_response)>)")
 
 
 def with_tools(
@@ -60,27 +59,15 @@ def _with_written_calls(message: dict[str, Any], tool_format: ToolFormat) -> dic
 
 def _as_plain_turns(messages: Messages, tool_format: ToolFormat) -> Messages:
     """Results become the user's turn. Neighbours of one role are joined, since some templates make roles alternate."""
-    turns: Messages = []
-    for message in messages:
-        turn = _with_written_calls(message, tool_format)
-        if message["role"] == "tool":
-            turn = {"role": "user", "content": f"<tool_response>\n{_escaped(message['content'])}\n</tool_response>"}
-        if turns and turns[-1]["role"] == turn["role"]:
-            turn = turn | {"content": f"{turns.pop()['content']}\n{turn['content']}"}
-        turns.append(turn)
-    return turns
+    written = [_with_written_calls(message, tool_format) for message in messages]
+    return [dict(turn) for turn in with_neighbours_joined(with_results_as_user(written))]
 
 
 def _with_instructions(messages: Messages, tools: list[Tool], tool_format: ToolFormat) -> Messages:
     if not tools:
         return messages
-    listed = _escaped(json.dumps([tool.to_openai() for tool in tools], ensure_ascii=False))
+    listed = escape_tool_tags(json.dumps([tool.to_openai() for tool in tools], ensure_ascii=False))
     instructions = _INSTRUCTIONS.format(tools=listed, example=tool_format.write([_EXAMPLE]))
     if messages[0]["role"] != "system":
         return [{"role": "system", "content": f"{_ROLE} {instructions}"}, *messages]
     return [{"role": "system", "content": f"{messages[0]['content']}\n\n{instructions}"}, *messages[1:]]
-
-
-def _escaped(text: str) -> str:
-    """These tags are plain text to such a model, so a result or description could otherwise end its own block."""
-    return _CLOSING_TAG.sub(r"<\\/", text)
