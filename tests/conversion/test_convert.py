@@ -2,8 +2,8 @@ import errno
 import json
 import shutil
 import subprocess
+import sys
 import threading
-import time
 from collections import namedtuple
 
 import pytest
@@ -137,12 +137,13 @@ def test_a_full_disk_keeps_the_old_bundle(target, tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == [bundle] and Bundle.open(bundle)
 
 
-def test_a_kill_leaves_no_half_bundle(zoo, target, tmp_path):
-    process = subprocess.Popen(support.command("convert", zoo.source("llama"), "-o", tmp_path / "out"))
-    while not any(tmp_path.iterdir()) and process.poll() is None:
-        time.sleep(0.02)
-    process.kill()
-    process.wait()
+def test_a_kill_leaves_no_half_bundle(target, tmp_path):
+    # `os._exit` cleans up no more than a kill does, and comes just before the bundle is put in place.
+    program = (
+        "import os, sys, ovspec; from ovspec.bundles import staging; "
+        "staging._swap = lambda *_: os._exit(9); ovspec.convert(*sys.argv[1:])"
+    )
+    assert subprocess.run([sys.executable, "-c", program, target, tmp_path / "out"]).returncode == 9
     assert [path.name for path in tmp_path.iterdir()] == [".out.partial"]
     ovspec.convert(target, tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["out"]

@@ -9,14 +9,35 @@ from hypothesis import strategies as st
 
 import ovspec
 import support
+import synthetic
 from ovspec import InputError
+from ovspec.backends.registry import BACKENDS
 from ovspec.pipelines.sequence import Sequence
 from same_text import EXTRAS, GUIDES, MODES
 
+# The run options that choose each back end.
+ROUTES = {name: options | {"exact": True} for name, options in support.RUNNERS.items()}
+ROUTES["kernels"] = {"kernels": "ovspec"}
+
 
 @pytest.fixture(scope="module")
-def pipes(tiny):
-    return functools.cache(lambda runner: ovspec.Pipeline(tiny, exact=True, draft_tokens=3, **support.RUNNERS[runner]))
+def opened(zoo, tiny, tmp_path_factory):
+    """Gives an `Engine` or `Pipeline` on a route."""
+    # The kernels take only quantised weights.
+    int8 = ovspec.convert(zoo.target("llama", "int8"), tmp_path_factory.mktemp("int8") / "bundle", eagle3=zoo.head())
+
+    @functools.cache
+    def open_on(route, kind=ovspec.Engine, **options):
+        if route == "kernels" and not synthetic.libraries():
+            pytest.skip("the kernels do not run here")
+        return kind(int8 if route == "kernels" else tiny, **ROUTES[route], **options)
+
+    return open_on
+
+
+@pytest.fixture(scope="module")
+def pipes(opened):
+    return lambda route: opened(route, ovspec.Pipeline, draft_tokens=3)
 
 
 def stepped(session):
@@ -26,30 +47,44 @@ def stepped(session):
     return [step.token_id for step in steps if not step.is_eos], "".join(step.text for step in steps)
 
 
-@settings(max_examples=40)
+def test_every_back_end_has_a_route(opened, monkeypatch):
+    loaded = set()
+    for backend in BACKENDS:
+
+        def load(self, *arguments, _load=backend.load, **keywords):
+            loaded.add(type(self))
+            return _load(self, *arguments, **keywords)
+
+        monkeypatch.setattr(backend, "load", load)
+    for route in ROUTES:
+        opened(route, drafter="none", draft_tokens=0)
+    assert loaded == set(BACKENDS)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@settings(max_examples=10)
 @given(
     prompt=st.lists(st.integers(3, 390), min_size=1, max_size=70),
     extras=st.fixed_dictionaries({}, optional=EXTRAS),
     guide=st.sampled_from(GUIDES),
     mode=st.sampled_from(MODES),
     seed=st.integers(0, 2**63),
-    runner=st.sampled_from(list(support.RUNNERS)),
     chunk=st.sampled_from([1, 7, 100]),
 )
-def test_speculation_never_changes_the_text(zoo, pipes, prompt, extras, guide, mode, seed, runner, chunk):
+def test_speculation_never_changes_the_text(opened, pipes, prompt, extras, guide, mode, seed, route, chunk):
     options = extras | guide | mode | {"seed": seed, "max_new_tokens": 24}
-    # The NPU path rounds its cache to FP16, so it is compared with its own plain decoding.
-    plain = zoo.engine("llama", "npu" if runner == "npu" else "stateful", drafter="none", draft_tokens=7)
+    # Only the two exact pipelines round alike. Any other route is compared with its own plain decoding.
+    plain = opened("stateful" if route == "paged" else route, drafter="none", draft_tokens=7)
     wanted = plain.add_request(prompt, **options).result()
 
-    engine = zoo.engine("llama", runner, drafter="eagle3", draft_tokens=4)
+    engine = opened(route, drafter="eagle3", draft_tokens=4)
     for wrong_from in (None, 0, 2):
         request = engine.add_request(prompt, **options)
         assert (
             support.drive(engine, request, support.scripted(wanted.token_ids, 5, wrong_from)).token_ids
             == wanted.token_ids
         )
-    trees = zoo.engine("llama", runner, drafter="eagle3", draft_tokens=7, draft_shape="tree")
+    trees = opened(route, drafter="eagle3", draft_tokens=7, draft_shape="tree")
     beside = trees.add_request([9, 8], max_new_tokens=30)  # with the head's trees, in the same passes
     request = trees.add_request(prompt, **options)
     assert support.drive(trees, request, support.scripted_trees(wanted.token_ids, seed)).token_ids == wanted.token_ids
@@ -61,9 +96,9 @@ def test_speculation_never_changes_the_text(zoo, pipes, prompt, extras, guide, m
         engine.add_request("Hi", regex="a+b"),
     ]
     assert [request.result() for request in batch][1].token_ids == wanted.token_ids
-    assert pipes(runner).generate(prompt, **options).text == wanted.text
+    assert pipes(route).generate(prompt, **options).text == wanted.text
 
-    session = pipes(runner).session(**options)
+    session = pipes(route).session(**options)
     for start in range(0, len(prompt), chunk):
         session.prefill(prompt[start : start + chunk])
     assert stepped(session) == (wanted.token_ids, wanted.text)

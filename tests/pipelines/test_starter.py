@@ -55,9 +55,11 @@ def test_at_default_settings_drafts_and_batching_change_no_bit(engines):
         return [[entry.logprob for entry in result.logprobs] for result in results]
 
     wanted = logprobs(answers(engines(drafter="none"), logprobs=0))
-    alone = answers(engines(), logprobs=0)
+    # How much `auto` drafts depends on the machine's speed, so only fixed numbers have a floor on acceptance.
+    assert logprobs(answers(engines(), logprobs=0)) == wanted
+    alone = answers(engines(draft_tokens=4, draft_shape="tree"), logprobs=0)
     assert logprobs(alone) == wanted and sum(result.stats.accepted for result in alone) > 20
-    engine = engines(draft_tokens=2)  # `auto` may rightly draft nothing for a batch
+    engine = engines(draft_tokens=2)
     together = [engine.add_request(prompt, max_new_tokens=48, logprobs=0) for prompt in PROMPTS]
     assert logprobs(request.result() for request in together) == wanted
     assert all(request.result().stats.accepted for request in together)

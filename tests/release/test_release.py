@@ -81,13 +81,20 @@ def test_every_command_and_flag():
 def test_every_route(stored):
     bodies = {"/v1/completions": {"prompt": PROMPT}, "/v1/chat/completions": {"messages": support.HELLO}}
     engine = open_engine(stored / "bundle", {"exact": True, "draft_tokens": 2}, one_user=False)
+    chatted = engine.result(engine.add(support.HELLO, max_new_tokens=9)).text
     with TestClient(create_app(engine, Settings("tiny"))) as client:
         for method, path in map(str.split, RELEASE["routes"]):
             body = bodies[path] | {"max_tokens": 9, "temperature": 0} if method == "POST" else None
             response = client.request(method, path.replace("{name:path}", "tiny"), json=body)
             assert response.status_code == 200
             if path == "/v1/completions":
-                assert engine.tokenizer.decode(ANSWER[:9]).startswith(response.json()["choices"][0]["text"])
+                # Random weights may end the answer inside a character, which is then left out.
+                wanted = engine.tokenizer.decode(ANSWER[:9]).rstrip("\ufffd")
+                assert wanted and response.json()["choices"][0]["text"] == wanted
+            if method == "POST":
+                assert response.json()["usage"]["completion_tokens"] == 9
+            if path == "/v1/chat/completions":
+                assert chatted and response.json()["choices"][0]["message"]["content"] == chatted
 
 
 @pytest.mark.parametrize("options", [{}, {"pipeline": "stateful"}])

@@ -1,6 +1,8 @@
+import itertools
 import json
 import shutil
 from collections import namedtuple
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,8 +12,16 @@ import ovspec
 import support
 from ovspec import InputError
 from ovspec.bundles.bundle import Bundle
+from ovspec.training import trainer, writer
 from ovspec.training.conversations import Conversations
 from ovspec.utils.files import shipped
+
+
+@pytest.fixture
+def counted_time(monkeypatch):
+    """Training's clocks advance at each reading, so that a run does the same work on any machine."""
+    for module, tick in ((writer, 0.04), (trainer, 0.15)):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=itertools.count(0, tick).__next__))
 
 
 def read(file):
@@ -26,7 +36,7 @@ def engine_acceptance(bundle, head):
     return sum(sum(s.accepted_by_depth[:1]) for s in stats) / sum(sum(s.tried_by_depth[:1]) for s in stats)
 
 
-def test_a_short_run_is_stopped_resumed_and_converted(zoo, tmp_path):
+def test_a_short_run_is_stopped_resumed_and_converted(zoo, tmp_path, counted_time):
     target, head, shares = zoo.target("llama", "fp32"), tmp_path / "head", []
 
     def stop_at(limit):
@@ -55,7 +65,7 @@ def test_a_short_run_is_stopped_resumed_and_converted(zoo, tmp_path):
     assert measured == pytest.approx(learned, abs=0.03)
 
 
-def test_continuing_at_learning_rate_0_changes_nothing(starter, tmp_path):
+def test_continuing_at_learning_rate_0_changes_nothing(starter, tmp_path, counted_time):
     prompts = tmp_path / "prompts.jsonl"
     prompts.write_text("".join(f'{{"prompt": "Name {n} rivers."}}\n' for n in range(2, 9)), encoding="utf-8")
     head = ovspec.train(starter, tmp_path / "head", from_head="starter", learning_rate=0, minutes=0.02, prompts=prompts)
