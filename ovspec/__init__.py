@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ovspec import _telemetry
-from ovspec.errors import DeviceError, InferenceError, InputError, ModelError, OvspecError
+from ovspec.errors import ContextLengthError, DeviceError, InferenceError, InputError, ModelError, OvspecError
 from ovspec.utils.version import __version__ as __version__
 
 _telemetry.disable()
@@ -44,6 +44,7 @@ _LAZY = {
 
 __all__ = [
     "Chunk",
+    "ContextLengthError",
     "Detection",
     "DeviceError",
     "Engine",

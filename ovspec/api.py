@@ -88,16 +88,15 @@ class Pipeline(_Loaded):
 
     def generate(self, prompt: Prompt, **options: Any) -> Result:
         """Answer text, messages or token ids. Decoding options are keywords."""
-        sequence = self._core.add(prompt, **options)
+        sequence = self._core.prepare(prompt, **options)
         try:
-            return self._core.result(sequence)
+            return self._core.result(self._core.submit(sequence))
         finally:
             self._core.cancel(sequence)
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """The answer, a chunk for each token. The last one carries the `Result`."""
-        processor = self._core.processor
-        return Stream(self._core, processor.prepare(prompt, processor.parse(options)))
+        return Stream(self._core, self._core.prepare(prompt, **options))
 
     def astream(self, prompt: Prompt, **options: Any) -> Stream:
         """The same for `async for`. The model runs in another thread, and a cancelled task cancels the answer."""

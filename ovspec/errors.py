@@ -9,6 +9,10 @@ class InputError(OvspecError, ValueError):
     """A prompt, option or file that cannot be used."""
 
 
+class ContextLengthError(InputError):
+    """A prompt that leaves no room for its answer, in the context or in the KV cache."""
+
+
 class ModelError(InputError):
     """A model, head or bundle that is missing, damaged or not supported."""
 

@@ -21,12 +21,16 @@ class BlockPool:
         self.limit = limit
         self._retained = min(retained, limit)
         self._grow = grow
+        self._prefix_ids = count()
+        self.reset()
+
+    def reset(self) -> None:
+        """Empty again. The memory stays, so `grow` may next be asked for fewer blocks than it has."""
         self._ref_counts: list[int] = []
         self._blank: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # unused but still findable, oldest first
         self._by_content: dict[_Content, tuple[int, int]] = {}  # the block, and the id of the prefix that it ends
         self._content_of: dict[int, _Content] = {}
-        self._prefix_ids = count()
 
     @property
     def size(self) -> int:

@@ -28,6 +28,7 @@ class BlockRunner(Runner):
             affordable = int(free_bytes * _MEMORY_SHARE) // block_bytes
             limit = min(affordable, self.max_sequences * math.ceil(spec.max_context / block_size))
         self.pool = BlockPool(block_size, limit, _RETAINED_TOKENS // block_size, grow)
+        self.block_size = block_size
         self.capacity = limit * block_size
         self._features: dict[int, np.ndarray] = {}  # by block
 
@@ -53,6 +54,9 @@ class BlockRunner(Runner):
 
     def clear_prefix_cache(self) -> None:
         self.pool.clear_prefix_cache()
+
+    def reset(self) -> None:
+        self.pool.reset()
 
     def fill(self, cache: SequenceCache, length: int) -> None:
         cache.tokens += [0] * (length - cache.length)

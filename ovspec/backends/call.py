@@ -39,6 +39,7 @@ class Call:
             if tensor is None:
                 tensor = ov.Tensor(self.inputs[name].get_element_type(), shape)
             else:
+                del self._tensors[name]  # its view is about to dangle, and Ctrl-C may come before the new one
                 tensor.set_shape(shape)
             view = tensor.data
             self._tensors[name] = tensor, view

@@ -73,6 +73,7 @@ class Runner(ABC):
     max_sequences: int
     prefill_chunk: int  # the most rows that one pass should take
     capacity: int  # in tokens, for all sequences together
+    block_size = 1  # sequences share a prefix in whole blocks of this many rows
     max_scored_rows = MAX_SCORED_ROWS  # for one sequence in one pass
     max_tree_context = sys.maxsize  # a tree must end within this many rows
     has_static_rows = False  # whether a pass costs the same, however few of its rows are used
@@ -135,6 +136,10 @@ class Runner(ABC):
     @abstractmethod
     def clear_prefix_cache(self) -> None:
         """Drop every cached prefix that no open cache uses."""
+
+    @abstractmethod
+    def reset(self) -> None:
+        """Forget every cache, open ones too. It must work from whatever state an interrupted call has left."""
 
     def fill(self, cache: SequenceCache, length: int) -> None:
         """Lengthen `cache` with rows of no meaning, to time a pass at that context."""

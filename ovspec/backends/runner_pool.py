@@ -16,13 +16,16 @@ class RunnerPool(Runner):
 
     def __init__(self, make_runner: Callable[[], SingleSequenceRunner]) -> None:
         self._make_runner = make_runner
-        self._idle = [make_runner()]  # longest unused first
+        self._runners = [make_runner()]
+        self._idle = list(self._runners)  # longest unused first
         self._owners: dict[SequenceCache, SingleSequenceRunner] = {}
         self.capacity = self._idle[0].capacity
         self.prefill_chunk = self._idle[0].prefill_chunk
 
     def open(self, tokens: Sequence[int], salt: Hashable = None, prompt_length: int = 0) -> SequenceCache:
-        self._idle = self._idle or [self._make_runner()]
+        if not self._idle:
+            self._runners.append(self._make_runner())
+            self._idle.append(self._runners[-1])
         runner = max(self._idle, key=lambda idle: idle.reusable_length(tokens, salt))
         cache = runner.open(tokens, salt, prompt_length)
         assert cache is not None
@@ -56,6 +59,12 @@ class RunnerPool(Runner):
     def clear_prefix_cache(self) -> None:
         for runner in self._idle:
             runner.clear_prefix_cache()
+
+    def reset(self) -> None:
+        for runner in self._runners:
+            runner.reset()
+        self._idle = list(self._runners)
+        self._owners = {}
 
     def _move_rows(self, cache: SequenceCache, rows: Sequence[int], start: int) -> None:
         raise AssertionError("A draft keeps no path of a tree.")

@@ -98,6 +98,11 @@ class SingleSequenceRunner(Runner):
         if not self._is_open:
             self.commit(self._cache, 0)
 
+    def reset(self) -> None:
+        self._is_open = False
+        self._call.request.reset_state()
+        self.commit(self._cache, 0)
+
     def _publish(self, cache: SequenceCache) -> None:
         self._num_published = cache.length
 

@@ -1,6 +1,5 @@
 """What a benchmark compares, and ovspec's own cases. All are timed from outside, by when their tokens arrive."""
 
-import itertools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -35,8 +34,6 @@ class Case(Protocol):
 
 
 class OvspecCase:
-    _salts = itertools.count()
-
     def __init__(self, label: str, engine: EngineCore, budget: FixedBudget | None = None) -> None:
         """Cases that differ only in their `budget` share an engine."""
         self.label = label
@@ -52,9 +49,10 @@ class OvspecCase:
         inferred_before = sum(engine.infer_seconds())
         first_infer = None
         started = time.perf_counter()
-        sequences = [engine.add(prompt, max_new_tokens=new_tokens, ignore_eos=ignore_eos) for prompt in prompts]
-        for sequence in sequences:
-            sequence.salt = next(self._salts)  # not even copies in one batch share their prefill
+        sequences = [  # salted, so that not even copies in one batch share their prefill
+            engine.add(prompt, max_new_tokens=new_tokens, ignore_eos=ignore_eos, cache_salt=str(index))
+            for index, prompt in enumerate(prompts)
+        ]
         while engine.has_work:
             engine.step()
             now = time.perf_counter() - started

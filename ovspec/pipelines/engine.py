@@ -4,22 +4,26 @@ Plain decoding is no drafts, and prefill is many uncached tokens.
 """
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import partial, wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from ovspec.backends.base import ModelSpec
 from ovspec.backends.costs import Load
 from ovspec.backends.runner import Runner
-from ovspec.errors import InferenceError, InputError
+from ovspec.errors import InferenceError, InputError, OvspecError
 from ovspec.pipelines.processor import Processor
-from ovspec.pipelines.results import Chunk, Result
+from ovspec.pipelines.results import Result
 from ovspec.pipelines.scheduler import Scheduler
 from ovspec.pipelines.sequence import Sequence
 from ovspec.speculation.speculator import Speculator
 from ovspec.speculation.tree import DraftTree
 from ovspec.text.prompts import Prompt
 from ovspec.utils.step_lock import StepLock
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 @dataclass
@@ -29,6 +33,18 @@ class TimeSplit:
     draft: float = 0.0
     verify: float = 0.0
     total: float = 0.0
+
+
+def _locked(
+    method: Callable[Concatenate["EngineCore", _Arguments], _Result],
+) -> Callable[Concatenate["EngineCore", _Arguments], _Result]:
+    """For each method that changes the engine."""
+
+    @wraps(method)
+    def run(engine: "EngineCore", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        return engine.lock.run(partial(method, engine, *args, **kwargs))
+
+    return run
 
 
 class EngineCore:
@@ -46,21 +62,23 @@ class EngineCore:
         self.scheduler = Scheduler(runner, speculator.release)
         self.time_split = TimeSplit()
         self._draft_runners = [drafter.runner for drafter in speculator.drafters if drafter.runner]
-        self._lock = StepLock()
+        self.lock = StepLock(self._repair)
         self._is_closed = False
 
+    @_locked
     def step(self) -> None:
         """One pass of the target for every sequence that has room. If it raises, it can be called again."""
-        with self._lock:
-            self._check_open()
-            started = time.perf_counter()
-            target_before, draft_before = self.infer_seconds()
-            batch = self._step()
-            if all(sequence.num_scheduled == 1 for sequence in batch):
-                target_after, draft_after = self.infer_seconds()
-                self.time_split.verify += target_after - target_before
-                self.time_split.draft += draft_after - draft_before
-                self.time_split.total += time.perf_counter() - started
+        self._check_open()
+        for sequence in [sequence for sequence in self.scheduler.running if sequence.is_orphaned]:
+            self._cancel(sequence)  # Ctrl-C came in the finaliser that should have
+        started = time.perf_counter()
+        target_before, draft_before = self.infer_seconds()
+        batch = self._step()
+        if all(sequence.num_scheduled == 1 for sequence in batch):
+            target_after, draft_after = self.infer_seconds()
+            self.time_split.verify += target_after - target_before
+            self.time_split.draft += draft_after - draft_before
+            self.time_split.total += time.perf_counter() - started
 
     def _step(self) -> list[Sequence]:
         batch = self.scheduler.schedule()
@@ -72,12 +90,15 @@ class EngineCore:
             started = time.perf_counter()
             outputs = self.runner.forward(inputs, pad_to)
             seconds = time.perf_counter() - started
-            for sequence, output in zip(batch, outputs, strict=True):
-                sequence.accept(output)
-            self.speculator.learn(load, max(pad_to, sum(len(entry.tokens) for entry in inputs)), seconds)
-        finally:  # even after Ctrl-C, no cache may keep a row that its text lacks
+        except OvspecError:  # no cache may keep a row that its text lacks
             for sequence in batch:
                 self._commit(sequence)
+            raise
+        for sequence, output in zip(batch, outputs, strict=True):
+            sequence.accept(output)
+        self.speculator.learn(load, max(pad_to, sum(len(entry.tokens) for entry in inputs)), seconds)
+        for sequence in batch:
+            self._commit(sequence)
         return batch
 
     def _propose(self, batch: list[Sequence]) -> tuple[Load, int]:
@@ -117,28 +138,43 @@ class EngineCore:
         if isinstance(sequence.error, InferenceError):
             self.runner.clear_prefix_cache()  # its rows may hold NaN
 
-    def add(self, prompt: Prompt, **options: Any) -> Sequence:
-        return self.submit(self.processor.prepare(prompt, self.processor.parse(options)))
+    def _repair(self) -> None:
+        """After a change was cut short. Every cache is dropped, and each sequence is read again from its tokens."""
+        if not self._is_closed:
+            self.scheduler.reset()
+            self.speculator.reset()
+            self.runner.reset()
 
+    def prepare(self, prompt: Prompt, **options: Any) -> Sequence:
+        return self.processor.prepare(prompt, self.processor.parse(options))
+
+    def add(self, prompt: Prompt, **options: Any) -> Sequence:
+        sequence = self.prepare(prompt, **options)
+        try:
+            return self.submit(sequence)
+        except BaseException:  # nobody else could cancel it
+            self.abandon(sequence)
+            raise
+
+    @_locked
     def submit(self, sequence: Sequence) -> Sequence:
         """Queue a prepared sequence, or let a paused one go on."""
-        with self._lock:
-            self._check_open()
-            sequence.is_paused = False
-            if not sequence.finish_reason:  # another thread's step may just have ended it
-                self.scheduler.add(sequence)
+        self._check_open()
+        sequence.is_paused = False
+        if not sequence.finish_reason:  # another thread's step may just have ended it
+            self.scheduler.add(sequence)
         return sequence
 
+    @_locked
     def set_proposal(self, sequence: Sequence, tree: DraftTree) -> None:
         """The caller's drafts, in place of the drafters' for one step. An empty tree withdraws them."""
-        with self._lock:
-            if not sequence.num_generated or sequence.finish_reason:
-                raise InputError("Only a request that is decoding takes drafts. Check request.is_decoding first.")
-            sequence.proposal = tree if tree.num_drafts else None
+        if not sequence.num_generated or sequence.finish_reason:
+            raise InputError("Only a request that is decoding takes drafts. Check request.is_decoding first.")
+        sequence.proposal = tree if tree.num_drafts else None
 
+    @_locked
     def cancel(self, sequence: Sequence) -> None:
-        with self._lock:
-            self._cancel(sequence)
+        self._cancel(sequence)
 
     def _cancel(self, sequence: Sequence) -> None:
         if not sequence.finish_reason:
@@ -148,14 +184,14 @@ class EngineCore:
 
     def abandon(self, sequence: Sequence) -> None:
         """Cancel it as soon as that is safe, without waiting. Finalisers call this, in the middle of anything."""
-        self._lock.defer(partial(self._cancel, sequence))
+        self.lock.defer(partial(self._cancel, sequence))
 
+    @_locked
     def fail_batch(self, error: Exception) -> None:
         """Give up on the sequences whose step keeps failing, so that the others get their turn."""
-        with self._lock:
-            for sequence in list(self.scheduler.running or self.scheduler.waiting):
-                sequence.fail(InferenceError(str(error)))
-                self.scheduler.remove(sequence)
+        for sequence in list(self.scheduler.running or self.scheduler.waiting):
+            sequence.fail(InferenceError(str(error)))
+            self.scheduler.remove(sequence)
 
     def result(self, sequence: Sequence) -> Result:
         """Step until it has ended."""
@@ -166,35 +202,38 @@ class EngineCore:
         assert sequence.result is not None
         return sequence.result
 
-    def next_chunk(self, sequence: Sequence) -> Chunk:
-        """Step for a caller who pulls tokens. In between the sequence is paused, so that no other waits for it."""
+    def pull(self, sequence: Sequence, num_chunks: int) -> None:
+        """Step until it holds this many chunks, or has ended. Then it is paused, so that no other waits for it."""
         try:
-            while not sequence.chunks and not sequence.error:
+            while len(sequence.chunks) < num_chunks and not sequence.finish_reason:
                 self.submit(sequence)
                 self.step()
         finally:
-            with self._lock:  # another thread's step must see one state from its start to its end
-                sequence.is_paused = True
-        if sequence.error and not sequence.chunks:
+            self._pause(sequence)
+        if sequence.error and len(sequence.chunks) < num_chunks:
             raise sequence.error
-        return sequence.chunks.popleft()
 
+    @_locked
+    def _pause(self, sequence: Sequence) -> None:
+        """Under the lock, since another thread's step must see one state from its start to its end."""
+        sequence.is_paused = True
+
+    @_locked
     def clear_prefix_cache(self) -> None:
-        with self._lock:
-            self._check_open()
-            self.runner.clear_prefix_cache()
-            for drafter in self.speculator.drafters:
-                drafter.clear_prefix_cache()
+        self._check_open()
+        self.runner.clear_prefix_cache()
+        for drafter in self.speculator.drafters:
+            drafter.clear_prefix_cache()
 
+    @_locked
     def close(self) -> None:
         """Cancel every sequence and let go of the models, whoever still refers to the engine."""
-        with self._lock:
-            if self._is_closed:
-                return
-            for sequence in [*self.scheduler.running, *self.scheduler.waiting]:
-                self._cancel(sequence)
-            self._is_closed = True
-            del self.runner, self.speculator, self.scheduler, self._draft_runners
+        if self._is_closed:
+            return
+        for sequence in [*self.scheduler.running, *self.scheduler.waiting]:
+            self._cancel(sequence)
+        self._is_closed = True
+        del self.runner, self.speculator, self.scheduler, self._draft_runners
 
     def _check_open(self) -> None:
         if self._is_closed:

@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ovspec.bundles.bundle import Bundle
-from ovspec.errors import InputError
+from ovspec.errors import ContextLengthError, InputError
 from ovspec.pipelines.options import RunOptions
 from ovspec.pipelines.sequence import Sequence
 from ovspec.sampling.options import DecodingOptions
@@ -68,7 +68,7 @@ class Processor:
         room_in_cache = self._cache_capacity + 1 - prompt_length  # the last token needs no row
         length = min(asked or min(default, room_in_cache), self._max_context - prompt_length)
         if not 0 < length <= room_in_cache:
-            raise InputError(
+            raise ContextLengthError(
                 f"This request needs room for {prompt_length + max(length, 1)} tokens, and the KV cache holds "
                 f"{self._cache_capacity}. Shorten the prompt or max_new_tokens, or raise cache_tokens."
             )

@@ -1,5 +1,10 @@
-"""Decides who runs in a step, within one token budget and the room in the cache. No tensors here."""
+"""Decides who runs in a step, within one token budget and the room in the cache. No tensors here.
 
+Of the rows that are left for prompts, the oldest prompt is sure of half, so that none starves.
+The rest go to the shortest first, so that a short prompt does not wait for a long one.
+"""
+
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable
 
@@ -8,31 +13,44 @@ from ovspec.errors import InferenceError
 from ovspec.pipelines.sequence import Sequence
 
 _ROWS_KEPT_FOR_DRAFTS = 4  # for each other sequence, while a prompt is read
+_OLDEST_PROMPTS_SHARE = 0.5
 
 
 class Scheduler:
     def __init__(self, runner: Runner, on_release: Callable[[Sequence], None]) -> None:
-        self.running: list[Sequence] = []  # oldest first
+        self.running: list[Sequence] = []  # in the order that they were admitted
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.token_budget = runner.prefill_chunk
         self._runner = runner
         self._on_release = on_release
+        self._arrivals: dict[Sequence, int] = {}  # of all that run or wait. `reset` trusts nothing else
+        self._numbers = itertools.count()
 
     @property
     def has_work(self) -> bool:
         return bool(self.waiting) or any(not sequence.is_paused for sequence in self.running)
 
     def add(self, sequence: Sequence) -> None:
-        if sequence.cache is None:
+        if sequence not in self._arrivals:
+            self._arrivals[sequence] = next(self._numbers)
             self.waiting[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
         self.waiting.pop(sequence, None)
-        if sequence.cache is not None:
-            self.running.remove(sequence)
-            self._on_release(sequence)
-            self._runner.release(sequence.cache)
-            sequence.cache = None
+        self._release(sequence)
+        self._arrivals.pop(sequence, None)
+
+    def reset(self) -> None:
+        """From any state, put every sequence back in the queue. The runner's caches must be reset too."""
+        for sequence in self._arrivals:
+            sequence.reset()
+        self._arrivals = {
+            sequence: number
+            for sequence, number in self._arrivals.items()
+            if not (sequence.finish_reason or sequence.is_paused)
+        }
+        self.running = []
+        self.waiting = OrderedDict.fromkeys(self._arrivals)
 
     def schedule(self) -> list[Sequence]:
         """This step's batch, each with its number of tokens and no drafts yet."""
@@ -40,17 +58,19 @@ class Scheduler:
             return []
         if self._reserve_or_preempt():
             self._admit()
-        active = [sequence for sequence in self.running if not sequence.is_paused]
-        spare = self.token_budget - len(active)
+        active = self._active()
+        spare = self.token_budget - len(active)  # beyond one row each
         spare -= min(_ROWS_KEPT_FOR_DRAFTS * (len(active) - 1), spare // 2)
-        batch = []
-        for sequence in active:
+        oldest = self._oldest_reader(active)
+        kept = self._sure_rows(oldest, spare)
+        for sequence in sorted(active, key=lambda sequence: sequence.num_uncached):
             assert sequence.cache is not None
-            if count := self._runner.next_chunk(sequence.cache, min(sequence.num_uncached, 1 + max(spare, 0))):
-                sequence.schedule(count)
-                batch.append(sequence)
-                spare -= count - 1
-        return batch
+            if sequence is oldest:
+                kept = 0
+            offered = 1 + max(spare - kept, 0)
+            sequence.schedule(self._runner.next_chunk(sequence.cache, min(sequence.num_uncached, offered)))
+            spare -= max(sequence.num_scheduled - 1, 0)
+        return [sequence for sequence in active if sequence.num_scheduled]
 
     def fit_drafts(self, batch: list[Sequence]) -> bool:
         """Shed the drafts that the budget or the cache has no room for, before any request. Returns whether all fit."""
@@ -67,6 +87,13 @@ class Scheduler:
             spare -= count
         return all_fit
 
+    def _release(self, sequence: Sequence) -> None:
+        if sequence.cache is not None:
+            self.running.remove(sequence)
+            self._on_release(sequence)
+            self._runner.release(sequence.cache)
+            sequence.cache = None
+
     def _evict_paused(self) -> bool:
         """Their sessions and streams add them again when they go on."""
         paused = [sequence for sequence in self.running if sequence.is_paused]
@@ -82,7 +109,7 @@ class Scheduler:
                 continue
             all_had_room = False
             newest = self.running[-1]
-            self.remove(newest)
+            self._release(newest)
             self.waiting[newest] = None
             self.waiting.move_to_end(newest, last=False)
         return all_had_room or not self.running
@@ -91,31 +118,65 @@ class Scheduler:
         assert sequence.cache is not None
         return self._runner.reserve(sequence.cache, len(sequence.tokens))
 
+    def _active(self) -> list[Sequence]:
+        return [sequence for sequence in self.running if not sequence.is_paused]
+
+    def _oldest_reader(self, active: list[Sequence]) -> Sequence | None:
+        """A reader is a sequence with more than its newest token to read."""
+        readers = (sequence for sequence in active if sequence.num_uncached > 1)
+        return min(readers, key=self._arrivals.__getitem__, default=None)
+
+    def _sure_rows(self, oldest: Sequence | None, spare: int) -> int:
+        return min(oldest.num_uncached - 1, int(spare * _OLDEST_PROMPTS_SHARE)) if oldest else 0
+
     def _admit(self) -> None:
-        # Prompts that would not start in this step wait, and so can reuse the prefix of those that do.
-        while self.waiting and self._num_due() < self.token_budget:
-            sequence = next(iter(self.waiting))
-            if self._start(sequence) or self._evict_paused():
+        """A prompt takes room in the cache only once it would get rows. None passes one that waits for room."""
+        for sequence in list(self.waiting):
+            if len(self._active()) >= self.token_budget:
+                return
+            if self._is_being_read(sequence):
+                continue
+            if self._try_to_start(sequence) or (self._evict_paused() and self._try_to_start(sequence)):
                 continue
             if self.running:
                 return  # they will make room
-            del self.waiting[sequence]
             message = "There is no memory left for the KV cache. Close other programs, or shorten the text."
             sequence.fail(InferenceError(message))
+            self.remove(sequence)
 
-    def _num_due(self) -> int:
-        return sum(sequence.num_uncached for sequence in self.running if not sequence.is_paused)
+    def _is_being_read(self, waiting: Sequence) -> bool:
+        """Whether another is about to cache a block of its prompt, so that it gains by waiting."""
+        for other in self._active():
+            assert other.cache is not None
+            size = self._runner.block_size
+            end = (other.cache.length // size + 1) * size
+            could_share = other.cache_scope == waiting.cache_scope and end < len(waiting.tokens)
+            if could_share and end <= other.prompt_length and other.tokens[:end] == waiting.tokens[:end]:
+                return True
+        return False
 
-    def _start(self, sequence: Sequence) -> bool:
+    def _would_get_rows(self, waiting: Sequence, num_uncached: int) -> bool:
+        active = self._active()
+        oldest = self._oldest_reader(active)
+        if oldest is None or self._arrivals[waiting] < self._arrivals[oldest]:
+            return True
+        taken = sum(other.num_uncached for other in active if other.num_uncached <= num_uncached)
+        if oldest.num_uncached > num_uncached:
+            taken += self._sure_rows(oldest, self.token_budget)
+        return taken < self.token_budget
+
+    def _try_to_start(self, sequence: Sequence) -> bool:
+        """Start it if it would get rows. Returns False if there is no room for it."""
         runner = self._runner
         if len(self.running) >= runner.max_sequences:
             return False
-        cache = runner.open(sequence.tokens[:-1], sequence.salt, sequence.prompt_length)
+        cache = runner.open(sequence.tokens[:-1], sequence.cache_scope, sequence.prompt_length)
         if cache is None:
             return False
-        if not runner.reserve(cache, len(sequence.tokens)):
+        is_due = self._would_get_rows(sequence, len(sequence.tokens) - cache.length)
+        if not (is_due and runner.reserve(cache, len(sequence.tokens))):
             runner.release(cache)
-            return False
+            return not is_due
         del self.waiting[sequence]
         self.running.append(sequence)
         sequence.cache = cache

@@ -1,6 +1,7 @@
 """The engine's one record of a request: its text, its cache, this step's drafts, and its output."""
 
 import math
+import weakref
 from collections import deque
 from dataclasses import replace
 
@@ -40,10 +41,11 @@ class Sequence:
         self.max_drafts = options.max_draft_tokens
         self.sampler = sampler
         self.prediction = prediction
-        self.salt: int | None = None  # only sequences with the same one share a cached prefix
+        self.cache_scope = options.cache_scope
         self.only_reads = False  # it ends once its prompt is in the cache
         self.wants_features = False  # the target's, for training. They are in `features` once it has ended
         self.is_paused = False  # its caller pulls tokens, and wants none now
+        self.caller: weakref.ref[object] | None = None  # the stream or session that pulls them
 
         self.cache: SequenceCache | None = None
         self.num_scheduled = 0  # of its uncached tokens, in this step
@@ -61,6 +63,7 @@ class Sequence:
         self._written: list[Chunk] = []
         self._eos_ids = frozenset() if options.ignore_eos else eos_ids
         self._ended_on_eos = False
+        self._is_torn = False  # its tokens, text and grammar are out of step, as they are while it takes a token
         self._logprobs: list[TokenLogprob] | None = None if options.logprobs is None else []
         self._root = len(prompt) - 1  # where this step's tree starts
 
@@ -79,6 +82,10 @@ class Sequence:
     @property
     def token_ids(self) -> list[int]:
         return self.tokens[self.prompt_length : len(self.tokens) - self._ended_on_eos]
+
+    @property
+    def is_orphaned(self) -> bool:
+        return self.caller is not None and self.caller() is None
 
     def take_chunks(self) -> list[Chunk]:
         """Those that have come since the last call. Another thread may be adding more."""
@@ -109,9 +116,12 @@ class Sequence:
             self._accept(output)
         except Exception as error:
             self.fail(error)
-        except BaseException:
+
+    def reset(self) -> None:
+        """After an interrupt, it has only its tokens, and goes on from them unless it was taking one just then."""
+        self.cache = None
+        if self._is_torn and not self.finish_reason:
             self.fail(InferenceError("This request was interrupted in the middle of a token. Start it again."))
-            raise
 
     def rows_to_keep(self) -> tuple[int, list[int]]:
         """The cache's rows up to this step's tree, and the accepted ones in it."""
@@ -122,6 +132,7 @@ class Sequence:
         return min(self.cache.length, final, self._root + 1), [self._root + node for node in path]
 
     def finish(self, reason: str, last: Chunk | None = None) -> None:
+        self._is_torn = True
         last = last or Chunk("", None)
         held = self._text.flush()
         last = replace(last, text=last.text + held.text, content=last.content + held.content)
@@ -158,7 +169,9 @@ class Sequence:
             from_draft = token in drafts.children[node]
             self.stats.record_token(drafts.depths[node], bool(drafts.children[node]), from_draft)
             logprob = None if output.logits is None else self.sampler.logprob(output.logits[node], token)
+            self._is_torn = True
             self._append(token, from_draft, logprob)
+            self._is_torn = False
             if self.finish_reason:
                 return
 

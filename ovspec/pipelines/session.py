@@ -13,6 +13,8 @@ from ovspec.pipelines.stats import Stats
 from ovspec.sampling.options import DecodingOptions
 from ovspec.utils.validation import token_list
 
+_CANCELLED = Step(None, "", True, finish_reason="cancelled")
+
 
 class Session:
     """Each `prefill` starts a new answer after everything so far, under the same decoding options."""
@@ -24,7 +26,6 @@ class Session:
         self._options = options.replace(seed=secrets.randbits(63)) if options.seed is None else options
         self._tokens: list[int] = []
         self._sequence: Sequence | None = None
-        self._finish_reason: str | None = None
         self._on_drop: weakref.finalize | None = None  # frees the sequence's cache if the session is dropped
         self._stop = threading.Event()
         engine.processor.prepare([0], options.replace(max_new_tokens=1), 1)  # a bad grammar is refused now
@@ -60,18 +61,18 @@ class Session:
         # The last token waits for `decode_one`, whose pass needs its logits. The cache keeps the others.
         if before_last := sequence.tokens[:-1]:
             self._read(before_last)
+        sequence.caller = weakref.ref(self)
         self._drop_sequence()
-        self._tokens = list(sequence.tokens)
-        self._sequence = sequence
-        self._finish_reason = None
+        # In one statement, so that Ctrl-C cannot part them.
+        self._tokens, self._sequence = list(sequence.tokens), sequence
         self._on_drop = weakref.finalize(self, engine.abandon, sequence)
 
     def _read(self, tokens: list[int]) -> None:
         """If it is stopped halfway, the next pass that needs the rest reads it."""
-        reading = self._engine.processor.prepare(tokens, DecodingOptions(), 1)
+        reading = self._engine.processor.prepare(tokens, DecodingOptions(cache_salt=self._options.cache_salt), 1)
         reading.only_reads = True
-        self._engine.submit(reading)
         try:
+            self._engine.submit(reading)
             while not (reading.finish_reason or self._stop.is_set()):
                 self._engine.step()
         finally:
@@ -83,16 +84,22 @@ class Session:
         sequence = self._sequence
         if sequence is None:
             raise InputError("The session is empty. Call prefill before decode_one.")
-        if self._stop.is_set() and not self._finish_reason:
+        # Chunks are read by position and stay where they are, so that Ctrl-C cannot lose one.
+        index = len(self._tokens) - sequence.prompt_length
+        if index and (reason := sequence.chunks[index - 1].finish_reason):
+            return Step(None, "", True, finish_reason=reason)
+        if self._stop.is_set():
             self._drop_sequence()
-            self._finish_reason = "cancelled"
-        if self._finish_reason:
-            return Step(None, "", True, finish_reason=self._finish_reason)
-        chunk = engine.next_chunk(sequence)
+            return _CANCELLED
+        engine.pull(sequence, index + 1)
+        if index == sequence.num_generated:  # as when the model has been closed
+            return _CANCELLED
+        chunk = sequence.chunks[index]
         token = sequence.tokens[len(self._tokens)]
+        reason = chunk.finish_reason
+        step = Step(token, chunk.text, bool(reason), chunk.token_id is None, reason, chunk.from_draft, chunk.logprob)
         self._tokens.append(token)
-        self._finish_reason = reason = chunk.finish_reason
-        return Step(token, chunk.text, bool(reason), chunk.token_id is None, reason, chunk.from_draft, chunk.logprob)
+        return step
 
     def stop(self) -> None:
         """Make the next step the last. Any thread may call it, even in a prefill. `prefill` or `reset` undoes it."""
@@ -100,9 +107,8 @@ class Session:
 
     def reset(self) -> None:
         self._drop_sequence()
-        self._tokens = []
         self._sequence = None
-        self._finish_reason = None
+        self._tokens = []
         self._stop.clear()
 
     def close(self) -> None:

@@ -14,16 +14,19 @@ class Stream:
     def __init__(self, engine: EngineCore, sequence: Sequence) -> None:
         self._engine: EngineCore | None = engine  # None once it has ended, so that it keeps no model alive
         self._sequence = sequence
-        self._abandon = weakref.finalize(self, engine.abandon, sequence)
+        self._on_drop = weakref.finalize(self, engine.abandon, sequence)
+        sequence.caller = weakref.ref(self)
 
     def cancel(self) -> None:
         """Any thread may call it, and it never waits. The last chunk then has the answer so far, as `cancelled`."""
-        self._abandon()
+        if engine := self._engine:
+            engine.abandon(self._sequence)
 
     def close(self) -> None:
         """Cancel it, and hand out no more chunks."""
-        self._engine = None
         self.cancel()
+        self._engine = None
+        self._on_drop.detach()
 
     async def aclose(self) -> None:
         self.close()
@@ -47,7 +50,8 @@ class Stream:
         if (engine := self._engine) is None:
             raise StopIteration
         try:
-            chunk = engine.next_chunk(self._sequence)
+            engine.pull(self._sequence, 1)
+            chunk = self._sequence.chunks.popleft()
         except BaseException:
             self.close()
             raise

@@ -1,5 +1,6 @@
 """The decoding options of one request."""
 
+import hashlib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -20,6 +21,7 @@ from ovspec.utils.validation import LARGEST_NUMBER
 LogitProcessor = Callable[[Sequence[int], np.ndarray], np.ndarray]
 
 MAX_LOGPROBS = 20
+RANDOM_SEED = -1  # as in llama.cpp and vLLM
 _NEUTRAL_FILTERS = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -27,6 +29,7 @@ _Bias = Annotated[float, Field(le=LARGEST_NUMBER, allow_inf_nan=True)]  # minus 
 _STOP = described("text, or a list of texts")
 _PROCESSORS = described("a list of functions (token_ids, logits) -> logits")
 _KEY = Field(ge=0, le=MAX_KEY, repr=False, description="a whole number from 0 to 2**64 - 1")
+_SALT = Field(min_length=1, repr=False, description="text, and not empty")
 
 
 class DecodingOptions(Options):
@@ -56,10 +59,12 @@ class DecodingOptions(Options):
     repetition_penalty: Annotated[float, number(0.01, 100)] = 1.0
     presence_penalty: Annotated[float, number(-100, 100)] = 0.0
     frequency_penalty: Annotated[float, number(-100, 100)] = 0.0
+    penalty_window: Annotated[int | None, integer(0)] = None
     logit_bias: Mapping[int, _Bias] = Field(default_factory=dict, description="a dict from token ids to numbers")
     logit_processors: Annotated[Sequence[LogitProcessor], _PROCESSORS] = ()
     logprobs: Annotated[int | None, integer(0, MAX_LOGPROBS)] = None
     seed: Annotated[int | None, integer(-(2**63), 2**64 - 1)] = None
+    cache_salt: Annotated[str | None, _SALT] = None
     json_schema: Annotated[Mapping[Any, Any] | str | None, described("a dict, or JSON text")] = None
     regex: str | None = None
     grammar: str | None = None
@@ -75,6 +80,8 @@ class DecodingOptions(Options):
             chosen = _model_defaults(generation_config or {}) | chosen
         if any(chosen.get(name, neutral) != neutral for name, neutral in _NEUTRAL_FILTERS.items()):
             chosen.setdefault("temperature", 1.0)  # a filter would do nothing to a greedy pick
+        if chosen.get("seed") == RANDOM_SEED:
+            del chosen["seed"]
         if isinstance(chosen.get("stop"), str):
             chosen["stop"] = [chosen["stop"]]
         if isinstance(chosen.get("logprobs"), bool):
@@ -107,6 +114,14 @@ class DecodingOptions(Options):
                 "A watermark lives in the sampler's random choices, and greedy decoding makes none. "
                 "Set a temperature above 0, such as 0.8, and no top_k of 1; or drop the key (OVSPEC_WATERMARK_KEY too)."
             )
+
+    @cached_property
+    def cache_scope(self) -> str:
+        """Whatever is kept of one request may serve only those with the same scope.
+
+        It is a digest, so it is the same in every process, fit for a file's name, and does not show the salt.
+        """
+        return hashlib.sha256((self.cache_salt or "").encode("utf-8", "surrogatepass")).hexdigest()
 
     @property
     def constrains_answer(self) -> bool:

@@ -115,12 +115,14 @@ class Sampler:
         options = self._options
         if options.logit_bias:
             scores[self._biased] += self._biases
+        start = 0 if options.penalty_window is None else max(len(tokens) - options.penalty_window, 0)
         if options.repetition_penalty != 1:
-            seen = np.array(tokens)
+            seen = np.array(tokens[start:], np.int64)
             values, penalty = scores[seen], options.repetition_penalty
             scores[seen] = np.where(values > 0, values / penalty, values * penalty)
-        if (options.presence_penalty or options.frequency_penalty) and len(tokens) > self._prompt_length:
-            written, counts = np.unique(tokens[self._prompt_length :], return_counts=True)
+        start = max(start, self._prompt_length)
+        if (options.presence_penalty or options.frequency_penalty) and len(tokens) > start:
+            written, counts = np.unique(tokens[start:], return_counts=True)
             scores[written] -= options.presence_penalty + options.frequency_penalty * counts
         return scores
 

@@ -1,10 +1,12 @@
-"""An engine's latest answers, indexed for lookup. Agents repeat themselves."""
+"""An engine's latest answers in each cache scope, indexed for lookup. Agents repeat themselves."""
 
-from collections import deque
+from collections import OrderedDict, deque
 
 from ovspec.text.suffix_automaton import SuffixAutomaton
 
-MAX_TOKENS = 16_384  # the index takes about 600 bytes for each
+MAX_TOKENS = 16_384  # in one scope. The index takes about 600 bytes for each
+MAX_FULL_STORES = 4  # all scopes together hold no more tokens than this many full stores
+MAX_SCOPES = 256
 END = -1  # follows each answer, so that no match runs on into the next
 
 
@@ -29,3 +31,24 @@ class AnswerStore:
     def _index(self, answer: list[int]) -> None:
         for token in answer:
             self.automaton.append(token)
+
+
+class AnswerStores:
+    """One for each cache scope, since accepted drafts would show a client what others were told."""
+
+    def __init__(self) -> None:
+        self._stores: OrderedDict[str, AnswerStore] = OrderedDict()  # longest unused first
+
+    def of(self, scope: str) -> AnswerStore:
+        store = self._stores.setdefault(scope, AnswerStore())
+        self._stores.move_to_end(scope)
+        if len(self._stores) > MAX_SCOPES:
+            self._stores.popitem(last=False)
+        return store
+
+    def add(self, scope: str, answer: list[int]) -> None:
+        self.of(scope).add(answer)
+        size = sum(store.automaton.size for store in self._stores.values())
+        while size > MAX_FULL_STORES * MAX_TOKENS:
+            _, oldest = self._stores.popitem(last=False)
+            size -= oldest.automaton.size

@@ -65,8 +65,13 @@ class ModelDrafter(Drafter):
     def expand(self, drafts: list[Draft], prices: Prices) -> None:
         self._expanded = self._worth_starting(drafts, prices)
         started = time.perf_counter()
-        backlog = sum(self._backlog(draft.text) for draft in self._expanded)
-        level = [(draft, [ROOT], entry) for draft in self._expanded if (entry := self._catch_up(draft.text))]
+        backlog = 0
+        level: Level = []
+        for draft in self._expanded:
+            self._reuse_prompt(draft.text)
+            backlog += self._backlog(draft.text)
+            if entry := self._catch_up(draft.text):
+                level.append((draft, [ROOT], entry))
         while level:
             outputs = self.runner.forward([entry for _, _, entry in level], self.usual_rows)
             for (draft, nodes, _), output in zip(level, outputs, strict=True):
@@ -99,6 +104,11 @@ class ModelDrafter(Drafter):
     def clear_prefix_cache(self) -> None:
         self.runner.clear_prefix_cache()
 
+    def reset(self) -> None:
+        self._readers = {}
+        self._expanded = []
+        self.runner.reset()
+
     def _worth_starting(self, drafts: list[Draft], prices: Prices) -> list[Draft]:
         if prices.is_fixed:
             return [draft for draft in drafts if self._open(draft.text)]
@@ -113,12 +123,19 @@ class ModelDrafter(Drafter):
 
     def _open(self, text: Text) -> bool:
         if text not in self._readers:
-            salt = (text.salt, *text.tokens[: self.shift])  # the rows depend on the tokens that are shifted out too
+            # The rows depend on the tokens that are shifted out too.
+            salt = (text.cache_scope, *text.tokens[: self.shift])
             cache = self.runner.open(text.tokens[self.shift : -1], salt, text.prompt_length - self.shift + 1)
             if cache is None:
                 return False
             self._readers[text] = Reader(cache, cache.length)
         return True
+
+    def _reuse_prompt(self, text: Text) -> None:
+        """Since its cache was opened, another answer to the same prompt may have had that prompt read."""
+        if text.prompt_length - self._readers[text].num_final > _MOST_BATCHED_ROWS:
+            self.release(text)
+            self._open(text)
 
     def _backlog(self, text: Text) -> int:
         """The tokens that it has yet to read. The newest is always one, since its logits are needed."""
@@ -138,6 +155,7 @@ class ModelDrafter(Drafter):
             stop = min(end - _LAST_ROWS, cache.length + self.runner.prefill_chunk)
             self.runner.forward([self._text_input(text, cache, stop)])
             reader.num_final = stop
+            self.runner.commit(cache, stop)
         return self._text_input(text, cache, end)
 
     def _text_input(self, text: Text, cache: SequenceCache, stop: int) -> SequenceInput:

@@ -17,7 +17,7 @@ class Text(Protocol):
     prompt_length: int
     sampler: Sampler
     cache: SequenceCache | None  # the target's
-    salt: int | None  # one that has a salt shares nothing with those that have none
+    cache_scope: str  # whatever is kept of one text may serve only those with the same scope
     prediction: Prediction | None
     max_drafts: int | None  # its own limit
     finish_reason: str | None
@@ -91,3 +91,6 @@ class Drafter(ABC):
 
     def clear_prefix_cache(self) -> None:  # noqa: B027 (optional)
         """Forget whatever earlier sequences left behind."""
+
+    def reset(self) -> None:  # noqa: B027 (optional)
+        """Forget every sequence and every cache, from whatever state Ctrl-C has left them in."""

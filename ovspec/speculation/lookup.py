@@ -1,6 +1,6 @@
 """Drafts what followed the longest match of the text's end, earlier in that text or in an earlier answer."""
 
-from ovspec.speculation.answer_store import END, AnswerStore
+from ovspec.speculation.answer_store import END, AnswerStores
 from ovspec.speculation.drafter import Draft, Drafter, Prices, Text
 from ovspec.speculation.hit_rates import HitRates
 from ovspec.text.suffix_automaton import NO_MATCH, Match, SuffixAutomaton
@@ -19,23 +19,19 @@ _Kind = tuple[int, bool, bool]  # the class of its length, whether it had rivals
 class _Index:
     """One sequence's. It scores its own guess at every token, verified or not, so it always knows its odds."""
 
-    def __init__(self, everywhere: HitRates, stored: SuffixAutomaton) -> None:
-        self.matches: _Matches = NO_MATCH, NO_MATCH
-        self._own = SuffixAutomaton()
+    def __init__(self, everywhere: HitRates, prompt: SuffixAutomaton, stored: SuffixAutomaton) -> None:
+        self.prompt = prompt  # which all the answers to it share
+        self.matches: _Matches = prompt.match(), NO_MATCH
+        self._own = prompt.branch()
         self._stored = stored
         self._everywhere = everywhere
         self._here = HitRates(memory=24, prior_weight=5)
 
     def catch_up(self, text: Text) -> None:
-        for position in range(self._own.size, len(text.tokens)):
-            token = text.tokens[position]
-            stored = self.matches[1]
-            if position >= text.prompt_length:
-                self._score(token)
-                stored = self._stored.after(stored, token)
+        for token in text.tokens[self._own.size :]:
+            self._score(token)
             self._own.append(token)
-            if position >= text.prompt_length - 1:
-                self.matches = self._own.match(), stored
+            self.matches = self._own.match(), self._stored.after(self.matches[1], token)
 
     def after(self, matches: _Matches, token: int) -> _Matches:
         own, stored = matches
@@ -74,25 +70,40 @@ class LookupDrafter(Drafter):
     def __init__(self) -> None:
         self._rates = HitRates(memory=200, prior_weight=6)
         self._indexes: dict[Text, _Index] = {}
-        self._store = AnswerStore()
+        self._stores = AnswerStores()
 
     def expand(self, drafts: list[Draft], prices: Prices) -> None:
         for draft in drafts:
             text = draft.text
             if text not in self._indexes:
-                stored = self._store.automaton if text.salt is None else SuffixAutomaton()
-                self._indexes[text] = _Index(self._rates, stored)
+                stored = self._stores.of(text.cache_scope).automaton
+                self._indexes[text] = _Index(self._rates, self._index_prompt(text), stored)
             index = self._indexes[text]
             index.catch_up(text)
             self._extend(draft, index, prices.floor)
 
     def release(self, text: Text) -> None:
         self._indexes.pop(text, None)
-        if text.finish_reason and text.salt is None and len(text.tokens) - text.prompt_length > _LEAST_STORED_MATCH:
-            self._store.add(text.tokens[text.prompt_length :])
+        if text.finish_reason and len(text.tokens) - text.prompt_length > _LEAST_STORED_MATCH:
+            self._stores.add(text.cache_scope, text.tokens[text.prompt_length :])
 
     def clear_prefix_cache(self) -> None:
-        self._store = AnswerStore()
+        self._stores = AnswerStores()
+
+    def reset(self) -> None:
+        self._indexes = {}
+        self._stores = AnswerStores()
+
+    def _index_prompt(self, text: Text) -> SuffixAutomaton:
+        prompt = text.tokens[: text.prompt_length]
+        for other, index in self._indexes.items():
+            is_alike = other.cache_scope == text.cache_scope and other.prompt_length == len(prompt)
+            if is_alike and other.tokens[: len(prompt)] == prompt:
+                return index.prompt
+        automaton = SuffixAutomaton()
+        for token in prompt:
+            automaton.append(token)
+        return automaton
 
     def _extend(self, draft: Draft, index: _Index, floor: float) -> None:
         tree = draft.tree

@@ -40,6 +40,10 @@ class PredictionDrafter(Drafter):
     def release(self, text: Text) -> None:
         self._rates.pop(text, None)
 
+    def reset(self) -> None:
+        self._rates = {}
+        self._places = {}
+
     def _extend(self, draft: Draft, prediction: Prediction, floor: float) -> None:
         rates = self._rates.setdefault(draft.text, HitRates(memory=100, prior_weight=4))
         tree = draft.tree

@@ -51,6 +51,11 @@ class Speculator:
         for drafter in self.drafters:
             drafter.release(text)
 
+    def reset(self) -> None:
+        self._drafts = []
+        for drafter in self.drafters:
+            drafter.reset()
+
     def _start(self, text: Text, max_nodes: int) -> Draft:
         if text.max_drafts is not None:
             max_nodes = min(max_nodes, text.max_drafts)

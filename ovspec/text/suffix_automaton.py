@@ -1,5 +1,6 @@
 """An index of every substring of a growing text, built in amortised constant time for each token."""
 
+import copy
 from typing import NamedTuple
 
 
@@ -13,15 +14,39 @@ class Match(NamedTuple):
 NO_MATCH = Match(0, 0)
 
 
+class _Borrowed(dict[int, dict[int, int]]):
+    """Stands for another automaton's list of transitions. A state's are copied when they are first used."""
+
+    def __init__(self, original: "list[dict[int, int]] | _Borrowed", size: int) -> None:
+        self._original = original
+        self._size = size
+
+    def __missing__(self, state: int) -> dict[int, int]:
+        self[state] = self._original[state].copy()
+        return self[state]
+
+    def append(self, following: dict[int, int]) -> None:
+        self[self._size] = following
+        self._size += 1
+
+
 class SuffixAutomaton:
     """A state stands for the substrings that end in the same places. Its link leads to the next shorter ones."""
 
     def __init__(self) -> None:
         self.size = 0
-        self._next: list[dict[int, int]] = [{}]
+        self._next: list[dict[int, int]] | _Borrowed = [{}]
         self._links = [-1]
         self._longest = [0]
         self._last = 0
+
+    def branch(self) -> "SuffixAutomaton":
+        """A cheap copy, to append to. This one must not change from now on."""
+        twin = copy.copy(self)
+        twin._next = _Borrowed(self._next, len(self._links))  # noqa: SLF001
+        twin._links = self._links.copy()  # noqa: SLF001
+        twin._longest = self._longest.copy()  # noqa: SLF001
+        return twin
 
     def append(self, token: int) -> None:
         state = self._last

@@ -1,42 +1,94 @@
-"""Lets many threads use one engine, and finalisers cancel requests at any moment."""
+"""Lets many threads use one engine, finalisers cancel requests, and Ctrl-C come at any moment.
+
+An interrupt can land between any two lines of a change, so no change tries to undo itself. One
+that did not reach its end leaves the engine marked as torn, and it is repaired before any other.
+"""
 
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
+from typing import TypeVar
 
-from ovspec.errors import InputError
+from ovspec.errors import InputError, OvspecError
+
+_Result = TypeVar("_Result")
 
 
 class StepLock:
     """Whoever holds it may change the engine. Its own thread cannot take it again, as from inside a step."""
 
-    def __init__(self) -> None:
+    def __init__(self, repair: Callable[[], None]) -> None:
+        """`repair` is a method of the engine, which must work from any state. It does not keep the engine alive."""
         self._lock = threading.RLock()
-        self._is_held = False
+        self._repair = weakref.WeakMethod(repair)
+        self._is_torn = False
         self._deferred: deque[Callable[[], None]] = deque()
 
-    def __enter__(self) -> None:
-        self._lock.acquire()
-        if self._is_held:
-            self._lock.release()
-            raise InputError("The engine cannot be changed from inside its own step, as from a logit processor.")
-        self._is_held = True
+    @property
+    def is_held(self) -> bool:
+        """By this thread. The lock itself is asked, since a flag could not be set in the same instant."""
+        return self._lock._is_owned()  # type: ignore[attr-defined]  # noqa: SLF001
 
-    def __exit__(self, *_: object) -> None:
+    def run(self, change: Callable[[], _Result]) -> _Result:
+        """Make a change. One that raises an `OvspecError` does so on purpose, and must leave the engine whole."""
+        if self.is_held:
+            raise InputError("The engine cannot be changed from inside its own step, as from a logit processor.")
         try:
-            while self._deferred:
-                self._deferred.popleft()()
+            try:
+                self._lock.acquire()
+                self._settle()
+                return self._make(change)
+            finally:
+                self._leave()
         finally:
-            self._is_held = False
-            self._lock.release()
+            self._leave()  # again, in case the interrupt came while it was leaving
+            self._settle_if_free()
 
     def defer(self, change: Callable[[], None]) -> None:
-        """Make a change now if the lock is free, and otherwise when it is next released. This never waits."""
+        """Make a change now if the lock is free, and otherwise when it is next released. This never waits.
+
+        If it is interrupted it is made again, so making it twice must do no harm.
+        """
         self._deferred.append(change)
-        if self._lock.acquire(blocking=False):
+        self._settle_if_free()
+
+    def _settle_if_free(self) -> None:
+        """Otherwise the thread that holds the lock will, on its way out."""
+        is_free = not self.is_held
+        while is_free and (self._deferred or self._is_torn):
             try:
-                if not self._is_held:
-                    with self:
-                        pass
+                is_free = self._lock.acquire(blocking=False)
+                self._leave()
             finally:
-                self._lock.release()
+                self._leave()
+
+    def _make(self, change: Callable[[], _Result]) -> _Result:
+        self._is_torn = True
+        try:
+            result = change()
+        except OvspecError:
+            self._is_torn = False
+            raise
+        self._is_torn = False
+        return result
+
+    def _settle(self) -> None:
+        if self._is_torn and (repair := self._repair()):
+            repair()
+        self._is_torn = False
+        while self._deferred:
+            try:
+                self._make(self._deferred[0])
+            except Exception:  # a failure, unlike an interrupt, would only happen again
+                self._deferred.popleft()
+                raise
+            self._deferred.popleft()
+
+    def _leave(self) -> None:
+        if not self.is_held:
+            return
+        try:
+            self._settle()
+        finally:
+            self._lock.release()

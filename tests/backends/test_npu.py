@@ -143,3 +143,14 @@ def test_a_model_that_the_plugin_cannot_partition_is_compiled_whole(tiny, monkey
 
     monkeypatch.setattr(compiled, "core", lambda: SimpleNamespace(compile_model=compile_model))
     assert backend_for(tiny, NPU).compile(None, {}) == {"NPUW_ONLINE_PIPELINE": "NONE"}
+
+
+@pytest.mark.parametrize(("length", "shared"), [(60, 59), (200, 195)])
+def test_a_prompt_may_branch_off_one_that_was_only_prefilled(zoo, length, shared):
+    engine, first = zoo.engine("llama", "npu", drafter="none"), list(range(10, 10 + length))
+    engine.clear_cache()
+    wanted = engine.add_request([*first[:shared], 7], max_new_tokens=8).result().token_ids
+    engine.clear_cache()
+    engine.add_request(first, max_new_tokens=1).result()
+    result = engine.add_request([*first[:shared], 7], max_new_tokens=8).result()
+    assert (result.token_ids, result.stats.cached_prompt_tokens) == (wanted, shared)

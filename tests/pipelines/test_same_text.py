@@ -174,7 +174,7 @@ def test_threads_stream_from_one_pipeline_and_pause_only_between_steps(tiny, mon
 
     def record(sequence, name, value):
         if name == "is_paused" and value:
-            held_the_lock.append(pipe._core._lock._lock._is_owned())
+            held_the_lock.append(pipe._core.lock.is_held)
         object.__setattr__(sequence, name, value)
 
     monkeypatch.setattr(Sequence, "__setattr__", record)

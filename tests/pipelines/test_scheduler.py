@@ -1,9 +1,11 @@
 """The scheduler alone, over a cache of four-token blocks with no model."""
 
+import pytest
+
 from ovspec import InferenceError
 from ovspec.pipelines.scheduler import Scheduler
 from ovspec.speculation.tree import ROOT, DraftTree
-from simulation import EmptyRunner, sequence_of
+from simulation import BLOCK_SIZE, EmptyRunner, sequence_of
 
 
 class Rig:
@@ -14,6 +16,11 @@ class Rig:
         self.sequences = [sequence_of([index] * length) for index, length in enumerate(prompt_lengths)]
         for sequence in self.sequences:
             self.scheduler.add(sequence)
+
+    def add(self, prompt):
+        self.sequences.append(sequence_of(prompt))
+        self.scheduler.add(self.sequences[-1])
+        return self.sequences[-1]
 
     def step(self):
         """The tokens that each sequence had in it."""
@@ -27,6 +34,48 @@ class Rig:
 def test_a_long_prompt_goes_in_chunks_that_leave_room_for_the_others_and_their_drafts():
     rig = Rig([3, 40], token_budget=20)
     assert [rig.step() for _ in range(4)] == [[3, 13], [1, 15], [1, 12], [1, 1]]
+
+
+@pytest.mark.parametrize("long_prompts", [1, 5])
+def test_a_short_prompt_does_not_wait_for_long_ones(long_prompts):
+    rig = Rig([4000] * long_prompts, token_budget=288)
+    rig.step()
+    short = rig.add([99] * 30)
+    rig.step()
+    assert short.num_generated == 1
+    assert len(rig.scheduler.running) == 2  # the other long ones take no room yet
+
+
+def test_a_prompt_that_is_mostly_cached_counts_as_short():
+    rig = Rig([3000], token_budget=288)
+    while not rig.sequences[0].num_generated:
+        rig.step()
+    rig.add([1] * 2000)
+    rig.step()
+    next_turn = rig.add([0] * 3000 + [99] * 30)
+    rig.step()
+    assert next_turn.num_generated == 1
+
+
+@pytest.mark.parametrize("short_length", [30, 150, 400])
+def test_long_prompts_are_not_starved_by_a_stream_of_short_ones(short_length):
+    rig = Rig([4000, 4000], token_budget=288)
+    for step in range(70):  # each long one needs 14 passes alone
+        for index in range(4):
+            rig.add([100 + 4 * step + index] * short_length)
+        rig.step()
+        for sequence in [sequence for sequence in rig.scheduler.running if sequence.num_generated]:
+            rig.scheduler.remove(sequence)
+    assert [sequence.num_generated for sequence in rig.sequences[:3]] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("length", [30, 1000])
+def test_copies_of_a_prompt_read_it_once(length):
+    rig = Rig([], token_budget=288)
+    copies, rows = [rig.add([5] * length) for _ in range(16)], 0
+    while not all(sequence.num_generated for sequence in copies):
+        rows += sum(rig.step())
+    assert rows <= length + 16 * BLOCK_SIZE
 
 
 def test_sequences_beyond_the_batch_size_wait_their_turn():

@@ -35,7 +35,7 @@ class Simulation:
         self.speculator = speculator.Speculator([drafter], budget, 10**9)
         self.sequences = [sequence_of(self.text[:prompt_length]) for _ in range(batch_size)]
         for salt, sequence in enumerate(self.sequences):
-            sequence.salt = salt
+            sequence.cache_scope = str(salt)
         self.rows = [batch_size]
 
     def propose(self, prompt_rows=0):

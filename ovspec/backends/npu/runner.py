@@ -44,10 +44,15 @@ class NpuRunner(SingleSequenceRunner):
         self._sizes = sizes
         self._head_inputs = RowBuffer()  # in case a prefill has to start over
         self._longest_mask = 0  # since the last prefill
+        self._prefill_end = 0  # if the last call was a prefill
         self._last_call_rows = range(0)
         self._accepted: _AcceptedPath | None = None
         self._seconds_per_chunk: float | None = None
         self._seconds_per_call: float | None = None
+
+    def reset(self) -> None:
+        super().reset()
+        self._prefill_end = 0
 
     def _append(self, entry: SequenceInput) -> None:
         start = entry.cache.length
@@ -92,14 +97,18 @@ class NpuRunner(SingleSequenceRunner):
             self._extend(tokens[:1], range(1))
             return 1
         self._accepted = None
+        self._prefill_end = 0
+        self._longest_mask = max(self._longest_mask, count)  # in case the call is cut short
         started = time.perf_counter()
         self._infer(tokens[:count], range(count), np.ones(count, np.int64), self._hidden(0, count))
         self._seconds_per_chunk = (time.perf_counter() - started) / math.ceil(count / self._sizes.chunk)
         self._longest_mask = count
+        self._prefill_end = count
         return count
 
     def _extend(self, tokens: list[int], positions: Sequence[int], tree_mask: np.ndarray | None = None) -> None:
         start = positions[0]
+        self._settle_prefill(start)
         self._longest_mask = max(self._longest_mask, start) if _KEEPS_STALE_MASK else start
         mask = np.ones(self._longest_mask + len(tokens), np.int64)
         mask[start : self._longest_mask] = 0
@@ -112,6 +121,12 @@ class NpuRunner(SingleSequenceRunner):
             self._call.request.reset_state()  # a path that the plugin never read would outlive even a prefill
             raise
         self._seconds_per_call = time.perf_counter() - started
+
+    def _settle_prefill(self, start: int) -> None:
+        """The call after a prefill takes over its cache, and cannot also roll it back. So a spare call goes first."""
+        end, self._prefill_end = self._prefill_end, 0
+        if start < end:
+            self._infer([0], [end], np.ones(end + 1, np.int64), self._hidden(0, 1))
 
     def _report_accepted_path(self, start: int) -> None:
         """Only now, since the cache may have been cut back, or restarted, since the path was accepted."""

@@ -57,6 +57,7 @@ class Tables:
         for name, (element, shape) in self._layouts.items():
             old = self._tensors.get(name)
             if old is not None and old.get_shape()[0] >= blocks:
+                self._bind(name, old)  # Ctrl-C may have come halfway through binding another
                 continue
             if self._device.kind == "GPU":
                 new = self._call.compiled.get_context().create_tensor(element, ov.Shape([blocks, *shape]), {})
@@ -69,9 +70,13 @@ class Tables:
                 new.data[kept:] = 0
                 if old is not None:
                     new.data[:kept] = old.data
-                self._arrays[name] = new.data
-            self._call.request.set_tensor(name, new)
-            self._tensors[name] = new
+            self._bind(name, new)
+
+    def _bind(self, name: str, tensor: Any) -> None:
+        self._call.request.set_tensor(name, tensor)
+        self._tensors[name] = tensor
+        if self._device.kind != "GPU":
+            self._arrays[name] = tensor.data
 
 
 def _zeros(element: ov.Type, shape: list[int]) -> ov.Tensor:

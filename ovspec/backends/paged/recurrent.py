@@ -76,6 +76,13 @@ class RecurrentPagedRunner(PagedRunner):
         super().clear_prefix_cache()
         self._checkpoints.clear()
 
+    def reset(self) -> None:
+        super().reset()
+        self._num_slots = 0
+        self._slots.clear()
+        self._checkpoints.clear()
+        self._newest_checkpoint.clear()
+
     def fill(self, cache: SequenceCache, length: int) -> None:
         super().fill(cache, length)
         self._slots[cache] = {length: _ZEROS}
