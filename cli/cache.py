@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Typer
 
-from ovspec.bundles import cache
+from ovspec.bundles import cache, staging
 from ovspec.utils.files import format_size
 
 from . import terminal
@@ -17,6 +17,7 @@ def list_entries() -> None:
     """List the converted models. `compiled` is compiled blobs, packed weights and device timings."""
     from ovspec.bundles.bundle import read_draft_check
 
+    staging.sweep()
     entries = cache.entries()
     for entry in entries:
         draft = read_draft_check(entry.path)
@@ -29,6 +30,7 @@ def list_entries() -> None:
 
 @app.command()
 def remove(name: Annotated[str, Argument(help="A name from `ovspec cache list`.")]) -> None:
-    """Remove one entry."""
+    """Remove one entry, with the packed weights and compiled blobs that only it uses."""
     entry = cache.remove(name)
+    staging.sweep()
     terminal.note(f"Removed {entry.name}, which frees {format_size(entry.size)}.")

@@ -1,5 +1,6 @@
 """The entry point: the commands, and how errors become messages and exit statuses."""
 
+import signal
 import sys
 from typing import Annotated, Any
 
@@ -57,8 +58,15 @@ def _print_usage_error(error: Any) -> None:
         terminal.note(f"`{error.ctx.command_path if error.ctx else 'ovspec'} --help` shows the usage.")
 
 
+def _exit_on_signal(number: int, _frame: object) -> None:
+    """By an exception, so that half-written files are deleted on the way out. A second signal ends it at once."""
+    signal.signal(number, signal.SIG_DFL)
+    sys.exit(128 + number)
+
+
 def main() -> None:
     terminal.set_up()
+    signal.signal(signal.SIGTERM, _exit_on_signal)
     try:
         # A prompt's * and ? are not file patterns, and a usage error is ours to print, since it repeats user text.
         sys.exit(app(_arguments(), prog_name="ovspec", windows_expand_args=False, standalone_mode=False))

@@ -66,10 +66,10 @@ _is_showing = False
 
 
 @contextlib.contextmanager
-def _stage(description: str) -> Iterator[None]:
+def _stage(description: str) -> Iterator[progress.Report | None]:
     global _is_showing
     if _is_showing:  # a part of a larger stage
-        yield
+        yield None
         return
     _is_showing = True
     try:
@@ -77,11 +77,12 @@ def _stage(description: str) -> Iterator[None]:
             with _bar(
                 SpinnerColumn("line"), TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
             ) as bar:
-                bar.add_task(harmless(description), total=None)
-                yield
+                task = bar.add_task(harmless(description), total=None)
+                # Just short of full, since rich would stop the clock there, and a stage may have more to do.
+                yield lambda share: bar.update(task, total=1.001, completed=share)
         else:
             note(f"{description}...")
-            yield
+            yield None
     finally:
         _is_showing = False
 

@@ -10,7 +10,8 @@ from ovspec.backends.call import Call
 from ovspec.backends.errors import DraftCompileError
 from ovspec.backends.graphs import Graphs
 from ovspec.backends.runner import DRAFT_TOP_K, Runner
-from ovspec.bundles import cache
+from ovspec.bundles import derived
+from ovspec.bundles.checksums import graph_key
 from ovspec.bundles.layout import is_small
 from ovspec.errors import DeviceError, InferenceError, last_line
 from ovspec.transforms.argmax import add_argmax, add_top_k
@@ -48,7 +49,8 @@ class CompiledBackend(Backend):
         # The CPU compiles in about the time that a blob takes to read, and cannot read a paged model's back.
         if device.kind == "CPU" or device.emulated:
             return device.properties()
-        return {"CACHE_DIR": str(cache.compiled())} | device.properties()
+        blobs = derived.claim(graph_key(self.spec.folder), derived.BLOBS, self.spec.folder)
+        return {"CACHE_DIR": str(blobs)} | device.properties()
 
     def compile(self, model: ov.Model, properties: dict[str, Any]) -> ov.CompiledModel:
         return core().compile_model(model, self.spec.device.name, properties)

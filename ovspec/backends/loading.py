@@ -17,11 +17,12 @@ from ovspec.backends.options import BackendOptions
 from ovspec.backends.registry import choose_backend
 from ovspec.backends.runner import Runner
 from ovspec.backends.tree_check import passes_tree_check
-from ovspec.bundles import cache
+from ovspec.bundles import derived, staging
 from ovspec.bundles.checksums import verify_weights
 from ovspec.errors import InputError
 from ovspec.utils import progress
-from ovspec.utils.files import digest, fingerprint
+from ovspec.utils.files import digest
+from ovspec.utils.identity import stamp
 from ovspec.utils.version import __version__
 
 _NPU_CONTEXT = 4096
@@ -65,6 +66,7 @@ class LoadedModels:
             self.draft = self._draft.load(graphs, with_trees=self.draft_runs_trees)
             self.feature_scale = _feature_scale(self._draft, graphs) / _feature_scale(self._target, graphs)
         self.target = self._target.load(graphs, with_trees=self.verifies_trees)
+        staging.sweep()  # only now, since a bundle that was moved has claimed its files again
 
         # Drivers differ, and the tests have met none of them.
         if self.verifies_trees and spec.device.kind != "CPU" and not passes_tree_check(self.target):
@@ -76,9 +78,9 @@ class LoadedModels:
         """Of the target's passes. The first time, this measures them."""
         spec = self.spec
         context = min(spec.max_context, self.target.capacity, _CALIBRATED_CONTEXT)
-        model = fingerprint(spec.folder), spec.uses_head, self.verifies_trees, context
+        model = stamp(spec.folder), spec.uses_head, self.verifies_trees, context
         key = digest(__version__, ov.get_version(), spec.device.hardware(), self._target.speed_key(), model)
-        file = cache.compiled() / f"{key}.costs.json"
+        file = derived.claim(key, derived.TIMINGS, spec.folder)
         return Costs(read_or_measure(file, self.target, spec.max_context), on_stale=partial(_delete, file))
 
     def describe(self, drafters: list[str]) -> str:

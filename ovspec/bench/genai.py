@@ -1,7 +1,6 @@
 """OpenVINO GenAI as a case, on the same target, head and prompt ids, at its defaults and at its best."""
 
 import logging
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 import openvino as ov
 
 from ovspec.bench.cases import Timing
+from ovspec.bundles import staging
 from ovspec.bundles.bundle import Bundle
 from ovspec.bundles.layout import GRAPH
 from ovspec.errors import InferenceError, InputError, last_line
@@ -132,7 +132,7 @@ def peers(
 
     with (
         progress.stage("Finding openvino-genai's best settings"),
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+        staging.scratch() as scratch,
     ):
         found += entries("plain", "defaults", [{}])
         sdpa, f16 = {"ATTENTION_BACKEND": "SDPA"}, {"KV_CACHE_PRECISION": "f16"}

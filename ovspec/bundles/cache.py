@@ -1,16 +1,12 @@
 """The user's cache of converted and compiled models."""
 
-import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import platformdirs
-
+from ovspec.bundles import derived
 from ovspec.errors import InputError
-from ovspec.utils.files import PathLike, digest, folder_size, read_optional_json, remove_tree, write_json
-
-COMPILED = "compiled"
+from ovspec.utils.files import PathLike, cache_root, digest, folder_size, read_optional_json, remove_tree, write_json
 
 
 @dataclass(frozen=True)
@@ -21,7 +17,7 @@ class Entry:
 
 
 def root() -> Path:
-    return Path(os.environ.get("OVSPEC_CACHE") or platformdirs.user_cache_dir("ovspec", appauthor=False)).expanduser()
+    return cache_root()
 
 
 def models() -> Path:
@@ -29,7 +25,7 @@ def models() -> Path:
 
 
 def compiled() -> Path:
-    return root() / COMPILED
+    return derived.folder()
 
 
 def model_named(name: PathLike) -> Path | None:
@@ -57,7 +53,13 @@ def entries() -> list[Entry]:
     return [Entry(folder.name, folder, folder_size(folder)) for folder in folders if folder.is_dir()]
 
 
+def removed_folders() -> list[Path]:
+    """Those of removals that did not finish."""
+    return [*models().glob(".*.removed"), *root().glob(f".{derived.FOLDER}.removed")]
+
+
 def remove(name: str) -> Entry:
+    """With its packed weights and compiled blobs, which the size that is returned includes."""
     entry = next((entry for entry in entries() if entry.name == name), None)
     if entry is None:
         raise InputError(f"The cache has nothing named {name!r}. `ovspec cache list` shows the names.")
@@ -65,7 +67,9 @@ def remove(name: str) -> Entry:
     doomed = entry.path.with_name(f".{name}.removed")
     remove_tree(doomed, ignore_errors=True)
     try:
-        remove_tree(entry.path.rename(doomed))
+        entry.path.rename(doomed)
     except OSError as error:
         raise InputError(f"Cannot remove {name}: {error.strerror}. Close the programs that use it.") from None
-    return entry
+    remove_tree(doomed, ignore_errors=True)
+    left = folder_size(doomed)  # files that a program has open on Windows, until a later sweep
+    return replace(entry, size=entry.size - left + derived.forget(entry.path))

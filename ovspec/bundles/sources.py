@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import hashlib
 import importlib.util
 import re
 import shutil
@@ -21,7 +20,8 @@ from ovspec.loaders.gguf import parts
 from ovspec.loaders.lora import ADAPTER_CONFIG, ADAPTER_FILES, is_adapter
 from ovspec.loaders.safetensors import write_checkpoint
 from ovspec.utils import progress
-from ovspec.utils.files import PathLike, digest, fingerprint, read_optional_json, remove_tree, shipped
+from ovspec.utils.files import PathLike, digest, read_optional_json, remove_tree, shipped
+from ovspec.utils.identity import checksum, source_key
 from ovspec.utils.version import __version__
 
 _GRAPHS = (GRAPH, LANGUAGE_GRAPH, EMBEDDING_GRAPH, MTP_GRAPH)
@@ -104,10 +104,10 @@ class Source:
         """For naming cache entries."""
         if self.name == catalog.STARTER_HEAD and self.local:
             # By content, since reinstalling the package changes the file's date.
-            return hashlib.sha256((self.local / "model.safetensors").read_bytes()).hexdigest()
+            return checksum(self.local / "model.safetensors")
         if self.gguf:
             return _gguf_identity(self.gguf)
-        return fingerprint(self.local) if self.local else self.name.lower()
+        return source_key(self.local) if self.local else self.name.lower()
 
     def small_files(self) -> Path:
         """A folder with the config and the tokenizer, so that checks can come before the long download.
@@ -205,8 +205,7 @@ def _weight_names(folder: Path, names: list[str], with_code: bool) -> list[str]:
 
 
 def _gguf_identity(file: Path) -> str:
-    statuses = {part.resolve(): part.stat() for part in parts.parts_of(file) if part.is_file()}
-    return digest(*((part, status.st_size, status.st_mtime_ns) for part, status in statuses.items()))
+    return source_key([part for part in parts.parts_of(file) if part.is_file()])
 
 
 def _gguf_small_files(file: Path) -> Path:

@@ -1,14 +1,13 @@
 """Compares a model with its reference, token by token, and finds the answers that part earliest."""
 
 import heapq
-import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from ovspec.backends.loading import checked_devices
-from ovspec.bundles import cache, catalog
+from ovspec.bundles import catalog, staging
 from ovspec.bundles.bundle import Bundle
 from ovspec.bundles.config import ModelConfig
 from ovspec.bundles.layout import is_exported
@@ -121,8 +120,7 @@ def _engine_scorer(bundle: Bundle, run: RunOptions) -> Iterator[EngineScorer]:
 
 @contextmanager
 def _reference_scorer(source: Source, run: RunOptions, tokenizer: Tokenizer) -> Iterator[Scorer]:
-    scratch = cache.root() / f".unpacked-{os.getpid()}"  # the system's temporary folder may be in memory
-    with source.whole(scratch, fp32=False) as folder:
+    with staging.scratch() as scratch, source.whole(scratch / "unpacked", fp32=False) as folder:
         if is_exported(folder):
             with _engine_scorer(Bundle.open(folder), run) as scorer:
                 yield scorer

@@ -13,7 +13,8 @@ from ovspec.text.chat_template import ChatTemplate, Ending
 from ovspec.text.codec import OPENVINO_FILES, Codec, JsonCodec
 from ovspec.text.messages import Message
 from ovspec.text.turn_ends import turn_end_ids
-from ovspec.utils.files import fingerprint, read_optional_json
+from ovspec.utils.files import read_optional_json
+from ovspec.utils.identity import stamp
 
 THINK_START, THINK_END = "<think>", "</think>"
 
@@ -193,11 +194,11 @@ def _any_of(texts: list[str]) -> re.Pattern[str]:
 
 def shared_tokenizer(folder: Path) -> Tokenizer:
     """Checking a prompt and then loading its model should not read the same file twice."""
-    return _shared_tokenizer(folder, fingerprint(folder))
+    return _shared_tokenizer(folder, stamp(folder))
 
 
 @lru_cache(maxsize=1)
-def _shared_tokenizer(folder: Path, _fingerprint: str) -> Tokenizer:
+def _shared_tokenizer(folder: Path, _stamp: str) -> Tokenizer:
     return Tokenizer(folder)
 
 

@@ -1,15 +1,19 @@
 """Reading files as users save them, and writing ours so that a kill leaves no half file."""
 
+import glob
 import hashlib
 import json
 import os
 import shutil
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from importlib import resources
 from pathlib import Path
 from typing import Any
+
+import platformdirs
+import psutil
 
 from ovspec.errors import InputError
 
@@ -19,6 +23,10 @@ PathLike = str | os.PathLike[str]
 def shipped(name: str) -> Path:
     """A file or folder that is installed with the package."""
     return Path(str(resources.files("ovspec_models") / name))
+
+
+def cache_root() -> Path:
+    return Path(os.environ.get("OVSPEC_CACHE") or platformdirs.user_cache_dir("ovspec", appauthor=False)).expanduser()
 
 
 def decode_text(data: bytes, origin: object) -> str:
@@ -61,6 +69,11 @@ def read_optional_json(path: Path) -> dict[str, Any]:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A scratch path that takes the place of `path` once the block has finished."""
+    for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.tmp"):  # of a process that was killed
+        writer = leftover.stem.rpartition(".")[2]
+        if writer.isdecimal() and not psutil.pid_exists(int(writer)):
+            with suppress(OSError):
+                leftover.unlink()
     scratch = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         yield scratch
@@ -69,13 +82,17 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def remove_tree(folder: Path, *, ignore_errors: bool = False) -> None:
-    """Read-only files too, such as OpenVINO's compiled blobs, which Windows would refuse to delete."""
-    for file in folder.rglob("*"):
+def remove_tree(path: Path, *, ignore_errors: bool = False) -> None:
+    """A folder or a file. Read-only files too, such as OpenVINO's blobs, which Windows would refuse to delete."""
+    for file in (path, *path.rglob("*")):
         if file.is_file() and not file.is_symlink():
             with suppress(OSError):
                 file.chmod(file.stat().st_mode | stat.S_IWRITE)
-    shutil.rmtree(folder, ignore_errors=ignore_errors)
+    if path.is_file():
+        with suppress(OSError) if ignore_errors else nullcontext():
+            path.unlink()
+    else:
+        shutil.rmtree(path, ignore_errors=ignore_errors)
 
 
 def write_json(path: Path, value: object) -> None:
@@ -85,12 +102,6 @@ def write_json(path: Path, value: object) -> None:
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode("utf-8")).hexdigest()[:16]
-
-
-def fingerprint(folder: Path) -> str:
-    """Changes when a file directly in `folder` does, without reading gigabytes of weights."""
-    files = sorted(file for file in folder.iterdir() if file.is_file())
-    return digest(folder.resolve(), [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
 
 
 def folder_size(folder: Path) -> int:

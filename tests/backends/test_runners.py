@@ -119,7 +119,7 @@ def test_static_sizes_hold_the_context(context, drafts):
 
 def test_the_gpus_properties(tiny):
     chosen = prepared(tiny, Device("GPU.1")).properties
-    assert chosen.pop("CACHE_DIR").endswith("compiled")
+    assert chosen.pop("CACHE_DIR").endswith(".blobs")
     assert chosen == {"PERFORMANCE_HINT": "LATENCY", "KV_CACHE_PRECISION": "f16"}
     exact = prepared(tiny, Device("GPU", exact=True, overrides={"PERFORMANCE_HINT": "THROUGHPUT"})).properties
     assert exact["INFERENCE_PRECISION_HINT"] == exact["KV_CACHE_PRECISION"] == "f32"

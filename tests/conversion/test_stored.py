@@ -11,8 +11,9 @@ import pytest
 import ovspec
 import support
 from ovspec import InferenceError, InputError, ModelError
-from ovspec.bundles import cache, checksums
+from ovspec.bundles import cache
 from ovspec.bundles.bundle import Bundle
+from ovspec.utils import identity
 
 
 def edit_json(file, edit):
@@ -50,7 +51,7 @@ def test_weights_of_the_right_size_with_zeros_in_them_are_found(tiny, tmp_path, 
     copy = shutil.copytree(tiny, tmp_path / "copy")
     ovspec.Pipeline(copy, draft_tokens=1)
     with monkeypatch.context() as patch:
-        patch.setattr(checksums, "_sha256", None)  # they are read once
+        patch.setattr(identity, "_sha256", None)  # they are read once
         ovspec.Pipeline(copy, draft_tokens=1)
     file = copy / part / "openvino_model.bin"
     content = file.read_bytes()

@@ -13,9 +13,10 @@ from ovspec.backends.kernels.model import KernelModel
 from ovspec.backends.kernels.packing import Packer
 from ovspec.backends.kernels.plan import Decoder
 from ovspec.backends.kernels.read_plan import read_decoder, read_dflash, read_head
-from ovspec.backends.kernels.store import Entry, Save, graph_key
+from ovspec.backends.kernels.store import Entry, Save
 from ovspec.backends.kernels.threads import ThreadPool, default_thread_count
 from ovspec.bundles.bundle import Bundle
+from ovspec.bundles.checksums import graph_key
 from ovspec.bundles.config import ModelConfig
 from ovspec.errors import InferenceError, last_line
 from ovspec.transforms import graph
@@ -48,7 +49,7 @@ def check_decoder(folder: Path, library: Library) -> None:
 
 
 def _decoder_entry(folder: Path, config: ModelConfig, library: Library) -> Entry:
-    return Entry(library, graph_key(folder), config.windows, config.max_context)
+    return Entry(library, folder, graph_key(folder), config.windows, config.max_context)
 
 
 def load_head(bundle: Bundle, library: Library, target: Packed | None) -> Packed:
@@ -75,7 +76,8 @@ def load_head(bundle: Bundle, library: Library, target: Packed | None) -> Packed
             plan = read_head(model, packer, target_ids, window, max_context, packs_embedding=packs_embedding)
         return _pack_and_check(plan, packer, save, model, target)
 
-    entry = Entry(library, graph_key(folder), graph_key(bundle.target), bundle.draft_windows, attention, target is None)
+    key = graph_key(folder), graph_key(bundle.target), bundle.draft_windows, attention, target is None
+    entry = Entry(library, folder, *key)
     return entry.load(build, lambda packed: Binding(packed, target))
 
 

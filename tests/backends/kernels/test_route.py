@@ -1,7 +1,6 @@
 """Which route runs, what the user is told, and the cache of packed weights."""
 
 import json
-import os
 import shutil
 import threading
 
@@ -14,7 +13,7 @@ import ovspec
 import support
 import synthetic
 from ovspec import DeviceError, InputError
-from ovspec.backends.kernels import backend, checks, library, loading, read_layer
+from ovspec.backends.kernels import backend, checks, library, read_layer
 from ovspec.backends.kernels.plan import Rope
 from ovspec.backends.kernels.threads import cpu_quota
 from ovspec.bundles import cache
@@ -115,43 +114,3 @@ def test_a_graph_with_an_unknown_node_runs_on_openvino(model, tmp_path):
     graph.rewire(graph.nodes_of(original, "Swish")[3].input(0), ops.tanh)
     ov.save_model(original, changed / "openvino_model.xml", compress_to_fp16=False)
     assert answer(changed)[0] == "OpenVINO, since its graph has a Tanh in an unknown role"
-
-
-def test_a_warm_start_reads_no_graph_even_after_a_rename(model, tmp_path, monkeypatch):
-    copy = shutil.copytree(model, tmp_path / "copy")
-    wanted = answer(copy)
-    monkeypatch.setattr(loading, "read_graph", None)
-    assert answer(copy.rename(tmp_path / "moved")) == wanted
-
-
-@pytest.mark.parametrize("damage", ["zeros", "cut short", "deleted", "bad plan", "no plan"])
-def test_damaged_packed_weights_are_packed_again(model, damage):
-    wanted = answer(model)
-    (weights,), (plan,) = cache.compiled().glob("*.packed"), cache.compiled().glob("*.plan.json")
-    status = weights.stat()
-    if damage == "zeros":
-        weights.write_bytes(bytes(status.st_size))
-    elif damage == "cut short":
-        weights.write_bytes(weights.read_bytes()[:1000])
-        os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))
-    elif damage == "deleted":
-        weights.unlink()
-    else:
-        text = plan.read_text(encoding="utf-8").replace('"heads":4', '"heads":400')
-        plan.write_text(text if damage == "bad plan" else "[", encoding="utf-8")
-    assert answer(model) == wanted
-
-
-def test_a_cache_that_cannot_be_written_still_gives_the_kernels(model, tmp_path, monkeypatch):
-    wanted = answer(model)
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("OVSPEC_CACHE", str(tmp_path / "file"))
-    assert answer(model) == wanted
-
-
-def test_weights_that_are_no_longer_used_leave_the_cache(zoo, model):
-    answer(model)
-    (old,) = cache.compiled().glob("*.packed")
-    os.utime(old.with_suffix(".plan.json"), (0, 0))
-    answer(zoo.target("qwen2", "int8"))
-    assert not old.exists() and len(list(cache.compiled().glob("*.packed"))) == 1
