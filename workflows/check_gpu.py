@@ -34,6 +34,11 @@ ROUTES: dict[str, dict[str, Any]] = {
     "paged-chains": {"pipeline": "batching", "draft_shape": "chain"},
     "paged-trees": {"pipeline": "batching", "draft_shape": "tree"},
 }
+# These compile every kernel anew, so only the first model runs them.
+MORE_ROUTES: dict[str, dict[str, Any]] = {
+    "stateful-trees-exact": ROUTES["stateful-trees"] | {"exact": True},
+    "paged-trees-exact": ROUTES["paged-trees"] | {"exact": True},
+}
 
 
 def all_cases(models: Path, device: str) -> dict[str, Callable[[], list[Finding]]]:
@@ -41,7 +46,7 @@ def all_cases(models: Path, device: str) -> dict[str, Callable[[], list[Finding]
     cases = {"matmul": partial(gpu_cases.check_matmul, device)}
     for model in MODELS:
         cases[f"{model}/export"] = partial(gpu_cases.check_export, models / model, device)
-        for route, options in ROUTES.items():
+        for route, options in (ROUTES | MORE_ROUTES if model == MODELS[0] else ROUTES).items():
             cases[f"{model}/{route}"] = partial(gpu_cases.check_decoding, models / model, device, options)
     return cases
 

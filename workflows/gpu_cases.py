@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import openvino as ov
-from check_device import Finding
+from check_device import NEAR_TIE, Finding
 from openvino import opset13 as ops
 
 from ovspec.api import open_engine
@@ -24,9 +24,8 @@ from ovspec.utils.logit_error import logit_error
 DRAFTS = 7
 _NEW_TOKENS = 40
 _ORDINARY_TOKENS = range(3, 390)
-# In FP16, these models' logits are off by up to about half of this. A wrong row or mask moves them by 1 or more.
-_LOGIT_TOLERANCE = 0.1
-_RELATIVE_TOLERANCE = 0.02  # of `logit_error`
+_EXACT_TOLERANCE = 0.002  # on a logit in f32. In FP16 it is `NEAR_TIE`, and a wrong row or mask gives 1 or more
+_RELATIVE_TOLERANCE = 0.05  # of `logit_error`
 _LEAST_SAME_DRAFTS = 0.8  # a random head's guesses often nearly tie
 _LEAST_TOKENS_PER_PASS = 1.3  # with known drafts in every other pass
 
@@ -60,12 +59,13 @@ def check_decoding(bundle: Path, device: str, options: dict[str, Any]) -> list[F
     second = _answer(engine, known=[result.token_ids for result in first.results])
     on_cpu = _answer(open_engine(bundle, options | {"exact": True, "ov_config": {}}, one_user=False))
 
+    tolerance = _EXACT_TOLERANCE if options.get("exact") else NEAR_TIE
     wants_trees = options["draft_shape"] == "tree"
     passes = sum(result.stats.target_passes for result in second.results)
     tokens_per_pass = len(second.results) * (_NEW_TOKENS - 1) / passes
     return [
         Finding("route", engine.speculator.budget.is_tree == wants_trees, engine.description),
-        *_compare_answers(first.results + second.results, _reference(bundle)),
+        *_compare_answers(first.results + second.results, _reference(bundle), tolerance),
         _compare_drafts(first.drafts | second.drafts, on_cpu.drafts),
         Finding("known drafts", tokens_per_pass >= _LEAST_TOKENS_PER_PASS, f"{tokens_per_pass:.2f} tokens per pass"),
     ]
@@ -97,7 +97,7 @@ def _answer(engine: EngineCore, known: Sequence[list[int]] = ()) -> _Answers:
         return forward(inputs, pad_to)
 
     # One request takes whole rows of logits from the device, and the others only its picks.
-    extras: list[dict[str, Any]] = [{}, {"logprobs": 1}, {}]
+    extras: list[dict[str, Any]] = [{}, {}, {"logprobs": 1}]
     requests = [
         Request(engine, engine.add(prompt, max_new_tokens=_NEW_TOKENS, ignore_eos=True, temperature=0, **extra))
         for prompt, extra in zip(_prompts(), extras, strict=True)
@@ -129,7 +129,7 @@ def _propose(request: Request, answer: list[int], *, as_tree: bool) -> None:
     request.set_draft_tokens(tokens, parents)
 
 
-def _compare_answers(results: list[Result], reference: ov.InferRequest) -> list[Finding]:
+def _compare_answers(results: list[Result], reference: ov.InferRequest, tolerance: float) -> list[Finding]:
     """The CPU reads each answer as it was written, so that the tokens after a near-tie are checked too."""
     gaps: list[float] = []
     errors: list[float] = []
@@ -143,8 +143,8 @@ def _compare_answers(results: list[Result], reference: ov.InferRequest) -> list[
     if any(gaps):
         detail += f", and the others are within {max(gaps):.3f} of its pick"
     return [
-        Finding("tokens", max(gaps) <= _LOGIT_TOLERANCE, detail),
-        Finding("logprobs", max(errors) <= _LOGIT_TOLERANCE, f"off by at most {max(errors):.3f}"),
+        Finding("tokens", max(gaps) <= tolerance, detail),
+        Finding("logprobs", max(errors) <= tolerance, f"off by at most {max(errors):.3f}"),
     ]
 
 

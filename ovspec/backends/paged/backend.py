@@ -46,9 +46,11 @@ class PagedBackend(CompiledBackend):
             return "a recurrent layer reads its rows in one order"
         if device.quantises_cache:  # the keys of a block share their scales
             return "the rows of a quantised paged cache cannot be moved"
+        if is_asked_for:
+            return None
         if device.kind == "GPU":
-            return "the rows of a GPU's paged cache cannot be moved"
-        return None if is_asked_for else "a tree would round differently from plain decoding here"
+            return "a tree's rows would be moved through the host's memory here"
+        return "a tree would round differently from plain decoding here"
 
     def transform(self, model: ov.Model, *, with_trees: bool) -> None:
         if not graph.has_input(model, "position_ids"):  # paging gives some ALiBi models the wrong slopes

@@ -15,6 +15,8 @@ from ovspec.utils.memory import available_memory
 KV_TABLES = ("key_cache.", "value_cache.")
 STATE_TABLES = ("conv_state_table.", "gated_delta_state_table.")
 
+_Place = tuple[int, int]  # a block, and a row in it
+
 
 class Tables:
     """The inputs whose names have these prefixes. Each is a table of blocks, or of states."""
@@ -44,12 +46,31 @@ class Tables:
         return memory
 
     def move(self, moves: Sequence[tuple[int, int]]) -> None:
-        """On the CPU, whose tensors are [block, head, row, dimension]."""
-        for source, target in moves:
-            source_block, source_row = divmod(source, self.block_size)
-            target_block, target_row = divmod(target, self.block_size)
-            for array in self._arrays.values():
+        """Copy from each pair's first slot to its second, in order."""
+        places = [(divmod(source, self.block_size), divmod(target, self.block_size)) for source, target in moves]
+        if self._device.kind == "GPU":
+            self._move_through_host(places)
+            return
+        for array in self._arrays.values():  # [block, head, row, dimension]
+            for (source_block, source_row), (target_block, target_row) in places:
                 array[target_block, :, target_row] = array[source_block, :, source_row]
+
+    def _move_through_host(self, places: Sequence[tuple[_Place, _Place]]) -> None:
+        """Whole blocks travel, since a row of keys is scattered over its block, and a tree spans only a few."""
+        targets = {block for _, (block, _) in places}
+        touched = targets | {block for (block, _), _ in places}
+        for name, (element, shape) in self._layouts.items():
+            remote = self._tensors[name]
+            copies = {block: ov.Tensor(element, [1, *shape]) for block in touched}
+            for block, copy in copies.items():
+                _blocks(remote, block, block + 1).copy_to(copy)
+            # The GPU's keys are [head, dimension, row], and its values [head, row, dimension].
+            row_axis = 2 if name.startswith("key") and shape[2] == self.block_size else 1
+            rows = {block: np.moveaxis(copy.data[0], row_axis, 0) for block, copy in copies.items()}
+            for (source_block, source_row), (target_block, target_row) in places:
+                rows[target_block][target_row] = rows[source_block][source_row]
+            for block in targets:
+                _blocks(remote, block, block + 1).copy_from(copies[block])
 
     def grow(self, blocks: int) -> None:
         """One layer at a time, so that the old and the new cache never both exist in full."""
@@ -62,8 +83,7 @@ class Tables:
             if self._device.kind == "GPU":
                 new = self._call.compiled.get_context().create_tensor(element, ov.Shape([blocks, *shape]), {})
                 kept_part = _zeros(element, [1, *shape]) if old is None else old  # a first state must be zeros
-                corners = ov.Coordinate([0] * (1 + len(shape))), ov.Coordinate(list(kept_part.get_shape()))
-                ov.RemoteTensor(new, *corners).copy_from(kept_part)
+                _blocks(new, 0, kept_part.get_shape()[0]).copy_from(kept_part)
             else:
                 new = ov.Tensor(element, [blocks, *shape])
                 kept = 0 if old is None else len(old.data)
@@ -77,6 +97,12 @@ class Tables:
         self._tensors[name] = tensor
         if self._device.kind != "GPU":
             self._arrays[name] = tensor.data
+
+
+def _blocks(table: ov.RemoteTensor, start: int, stop: int) -> ov.RemoteTensor:
+    """A view of a table on the device."""
+    shape = list(table.get_shape())[1:]
+    return ov.RemoteTensor(table, ov.Coordinate([start] + [0] * len(shape)), ov.Coordinate([stop, *shape]))
 
 
 def _zeros(element: ov.Type, shape: list[int]) -> ov.Tensor:
