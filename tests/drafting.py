@@ -22,7 +22,7 @@ class DraftSpy:
         read_guesses = drafter._read_guesses
 
         def spy(draft, node, output, row):
-            self.calls.append((list(draft.text.tokens), draft.tokens_to(node), output.logits[row].copy()))
+            self.calls.append((list(draft.sequence.tokens), draft.tokens_to(node), output.logits[row].copy()))
             self.widest_level = max(self.widest_level, row + 1)
             return read_guesses(draft, node, output, row)
 

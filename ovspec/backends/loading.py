@@ -1,15 +1,11 @@
 """Loads a bundle's target and draft, each on the back end that takes it."""
 
-import contextlib
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import openvino as ov
 
 from ovspec.backends.base import Backend, ModelSpec
-from ovspec.backends.calibration import read_or_measure
-from ovspec.backends.costs import Costs
 from ovspec.backends.devices import Device, devices_of
 from ovspec.backends.graphs import Graphs
 from ovspec.backends.kernels.library import forced_isa
@@ -26,7 +22,7 @@ from ovspec.utils.identity import stamp
 from ovspec.utils.version import __version__
 
 _NPU_CONTEXT = 4096
-_CALIBRATED_CONTEXT = 1024  # beyond which the context's limit does not change the timings
+_PROFILED_CONTEXT = 1024  # beyond which the context's limit does not change the timings
 
 
 def checked_devices(options: BackendOptions) -> tuple[Device, Device]:
@@ -74,14 +70,13 @@ class LoadedModels:
             self.tree_obstacle = "a tree did not give its chain's logits on this device"
             progress.log.warning("Verifying chains, since %s. Please report this.", self.tree_obstacle)
 
-    def costs(self) -> Costs:
-        """Of the target's passes. The first time, this measures them."""
+    def profile_file(self) -> Path:
+        """Where the timings of the target's passes are kept. Its name covers whatever they depend on."""
         spec = self.spec
-        context = min(spec.max_context, self.target.capacity, _CALIBRATED_CONTEXT)
+        context = min(spec.max_context, self.target.capacity, _PROFILED_CONTEXT)
         model = stamp(spec.folder), spec.uses_head, self.verifies_trees, context
         key = digest(__version__, ov.get_version(), spec.device.hardware(), self._target.speed_key(), model)
-        file = derived.claim(key, derived.TIMINGS, spec.folder)
-        return Costs(read_or_measure(file, self.target, spec.max_context), on_stale=partial(_delete, file))
+        return derived.claim(key, derived.TIMINGS, spec.folder)
 
     def describe(self, drafters: list[str]) -> str:
         """The draft model's name, if it runs, comes first in `drafters`."""
@@ -116,8 +111,3 @@ def _verified_backend(spec: ModelSpec) -> Backend:
 
 def _feature_scale(backend: Backend, graphs: Graphs) -> float:
     return graphs.feature_scale if backend.reads_graphs else 1.0
-
-
-def _delete(file: Path) -> None:
-    with contextlib.suppress(OSError):
-        file.unlink()

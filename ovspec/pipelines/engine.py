@@ -10,13 +10,13 @@ from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from ovspec.backends.base import ModelSpec
-from ovspec.backends.costs import Load
 from ovspec.backends.runner import Runner
 from ovspec.errors import InferenceError, InputError, OvspecError
 from ovspec.pipelines.processor import Processor
 from ovspec.pipelines.results import Result
 from ovspec.pipelines.scheduler import Scheduler
 from ovspec.pipelines.sequence import Sequence
+from ovspec.speculation.cost_model import BatchShape
 from ovspec.speculation.speculator import Speculator
 from ovspec.speculation.tree import DraftTree
 from ovspec.text.prompts import Prompt
@@ -84,7 +84,7 @@ class EngineCore:
         batch = self.scheduler.schedule()
         if not batch:
             return batch
-        load, pad_to = self._propose(batch)
+        shape, pad_to = self._propose(batch)
         inputs = [sequence.next_input() for sequence in batch]
         try:
             started = time.perf_counter()
@@ -96,12 +96,12 @@ class EngineCore:
             raise
         for sequence, output in zip(batch, outputs, strict=True):
             sequence.accept(output)
-        self.speculator.learn(load, max(pad_to, sum(len(entry.tokens) for entry in inputs)), seconds)
+        self.speculator.learn(shape, max(pad_to, sum(len(entry.tokens) for entry in inputs)), seconds)
         for sequence in batch:
             self._commit(sequence)
         return batch
 
-    def _propose(self, batch: list[Sequence]) -> tuple[Load, int]:
+    def _propose(self, batch: list[Sequence]) -> tuple[BatchShape, int]:
         """Give the batch its drafts. Returns the pass without the drafters' rows, and its row count with them."""
         drafting = []
         num_rows = context = 0
@@ -113,12 +113,12 @@ class EngineCore:
                 drafting.append(sequence)
             num_rows += sequence.num_scheduled + sequence.drafts.num_drafts
             context += len(sequence.tokens)
-        load = Load(len(batch), num_rows, context)
-        trees, pad_to = self.speculator.propose(drafting, load)
+        shape = BatchShape(len(batch), num_rows, context)
+        trees, pad_to = self.speculator.propose(drafting, shape)
         for sequence in drafting:
             sequence.drafts = trees.get(sequence, sequence.drafts)
         # Padding would only take the place of drafts that were shed.
-        return load, pad_to if self.scheduler.fit_drafts(batch) else 0
+        return shape, pad_to if self.scheduler.fit_drafts(batch) else 0
 
     def _fit_proposal(self, sequence: Sequence, tree: DraftTree) -> DraftTree:
         is_alone = sequence.num_scheduled == 1  # a tree cannot follow other new tokens

@@ -1,5 +1,6 @@
 """Turns a bundle and run options into an engine: its models, the drafters and the budget."""
 
+import contextlib
 import sys
 from dataclasses import replace
 
@@ -12,18 +13,19 @@ from ovspec.errors import InputError, ModelError
 from ovspec.pipelines.engine import EngineCore
 from ovspec.pipelines.options import RunOptions
 from ovspec.speculation.budget import Budget, FixedBudget
+from ovspec.speculation.cost_model import CostModel
 from ovspec.speculation.dflash import DFlashDrafter
 from ovspec.speculation.draft_model import ModelDrafter
 from ovspec.speculation.drafter import Drafter
-from ovspec.speculation.eagle3 import Eagle3Drafter
+from ovspec.speculation.eagle3 import Eagle3Drafter, MtpDrafter
 from ovspec.speculation.forced import ForcedDrafter
 from ovspec.speculation.lookup import LookupDrafter
-from ovspec.speculation.mtp import MtpDrafter
 from ovspec.speculation.predicted import PredictionDrafter
+from ovspec.speculation.profiling import read_or_measure
 from ovspec.speculation.speculator import Speculator
 from ovspec.utils import progress
 
-_DEAR_DRAFTS = 7  # the NPU pays for every compiled row, and a recurrent model keeps a state for each
+_COSTLY_ROW_DRAFTS = 7  # the NPU pays for every compiled row, and a recurrent model keeps a state for each
 _DEFAULT_DRAFTS = 15
 # By the bundle's kind of draft: its drafter, what the user knows it as, and the flag that adds it.
 _MODEL_DRAFTERS = {
@@ -93,7 +95,7 @@ def _max_drafts(bundle: Bundle, options: RunOptions, one_user: bool) -> int:
     has_no_caller_drafts = options.fixed_lengths or (one_user and options.device.startswith("NPU"))
     if options.drafter == "none" and has_no_caller_drafts:
         return longest
-    return max(longest, _DEAR_DRAFTS if options.uses_npu or bundle.is_recurrent else _DEFAULT_DRAFTS)
+    return max(longest, _COSTLY_ROW_DRAFTS if options.uses_npu or bundle.is_recurrent else _DEFAULT_DRAFTS)
 
 
 def _load(spec: ModelSpec, options: RunOptions) -> EngineCore:
@@ -101,10 +103,21 @@ def _load(spec: ModelSpec, options: RunOptions) -> EngineCore:
     lengths = options.fixed_lengths or {sys.maxsize: spec.max_drafts}
     budget: Budget | FixedBudget = FixedBudget(lengths, is_tree=models.verifies_trees)
     if options.drafter != "none" and options.fixed_lengths is None:
-        budget = Budget(models.costs(), spec.max_drafts, is_tree=models.verifies_trees)
+        budget = Budget(_cost_model(models), spec.max_drafts, is_tree=models.verifies_trees)
     speculator = Speculator(_drafters(options, models), budget, models.target.max_tree_context)
     description = models.describe([drafter.name for drafter in reversed(speculator.drafters) if drafter.name])
     return EngineCore(spec, models.target, speculator, description)
+
+
+def _cost_model(models: LoadedModels) -> CostModel:
+    """The first time, this measures the target's passes."""
+    file = models.profile_file()
+
+    def delete_profile() -> None:
+        with contextlib.suppress(OSError):
+            file.unlink()
+
+    return CostModel(read_or_measure(file, models.target, models.spec.max_context), on_stale=delete_profile)
 
 
 def _drafters(options: RunOptions, models: LoadedModels) -> list[Drafter]:

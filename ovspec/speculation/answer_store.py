@@ -2,7 +2,7 @@
 
 from collections import OrderedDict, deque
 
-from ovspec.text.suffix_automaton import SuffixAutomaton
+from ovspec.speculation.suffix_automaton import SuffixAutomaton
 
 MAX_TOKENS = 16_384  # in one scope. The index takes about 600 bytes for each
 MAX_FULL_STORES = 4  # all scopes together hold no more tokens than this many full stores

@@ -1,23 +1,24 @@
 """What a drafter is given, and what it does: it adds nodes to trees."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from ovspec.backends.runner import Runner, SequenceCache
 from ovspec.sampling.guide import Guide
 from ovspec.sampling.sampler import Sampler
+from ovspec.speculation.cost_model import StepCosts
 from ovspec.speculation.tree import ROOT, DraftTree
 from ovspec.text.prediction import Prediction
 
 
-class Text(Protocol):
+class SequenceView(Protocol):
     """The part of the engine's `Sequence` that drafters read. They keep their own state for each one."""
 
     tokens: list[int]
     prompt_length: int
     sampler: Sampler
     cache: SequenceCache | None  # the target's
-    cache_scope: str  # whatever is kept of one text may serve only those with the same scope
+    cache_scope: str  # whatever is kept of one sequence may serve only those with the same scope
     prediction: Prediction | None
     max_drafts: int | None  # its own limit
     finish_reason: str | None
@@ -26,29 +27,19 @@ class Text(Protocol):
     def num_remaining(self) -> int: ...
 
 
-class Prices(NamedTuple):
-    """What drafts are worth in this step."""
-
-    token_seconds: float  # the time that one more accepted token saves
-    floor: float  # the probability at which a draft just pays for its row
-    pass_seconds: float  # a pass of the target without drafts
-    prompt_row_seconds: float  # one row of a prompt, for the target
-    is_fixed: bool = False  # the user chose the number of drafts, so nothing is weighed
-
-
 class Draft:
     """One sequence's tree, while it grows in one step."""
 
-    __slots__ = ("_guides", "is_tree", "max_depth", "max_nodes", "start", "text", "tree")
+    __slots__ = ("_guides", "is_tree", "max_depth", "max_nodes", "sequence", "start", "tree")
 
-    def __init__(self, text: Text, max_nodes: int, is_tree: bool) -> None:
-        self.text = text
-        self.start = len(text.tokens)
-        self.tree = DraftTree(text.tokens[-1])
+    def __init__(self, sequence: SequenceView, max_nodes: int, is_tree: bool) -> None:
+        self.sequence = sequence
+        self.start = len(sequence.tokens)
+        self.tree = DraftTree(sequence.tokens[-1])
         self.max_nodes = max_nodes  # that will be verified; the tree may hold more
-        self.max_depth = min(max_nodes, text.num_remaining - 1)
+        self.max_depth = min(max_nodes, sequence.num_remaining - 1)
         self.is_tree = is_tree
-        self._guides = {ROOT: text.sampler.guide}
+        self._guides = {ROOT: sequence.sampler.guide}
 
     def candidates(self) -> list[int]:
         """The nodes that could be verified as things stand, likeliest first."""
@@ -72,7 +63,7 @@ class Draft:
 
     def committed(self) -> list[int]:
         """Once the step is over: the tokens that it added to the text."""
-        return self.text.tokens[self.start :]
+        return self.sequence.tokens[self.start :]
 
 
 class Drafter(ABC):
@@ -80,13 +71,13 @@ class Drafter(ABC):
     runner: Runner | None = None  # of its model, if it has one
 
     @abstractmethod
-    def expand(self, drafts: list[Draft], prices: Prices) -> None:
-        """Add the nodes that are worth their price. Each must be allowed by the grammar, and within `max_depth`."""
+    def expand(self, drafts: list[Draft], costs: StepCosts) -> None:
+        """Add the nodes that are worth their cost. Each must be allowed by the grammar, and within `max_depth`."""
 
     def learn(self, drafts: list[Draft]) -> None:  # noqa: B027 (optional)
         """Compare this step's guesses with what was committed."""
 
-    def release(self, text: Text) -> None:  # noqa: B027 (optional)
+    def release(self, sequence: SequenceView) -> None:  # noqa: B027 (optional)
         """The sequence has ended, or has lost its place in the cache."""
 
     def clear_prefix_cache(self) -> None:  # noqa: B027 (optional)

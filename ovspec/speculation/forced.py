@@ -1,14 +1,15 @@
 """Drafts the text that a grammar leaves no choice about."""
 
-from ovspec.speculation.drafter import Draft, Drafter, Prices
+from ovspec.speculation.cost_model import StepCosts
+from ovspec.speculation.drafter import Draft, Drafter
 
 _PROBABILITY = 0.98  # the model may yet spell the same text with other tokens
 
 
 class ForcedDrafter(Drafter):
-    def expand(self, drafts: list[Draft], prices: Prices) -> None:
+    def expand(self, drafts: list[Draft], costs: StepCosts) -> None:
         for draft in drafts:
-            if draft.text.sampler.guide is None:
+            if draft.sequence.sampler.guide is None:
                 continue
             node = draft.tip()
             guide = draft.guide_at(node)

@@ -1,9 +1,10 @@
 """Drafts what followed the longest match of the text's end, earlier in that text or in an earlier answer."""
 
+from ovspec.speculation.acceptance import HitRates
 from ovspec.speculation.answer_store import END, AnswerStores
-from ovspec.speculation.drafter import Draft, Drafter, Prices, Text
-from ovspec.speculation.hit_rates import HitRates
-from ovspec.text.suffix_automaton import NO_MATCH, Match, SuffixAutomaton
+from ovspec.speculation.cost_model import StepCosts
+from ovspec.speculation.drafter import Draft, Drafter, SequenceView
+from ovspec.speculation.suffix_automaton import NO_MATCH, Match, SuffixAutomaton
 
 # Matches of these lengths are right about equally often. Longer ones count as the last.
 _LENGTH_CLASSES = (0, 1, 2, 3, 4, 5, 5, 6, 6, 6, 7, 7, 7, 7, 7, 7, 8)
@@ -27,8 +28,8 @@ class _Index:
         self._everywhere = everywhere
         self._here = HitRates(memory=24, prior_weight=5)
 
-    def catch_up(self, text: Text) -> None:
-        for token in text.tokens[self._own.size :]:
+    def catch_up(self, sequence: SequenceView) -> None:
+        for token in sequence.tokens[self._own.size :]:
             self._score(token)
             self._own.append(token)
             self.matches = self._own.match(), self._stored.after(self.matches[1], token)
@@ -69,23 +70,23 @@ class LookupDrafter(Drafter):
 
     def __init__(self) -> None:
         self._rates = HitRates(memory=200, prior_weight=6)
-        self._indexes: dict[Text, _Index] = {}
+        self._indexes: dict[SequenceView, _Index] = {}
         self._stores = AnswerStores()
 
-    def expand(self, drafts: list[Draft], prices: Prices) -> None:
+    def expand(self, drafts: list[Draft], costs: StepCosts) -> None:
         for draft in drafts:
-            text = draft.text
-            if text not in self._indexes:
-                stored = self._stores.of(text.cache_scope).automaton
-                self._indexes[text] = _Index(self._rates, self._index_prompt(text), stored)
-            index = self._indexes[text]
-            index.catch_up(text)
-            self._extend(draft, index, prices.floor)
+            sequence = draft.sequence
+            if sequence not in self._indexes:
+                stored = self._stores.of(sequence.cache_scope).automaton
+                self._indexes[sequence] = _Index(self._rates, self._index_prompt(sequence), stored)
+            index = self._indexes[sequence]
+            index.catch_up(sequence)
+            self._extend(draft, index, costs.min_probability)
 
-    def release(self, text: Text) -> None:
-        self._indexes.pop(text, None)
-        if text.finish_reason and len(text.tokens) - text.prompt_length > _LEAST_STORED_MATCH:
-            self._stores.add(text.cache_scope, text.tokens[text.prompt_length :])
+    def release(self, sequence: SequenceView) -> None:
+        self._indexes.pop(sequence, None)
+        if sequence.finish_reason and len(sequence.tokens) - sequence.prompt_length > _LEAST_STORED_MATCH:
+            self._stores.add(sequence.cache_scope, sequence.tokens[sequence.prompt_length :])
 
     def clear_prefix_cache(self) -> None:
         self._stores = AnswerStores()
@@ -94,10 +95,10 @@ class LookupDrafter(Drafter):
         self._indexes = {}
         self._stores = AnswerStores()
 
-    def _index_prompt(self, text: Text) -> SuffixAutomaton:
-        prompt = text.tokens[: text.prompt_length]
+    def _index_prompt(self, sequence: SequenceView) -> SuffixAutomaton:
+        prompt = sequence.tokens[: sequence.prompt_length]
         for other, index in self._indexes.items():
-            is_alike = other.cache_scope == text.cache_scope and other.prompt_length == len(prompt)
+            is_alike = other.cache_scope == sequence.cache_scope and other.prompt_length == len(prompt)
             if is_alike and other.tokens[: len(prompt)] == prompt:
                 return index.prompt
         automaton = SuffixAutomaton()
@@ -105,17 +106,17 @@ class LookupDrafter(Drafter):
             automaton.append(token)
         return automaton
 
-    def _extend(self, draft: Draft, index: _Index, floor: float) -> None:
+    def _extend(self, draft: Draft, index: _Index, min_probability: float) -> None:
         tree = draft.tree
         node = draft.tip()
-        if tree.probabilities[node] < floor:
+        if tree.probabilities[node] < min_probability:
             return
         matches = index.matches
         for token in draft.tokens_to(node):
             matches = index.after(matches, token)
         while tree.depths[node] < draft.max_depth and (guess := index.next_token(matches)):
             token, probability = guess
-            if tree.probabilities[node] * probability < floor:
+            if tree.probabilities[node] * probability < min_probability:
                 return
             if (guide := draft.guide_at(node)) and not guide.allows(token):
                 return

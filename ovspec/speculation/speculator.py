@@ -3,9 +3,9 @@
 import time
 from collections.abc import Iterable
 
-from ovspec.backends.costs import Load
 from ovspec.speculation.budget import Budget, FixedBudget
-from ovspec.speculation.drafter import Draft, Drafter, Text
+from ovspec.speculation.cost_model import BatchShape
+from ovspec.speculation.drafter import Draft, Drafter, SequenceView
 from ovspec.speculation.tree import DraftTree
 
 
@@ -18,46 +18,48 @@ class Speculator:
         self._max_tree_context = max_tree_context
         self._drafts: list[Draft] = []
 
-    def propose(self, texts: Iterable[Text], load: Load) -> tuple[dict[Text, DraftTree], int]:
+    def propose(
+        self, sequences: Iterable[SequenceView], shape: BatchShape
+    ) -> tuple[dict[SequenceView, DraftTree], int]:
         """The trees to verify, and the row count to pad the pass to."""
         started = time.perf_counter()
-        max_nodes = self.budget.max_drafts(load)
-        drafts = [self._start(text, max_nodes) for text in texts] if max_nodes else []
+        max_nodes = self.budget.max_drafts(shape)
+        drafts = [self._start(sequence, max_nodes) for sequence in sequences] if max_nodes else []
         self._drafts = [draft for draft in drafts if draft.max_depth > 0]
         if not self._drafts:
             return {}, 0
-        prices = self.budget.prices(load)
+        costs = self.budget.step_costs(shape)
         for drafter in self._turns:
-            drafter.expand(self._drafts, prices)
+            drafter.expand(self._drafts, costs)
 
         # A stable sort, so that a node stays after its ancestors.
-        offers = [(draft, node) for draft in self._drafts if draft.tree.num_drafts for node in draft.candidates()]
-        offers.sort(key=lambda offer: -offer[0].tree.probabilities[offer[1]])
-        probabilities = [draft.tree.probabilities[node] for draft, node in offers]
-        count = self.budget.choose(load, prices, probabilities, time.perf_counter() - started)
+        candidates = [(draft, node) for draft in self._drafts if draft.tree.num_drafts for node in draft.candidates()]
+        candidates.sort(key=lambda candidate: -candidate[0].tree.probabilities[candidate[1]])
+        probabilities = [draft.tree.probabilities[node] for draft, node in candidates]
+        count = self.budget.choose(shape, costs, probabilities, time.perf_counter() - started)
         chosen: dict[Draft, list[int]] = {}
-        for draft, node in offers[:count]:
+        for draft, node in candidates[:count]:
             chosen.setdefault(draft, []).append(node)
-        return {draft.text: draft.tree.subtree(nodes) for draft, nodes in chosen.items()}, load.num_rows + count
+        return {draft.sequence: draft.tree.subtree(nodes) for draft, nodes in chosen.items()}, shape.num_rows + count
 
-    def learn(self, load: Load, num_rows: int, seconds: float) -> None:
+    def learn(self, shape: BatchShape, num_rows: int, seconds: float) -> None:
         """From the step that has just been accepted, whose pass had `num_rows` and took `seconds`."""
         for drafter in self.drafters if self._drafts else ():
             drafter.learn(self._drafts)
-        self.budget.observe(load, num_rows - load.num_rows, seconds)
+        self.budget.observe(shape, num_rows - shape.num_rows, seconds)
         self._drafts = []
 
-    def release(self, text: Text) -> None:
+    def release(self, sequence: SequenceView) -> None:
         for drafter in self.drafters:
-            drafter.release(text)
+            drafter.release(sequence)
 
     def reset(self) -> None:
         self._drafts = []
         for drafter in self.drafters:
             drafter.reset()
 
-    def _start(self, text: Text, max_nodes: int) -> Draft:
-        if text.max_drafts is not None:
-            max_nodes = min(max_nodes, text.max_drafts)
-        fits_tree = len(text.tokens) + max_nodes <= self._max_tree_context
-        return Draft(text, max_nodes, self.budget.is_tree and fits_tree)
+    def _start(self, sequence: SequenceView, max_nodes: int) -> Draft:
+        if sequence.max_drafts is not None:
+            max_nodes = min(max_nodes, sequence.max_drafts)
+        fits_tree = len(sequence.tokens) + max_nodes <= self._max_tree_context
+        return Draft(sequence, max_nodes, self.budget.is_tree and fits_tree)

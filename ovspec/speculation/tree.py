@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 
 ROOT = 0  # the text's newest token
 
-_LEAST_DOUBT = 1e-3  # no drafter is so sure that another's guess could not be right
-_LEAST_PROBABILITY = 1e-6
+_MIN_LEFTOVER = 1e-3  # no drafter is so sure that another's guess could not be right
+_MIN_PROBABILITY = 1e-6
 
 
 class DraftTree:
@@ -34,7 +34,7 @@ class DraftTree:
         if children:
             guesses = _combine(self._guesses_at(parent), guesses)
         for token, conditional in guesses.items():
-            probability = self.probabilities[parent] * max(conditional, _LEAST_PROBABILITY)
+            probability = self.probabilities[parent] * max(conditional, _MIN_PROBABILITY)
             if token in children:
                 self._rescale(children[token], probability)
             else:
@@ -44,7 +44,7 @@ class DraftTree:
         self.add(parent, {token: probability})
         return self.children[parent][token]
 
-    def explained(self, node: int) -> float:
+    def children_probability(self, node: int) -> float:
         """The probability that one of its children comes next."""
         return sum(self._guesses_at(node).values()) if self.children[node] else 0.0
 
@@ -123,10 +123,11 @@ class DraftTree:
 
 def _combine(first: Mapping[int, float], second: Mapping[int, float]) -> dict[int, float]:
     """As independent evidence: a token gains where both name it, and loses where the other names a rival."""
-    first_doubt = max(1 - sum(first.values()), _LEAST_DOUBT)
-    second_doubt = max(1 - sum(second.values()), _LEAST_DOUBT)
-    weights = {token: probability * second_doubt for token, probability in first.items()}
+    # The probability that each drafter leaves for all the tokens that it does not name.
+    first_leftover = max(1 - sum(first.values()), _MIN_LEFTOVER)
+    second_leftover = max(1 - sum(second.values()), _MIN_LEFTOVER)
+    weights = {token: probability * second_leftover for token, probability in first.items()}
     for token, probability in second.items():
-        weights[token] = weights.get(token, 0.0) + probability * (first_doubt + first.get(token, 0.0))
-    total = sum(weights.values()) + first_doubt * second_doubt
+        weights[token] = weights.get(token, 0.0) + probability * (first_leftover + first.get(token, 0.0))
+    total = sum(weights.values()) + first_leftover * second_leftover
     return {token: weight / total for token, weight in weights.items()}

@@ -86,12 +86,12 @@ def test_a_manifest_with_a_wrong_value_is_called_damaged(tiny, tmp_path, top, dr
         ovspec.Pipeline(tmp_path)
 
 
-def test_a_calibration_with_wrong_values_is_measured_again(zoo, tmp_path, monkeypatch, logged):
+def test_a_profile_with_wrong_values_is_measured_again(zoo, tmp_path, monkeypatch, logged):
     model = zoo.target("llama", "int8")
     monkeypatch.setenv("OVSPEC_CACHE", str(tmp_path))
     ovspec.Pipeline(model)
     (file,) = cache.compiled().glob("*.costs.json")
-    changes = [{"passes": "x"}, {"passes": [1]}, {"rows": [], "passes": []}, {"change": -1}, {"change": None}]
+    changes = [{"passes": "x"}, {"passes": [1]}, {"rows": [], "passes": []}, {"reshape": -1}, {"reshape": None}]
     for change in changes:
         edit_json(file, lambda content, change=change: content.update(change))
         assert ovspec.Pipeline(model).generate([5], max_new_tokens=4).token_ids

@@ -6,17 +6,17 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from ovspec.backends.calibration import Calibration, typical
-from ovspec.backends.costs import Costs, Load
 from ovspec.speculation import draft_model, speculator
 from ovspec.speculation.budget import Budget, FixedBudget
+from ovspec.speculation.cost_model import BatchShape, CostModel
 from ovspec.speculation.lookup import LookupDrafter
+from ovspec.speculation.profiling import PassProfile, typical
 from simulation import WRONG, Clock, Oracle, sequence_of
 
 
 def table(row_cost, change=0.0, scale=1.0):
     passes = [scale * (1 + (rows - 1) * row_cost) for rows in (1, 2, 16)]
-    return Calibration(rows=[1, 2, 16], passes=passes, attention=0, row_attention=0, change=change)
+    return PassProfile(rows=[1, 2, 16], passes=passes, attention=0, row_attention=0, reshape=change)
 
 
 class Simulation:
@@ -29,8 +29,8 @@ class Simulation:
         bundle = SimpleNamespace(config=SimpleNamespace(vocab_size=2 * WRONG), draft_info={})
         models = SimpleNamespace(draft=self.oracle, spec=SimpleNamespace(bundle=bundle), draft_runs_trees=True)
         self.stale = []
-        costs = Costs(more.get("calibration") or table(row_cost, change), lambda: self.stale.append(True))
-        budget = more.get("budget") or Budget(costs, more.get("max_drafts", 15), is_tree=more.get("is_tree", True))
+        cost_model = CostModel(more.get("profile") or table(row_cost, change), lambda: self.stale.append(True))
+        budget = more.get("budget") or Budget(cost_model, more.get("max_drafts", 15), is_tree=more.get("is_tree", True))
         drafter = LookupDrafter() if text else draft_model.ModelDrafter(models)
         self.speculator = speculator.Speculator([drafter], budget, 10**9)
         self.sequences = [sequence_of(self.text[:prompt_length]) for _ in range(batch_size)]
@@ -40,7 +40,7 @@ class Simulation:
 
     def propose(self, prompt_rows=0):
         size = len(self.sequences)
-        return self.speculator.propose(self.sequences, Load(size, size + prompt_rows, 0))
+        return self.speculator.propose(self.sequences, BatchShape(size, size + prompt_rows, 0))
 
     def speed(self, accuracy=0.0, steps=400, second_accuracy=0.0):
         """Against plain decoding."""
@@ -57,7 +57,7 @@ class Simulation:
             seconds = 1 + (rows - 1) * self.row_cost + self.change * (rows != self.rows[-1])
             self.rows.append(rows)
             self.clock.now += seconds
-            self.speculator.learn(Load(size, size, 0), rows, seconds)
+            self.speculator.learn(BatchShape(size, size, 0), rows, seconds)
         return tokens / size * (1 + (size - 1) * self.row_cost) / (self.clock.now - started)
 
 
@@ -68,7 +68,7 @@ def simulate(monkeypatch):
 
 def test_the_schedule_takes_the_smallest_key_at_or_above():
     budget = FixedBudget({8: 2, 4: 4, 32: 1}, is_tree=False)
-    assert [budget.max_drafts(Load(size, size, 0)) for size in (1, 4, 5, 8, 9, 32, 33)] == [4, 4, 2, 2, 1, 1, 0]
+    assert [budget.max_drafts(BatchShape(size, size, 0)) for size in (1, 4, 5, 8, 9, 32, 33)] == [4, 4, 2, 2, 1, 1, 0]
 
 
 @pytest.mark.parametrize("change", [0.0, 0.4])
@@ -144,27 +144,27 @@ def test_auto_drafts_nothing_into_a_pass_that_a_prompt_fills(simulate):
 @pytest.mark.parametrize(("probabilities", "count"), [([0.4], 0), ([0.9, 0.5, 0.4], 2)])
 def test_one_of_many_requests_needs_a_likely_draft(probabilities, count):
     # A sixteenth of this pass costs 0.11 and a row 0.05, so a draft pays from a probability of 0.46.
-    budget, load = Budget(Costs(table(0.05)), 15, is_tree=True), Load(16, 16, 0)
-    assert budget.choose(load, budget.prices(load), probabilities, 0) == count
+    budget, shape = Budget(CostModel(table(0.05)), 15, is_tree=True), BatchShape(16, 16, 0)
+    assert budget.choose(shape, budget.step_costs(shape), probabilities, 0) == count
 
 
-def test_a_batch_rests_from_looks_that_find_nothing_until_one_does_or_its_size_changes():
-    budget = Budget(Costs(table(0.01)), 15, is_tree=True)
+def test_a_batch_pauses_drafting_that_finds_nothing_until_it_finds_some_or_its_size_changes():
+    budget = Budget(CostModel(table(0.01)), 15, is_tree=True)
 
-    def looks(size, steps, probabilities=()):
-        load, found = Load(size, size, 0), []
+    def drafting_steps(size, steps, probabilities=()):
+        shape, found = BatchShape(size, size, 0), []
         for step in range(steps):
-            if budget.max_drafts(load):
+            if budget.max_drafts(shape):
                 found.append(step)
-                budget.choose(load, budget.prices(load), list(probabilities), 0.03)
+                budget.choose(shape, budget.step_costs(shape), list(probabilities), 0.03)
         return found
 
-    assert len(looks(1, 20)) == 20
-    assert 0.03 * len(looks(4, 400)) < 0.005 * 400
-    after_a_find = looks(4, 40, [0.99, 0.98])
+    assert len(drafting_steps(1, 20)) == 20
+    assert 0.03 * len(drafting_steps(4, 400)) < 0.005 * 400
+    after_a_find = drafting_steps(4, 40, [0.99, 0.98])
     assert after_a_find[0] <= 17 and after_a_find == list(range(after_a_find[0], 40))
-    looks(4, 100)
-    assert looks(3, 3) == [0]
+    drafting_steps(4, 100)
+    assert drafting_steps(3, 3) == [0]
 
 
 def test_lookup_goes_wide_on_a_copy_and_stays_out_of_noise(simulate):
@@ -175,7 +175,7 @@ def test_lookup_goes_wide_on_a_copy_and_stays_out_of_noise(simulate):
 
 @pytest.mark.parametrize("believed_row_cost", [0.02, 0.3, 1.5])
 def test_a_wrong_cost_table_corrects_itself(simulate, believed_row_cost):
-    misled = simulate(0.06, calibration=table(believed_row_cost, scale=1.3))
+    misled = simulate(0.06, profile=table(believed_row_cost, scale=1.3))
     misled.speed(0.7, 400, 0.15)
     found = misled.speed(0.7, 1500, 0.15)
     assert found > 0.95 * simulate(0.06).speed(0.7, 1500, 0.15)
@@ -183,12 +183,12 @@ def test_a_wrong_cost_table_corrects_itself(simulate, believed_row_cost):
 
 @pytest.mark.parametrize(("scale", "is_stale"), [(2.0, True), (1.1, False), (0.5, False)])
 def test_a_table_from_a_busy_machine_is_given_up_and_one_from_an_idle_machine_is_not(simulate, scale, is_stale):
-    simulation = simulate(0.05, calibration=table(0.05, scale=scale))
+    simulation = simulate(0.05, profile=table(0.05, scale=scale))
     simulation.speed(0.6, 40)
     assert bool(simulation.stale) == is_stale
 
 
-def test_calibration_sees_through_drift_and_one_lucky_call():
+def test_profiling_sees_through_drift_and_one_lucky_call():
     truth = np.array([[15.0 + rows, 10.0 + rows] for rows in range(8)])
     rounds = np.array([truth * pace for pace in (1.3, 1.0, 1.6, 1.2, 1.1)])
     rounds[1, 2] *= 0.7

@@ -27,7 +27,7 @@ def test_no_text_is_there_twice_and_children_are_never_likelier_than_their_paren
     assert len(texts(tree)) == len(tree.tokens)
     for node, children in enumerate(tree.children):
         assert all(tree.parents[child] == node < child for child in children.values())
-        assert tree.explained(node) <= 1.01
+        assert tree.children_probability(node) <= 1.01
 
 
 @given(additions, st.integers(0, 12))

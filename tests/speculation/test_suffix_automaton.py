@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ovspec.text.suffix_automaton import SuffixAutomaton
+from ovspec.speculation.suffix_automaton import SuffixAutomaton
 
 
 def longest_match(text, query):

@@ -27,34 +27,34 @@ _LONGEST_PASS = 3600  # seconds
 _Seconds = Annotated[float, Field(ge=0, lt=_LONGEST_PASS)]
 
 
-class Calibration(BaseModel):
+class PassProfile(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     rows: list[Annotated[int, Field(le=_ROWS[-1])]]
     passes: list[Annotated[_Seconds, Field(gt=0)]]  # with those rows, at a short context
     attention: _Seconds  # more, for each token of a sequence's context
     row_attention: _Seconds  # more again, for each of its rows after the first
-    change: _Seconds  # more, when the row count differs from the last pass's
+    reshape: _Seconds  # more, when the row count differs from the last pass's
 
     @model_validator(mode="after")
-    def _check_table(self) -> "Calibration":
+    def _check_table(self) -> "PassProfile":
         if not (len(self.rows) == len(self.passes) and self.rows[:1] == [1] and self.rows == sorted(set(self.rows))):
             raise ValueError("The row counts do not make a table.")
         return self
 
 
-def read_or_measure(file: Path, runner: Runner, max_context: int) -> Calibration:
+def read_or_measure(file: Path, runner: Runner, max_context: int) -> PassProfile:
     with contextlib.suppress(OSError, ValueError):  # a missing or damaged one is measured again
-        return Calibration.model_validate_json(file.read_bytes())
+        return PassProfile.model_validate_json(file.read_bytes())
     with progress.stage("Timing this device, once, to choose the number of drafts"):
-        calibration = measure(runner, max_context)
+        profile = measure(runner, max_context)
     with contextlib.suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)
-        write_json(file, calibration.model_dump())
-    return calibration
+        write_json(file, profile.model_dump())
+    return profile
 
 
-def measure(runner: Runner, max_context: int) -> Calibration:
+def measure(runner: Runner, max_context: int) -> PassProfile:
     room = min(max_context, runner.capacity)
     most = _ROWS[-1] if runner.max_sequences > 1 else runner.max_scored_rows
     most = 1 if runner.has_static_rows else max(min(room // 2, most), 1)
@@ -65,7 +65,7 @@ def measure(runner: Runner, max_context: int) -> Calibration:
     cache = runner.open([], prompt_length=near)
     assert cache is not None
     try:
-        passes, changes = _time_rows(runner, cache, near, rows)
+        passes, reshapes = _time_rows(runner, cache, near, rows)
         long_passes, _ = _time_rows(runner, cache, far, long_rows)
     finally:
         runner.rewind(cache, 0)
@@ -73,16 +73,16 @@ def measure(runner: Runner, max_context: int) -> Calibration:
         runner.clear_prefix_cache()
     attention = (long_passes - passes[[rows.index(count) for count in long_rows]]) / max(far - near, 1)
     slope, intercept = np.polyfit(np.array(long_rows) - 1, attention, 1) if len(long_rows) > 1 else (0, 0)
-    change = statistics.median(changes[:_USUAL_WIDTHS])
+    reshape = statistics.median(reshapes[:_USUAL_WIDTHS])
     if runner.takes_any_width:  # then a wider pass that seemed quicker was noise
         passes = np.minimum.accumulate(passes[::-1])[::-1]
-        change = 0
-    return Calibration(
+        reshape = 0
+    return PassProfile(
         rows=rows,
         passes=passes.tolist(),
         attention=max(intercept, 0),
         row_attention=max(slope, 0),
-        change=max(change, 0),
+        reshape=max(reshape, 0),
     )
 
 
@@ -106,8 +106,8 @@ def _time_rows(
     deadline = time.perf_counter() + _MOST_SECONDS
     while len(rounds) < (_MOST_ROUNDS if time.perf_counter() < deadline else _FEWEST_ROUNDS):
         rounds.append([(timed(count), timed(count)) for count in rows])
-    changed, steady = typical(np.array(rounds)).T
-    return np.minimum(steady, changed), changed - steady
+    reshaped, steady = typical(np.array(rounds)).T
+    return np.minimum(steady, reshaped), reshaped - steady
 
 
 def typical(rounds: np.ndarray) -> np.ndarray:
