@@ -1,18 +1,13 @@
 #include "activations.h"
 
-// A vector of the values from `at` on, with `padding` in the lanes beyond `count`.
-INLINE Floats load_padded(const float *values, int64_t at, int64_t count, float padding) {
-    if (at + LANES <= count) {
-        return load(values + at);
+void scale_floats(float *to, const float *from, int64_t count, float factor, bool adds) {
+    for (int64_t i = 0; i < count; i += LANES) {
+        Floats values = load(from + i) * factor;
+        store_within(to, i, count, adds ? load(to + i) + values : values);
     }
-    Floats last = splat(padding);
-    for (int lane = 0; at + lane < count; lane++) {
-        last[lane] = values[at + lane];
-    }
-    return last;
 }
 
-void rms_norm(float *to, const float *from, const Norm *norm) {
+void rms_norm(float *to, const float *from, const Norm *norm, bool adds) {
     int64_t width = norm->width;
     const float *weight = norm->weight;
     Floats squares = {0};
@@ -21,8 +16,9 @@ void rms_norm(float *to, const float *from, const Norm *norm) {
         squares = multiply_add(values, values, squares);
     }
     float factor = 1.0F / __builtin_sqrtf((sum_lanes(squares) / (float)width) + norm->epsilon);
-    for (int64_t i = 0; i < width; i++) {
-        to[i] = from[i] * factor * weight[i];
+    for (int64_t i = 0; i < width; i += LANES) {
+        Floats values = load(from + i) * factor * load_padded(weight, i, width, 0.0F);
+        store_within(to, i, width, adds ? load(to + i) + values : values);
     }
 }
 
@@ -33,12 +29,19 @@ INLINE Floats gelu_argument(Floats x) {
     return linear * x * (1.0F + (cubic * x * x));
 }
 
-void apply_gate(float *gate_up, int64_t width, bool uses_gelu) {
-    // The last store can run into the first values of `up`, which have been read by then.
-    for (int64_t i = 0; i < width; i += LANES) {
-        Floats gate = load(gate_up + i);
-        Floats argument = uses_gelu ? gelu_argument(gate) : gate;
-        store(gate_up + i, gate / (1.0F + exponential(-argument)) * load(gate_up + width + i));
+void apply_gate(float *to, const float *gate, const float *up, int64_t count, bool uses_gelu) {
+    for (int64_t i = 0; i < count; i += LANES) {
+        Floats x = load(gate + i);
+        Floats argument = uses_gelu ? gelu_argument(x) : x;
+        store_within(to, i, count, x / (1.0F + exponential(-argument)) * load(up + i));
+    }
+}
+
+void apply_softcap(float *values, int64_t count, float cap) {
+    for (int64_t i = 0; i < count; i += LANES) {
+        Floats x = load(values + i) / cap;
+        Floats growth = exponential(x + x);
+        store_within(values, i, count, cap * ((growth - 1.0F) / (growth + 1.0F)));
     }
 }
 

@@ -1,19 +1,15 @@
 // Work on one row of activations. No row's result depends on another row.
 #pragma once
 
-#include <stdbool.h>
+#include "pass.h"
 
-#include "kernels.h"
+// In these three, `to` may be the input. With `adds`, the result is added to what is there.
+void scale_floats(float *to, const float *from, int64_t count, float factor, bool adds);
+void rms_norm(float *to, const float *from, const Norm *norm, bool adds);
+void apply_gate(float *to, const float *gate, const float *up, int64_t count, bool uses_gelu);
 
-INLINE float *row_of(Buffer buffer, int64_t row) { return buffer.data + (row * buffer.stride); }
-
-INLINE Buffer from_row(Buffer buffer, int64_t row) { return (Buffer){row_of(buffer, row), buffer.stride}; }
-
-// `to` may be `from`.
-void rms_norm(float *to, const float *from, const Norm *norm);
-
-// SiLU or GELU of the first `width` values, times the next `width`, in place of the first.
-void apply_gate(float *gate_up, int64_t width, bool uses_gelu);
+// In place: cap * tanh(value / cap)
+void apply_softcap(float *values, int64_t count, float cap);
 
 // Turns pairs that lie half of `size` apart. `angles` holds their cosines, then their sines.
 void rotate(float *head, const float *angles, int64_t size);

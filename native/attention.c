@@ -4,18 +4,20 @@
 // bits that it would get as the last of a chain, and it never touches a slot that it cannot see.
 #include "attention.h"
 
+#include "activations.h"
 #include "halves.h"
 #include "pool.h"
 
 typedef struct {
-    const Stage *stage;
+    const Pass *pass;
+    const AttendOp *op;
     int64_t tiles;  // for each KV head
 } Attention;
 
 // Up to QUERY_TILE queries of one sequence and one KV head.
 typedef struct {
-    const Stage *stage;
-    int64_t kv_head;
+    const AttendOp *op;
+    KvHead head;
     int64_t count;
     const Row *rows[QUERY_TILE];
     int64_t starts[QUERY_TILE];  // the first position in each one's window
@@ -25,26 +27,25 @@ typedef struct {
     Buffer scores;
 } Queries;
 
-static int64_t slot_at(const Stage *stage, const Row *row, int64_t position) {
-    return position < row->trunk ? position : stage->batch->indices[row->branch + position - row->trunk];
+static int64_t slot_at(const Queries *queries, const Row *row, int64_t position) {
+    return position < row->trunk ? position : queries->head.indices[row->branch + position - row->trunk];
 }
 
-static int64_t first_seen(const Layer *layer, const Row *row) {
-    return max((layer->window_ends_at_anchor ? row->anchor : row->position + 1) - layer->window, 0);
+static int64_t first_seen(const AttendOp *op, const Row *row) {
+    return max((op->window_ends_at_anchor ? row->anchor : row->position + 1) - op->window, 0);
 }
 
-static int64_t end_of_seen(const Layer *layer, const Row *row) {
-    return layer->is_causal ? row->position + 1 : row->trunk;
+static int64_t end_of_seen(const AttendOp *op, const Row *row) {
+    return op->is_causal ? row->position + 1 : row->trunk;
 }
 
 // For the slots of `row`'s sequence before `end`.
 static void score_keys(const Queries *queries, const Row *row, int64_t end) {
-    const Stage *stage = queries->stage;
-    int64_t size = stage->model->head_size;
+    int64_t size = queries->op->layer.head_size;
     for (int64_t block = queries->base; block < end; block += BLOCK_SIZE) {
-        const Half *keys = keys_of(stage, row, queries->kv_head, block);
-        const Half *next = block + BLOCK_SIZE < end ? keys_of(stage, row, queries->kv_head, block + BLOCK_SIZE)
-                                                    : values_of(stage, row, queries->kv_head, queries->base);
+        const Half *keys = keys_of(&queries->head, row, block);
+        const Half *next = block + BLOCK_SIZE < end ? keys_of(&queries->head, row, block + BLOCK_SIZE)
+                                                    : values_of(&queries->head, row, queries->base);
         for (int64_t place = 0; place < min(BLOCK_SIZE, end - block); place += TILE) {
             Panel panel = {keys + (place * size), size, next + (place * size)};
             Buffer scores = {queries->scores.data + (block + place - queries->base), queries->scores.stride};
@@ -82,23 +83,25 @@ static float weigh_positions(const Queries *queries, int64_t query) {
     int64_t base = queries->base;
     int64_t start = queries->starts[query];
     for (int64_t position = max(start, row->trunk); position <= row->position; position++) {
-        scores[position - base] = scores[slot_at(queries->stage, row, position) - base];
+        scores[position - base] = scores[slot_at(queries, row, position) - base];
+    }
+    if (queries->op->softcap > 0) {
+        apply_softcap(scores + (start - base), queries->ends[query] - start, queries->op->softcap);
     }
     return softmax(scores, start - base, queries->ends[query] - base);
 }
 
 // Adds the values of the positions from `start` to `end` to `count` outputs, which must all see the same slots there.
 static void add_values(const Queries *queries, int64_t query, int64_t count, int64_t start, int64_t end) {
-    const Stage *stage = queries->stage;
     const Row *row = queries->rows[query];
     for (int64_t position = start; position < end;) {
-        int64_t slot = slot_at(stage, row, position);
+        int64_t slot = slot_at(queries, row, position);
         int64_t place = slot % BLOCK_SIZE;
         int64_t run = position < row->trunk ? min(min(end, row->trunk) - position, BLOCK_SIZE - place) : 1;
-        const Half *values = values_of(stage, row, queries->kv_head, slot);
-        const Half *next = position + run < end ? values_of(stage, row, queries->kv_head, slot + run) : values;
+        const Half *values = values_of(&queries->head, row, slot);
+        const Half *next = position + run < end ? values_of(&queries->head, row, slot + run) : values;
         Buffer weights = {row_of(queries->scores, query) + (position - queries->base), queries->scores.stride};
-        for (int64_t column = 0; column < stage->model->head_size; column += TILE) {
+        for (int64_t column = 0; column < queries->op->layer.head_size; column += TILE) {
             Panel panel = {values + (column * BLOCK_SIZE) + (place * TILE), run, next + (column * BLOCK_SIZE)};
             Buffer sums = {row_of(queries->vectors, query) + column, queries->vectors.stride};
             multiply_panel(sums, weights, count, &panel, true);
@@ -131,42 +134,41 @@ static void mix_values(const Queries *queries) {
     }
 }
 
-static void scale_floats(float *restrict to, const float *restrict from, int64_t count, float factor) {
-#pragma clang loop vectorize_width(LANES) interleave_count(1)
-    for (int64_t i = 0; i < count; i++) {
-        to[i] = from[i] * factor;
-    }
+static int64_t queries_per_kv_head(const AttendOp *op) {
+    return op->queries.width / (op->layer.kv_heads * op->layer.head_size);
 }
 
 static void attend_task(const void *context, int64_t task, int thread) {
     const Attention *attention = context;
-    const Stage *stage = attention->stage;
-    const Model *model = stage->model;
-    const Workspace *space = stage->space;
+    const Pass *pass = attention->pass;
+    const AttendOp *op = attention->op;
+    const Workspace *space = pass->space;
     const int32_t *bounds = space->query_tiles + (task % attention->tiles);
-    int64_t group = model->heads / model->kv_heads;
-    int64_t size = model->head_size;
+    int64_t kv_head = task / attention->tiles;
+    int64_t group = queries_per_kv_head(op);
+    int64_t size = op->layer.head_size;
 
     Queries queries = {
-        .stage = stage,
-        .kv_head = task / attention->tiles,
+        .op = op,
+        .head = kv_head_of(pass, &op->layer, kv_head),
         .count = bounds[1] - bounds[0],
         .base = INT32_MAX,
-        .vectors = {row_of(space->scratch, thread), padded_head_size(model)},
+        .vectors = {row_of(space->scratch, thread), padded_head_size(&op->layer)},
     };
     float *outputs[QUERY_TILE];
     for (int64_t query = 0; query < queries.count; query++) {
         int64_t index = (bounds[0] + query) / group;
-        int64_t column = ((queries.kv_head * group) + ((bounds[0] + query) % group)) * size;
-        const Row *row = &stage->batch->rows[index];
+        int64_t column = ((kv_head * group) + ((bounds[0] + query) % group)) * size;
+        const Row *row = &pass->rows[index];
         queries.rows[query] = row;
-        queries.starts[query] = first_seen(&model->layers[stage->layer], row);
-        queries.ends[query] = end_of_seen(&model->layers[stage->layer], row);
+        queries.starts[query] = first_seen(op, row);
+        queries.ends[query] = end_of_seen(op, row);
         queries.base = min(queries.base, queries.starts[query] / BLOCK_SIZE * BLOCK_SIZE);
-        scale_floats(row_of(queries.vectors, query), row_of(space->qkv, index) + column, size, model->attention_scale);
-        outputs[query] = row_of(space->attended, index) + column;
+        scale_floats(row_of(queries.vectors, query), values_at(pass, op->queries, index) + column, size, op->scale,
+                     false);
+        outputs[query] = values_at(pass, op->output, index) + column;
     }
-    const Row *last = &stage->batch->rows[(bounds[1] - 1) / group];
+    const Row *last = &pass->rows[(bounds[1] - 1) / group];
     int64_t end = max(last->slot + 1, queries.ends[queries.count - 1]);
     int64_t score_stride = round_up(end - queries.base, TILE) + LANES;
     queries.scores = (Buffer){row_of(queries.vectors, QUERY_TILE), score_stride};
@@ -178,19 +180,17 @@ static void attend_task(const void *context, int64_t task, int thread) {
     }
     mix_values(&queries);
     for (int64_t query = 0; query < queries.count; query++) {
-        scale_floats(outputs[query], row_of(queries.vectors, query), size, 1.0F / totals[query]);
+        scale_floats(outputs[query], row_of(queries.vectors, query), size, 1.0F / totals[query], false);
     }
 }
 
 // A KV head's queries are numbered row by row. This cuts each sequence's into even tiles, and returns how many.
-static int64_t cut_into_tiles(const Stage *stage) {
-    const Batch *batch = stage->batch;
-    int64_t group = stage->model->heads / stage->model->kv_heads;
-    int32_t *bounds = stage->space->query_tiles;
+static int64_t cut_into_tiles(const Pass *pass, int64_t group) {
+    int32_t *bounds = pass->space->query_tiles;
     int64_t tiles = 0;
     bounds[0] = 0;
-    for (int64_t end = 1; end <= batch->row_count; end++) {
-        if (end < batch->row_count && batch->rows[end].table == batch->rows[end - 1].table) {
+    for (int64_t end = 1; end <= pass->row_count; end++) {
+        if (end < pass->row_count && pass->rows[end].table == pass->rows[end - 1].table) {
             continue;
         }
         for (int64_t left = (end * group) - bounds[tiles]; left > 0; tiles++) {
@@ -202,7 +202,7 @@ static int64_t cut_into_tiles(const Stage *stage) {
     return tiles;
 }
 
-void attend(const Stage *stage) {
-    Attention attention = {stage, cut_into_tiles(stage)};
-    parallel_for(stage->space->pool, stage->model->kv_heads * attention.tiles, attend_task, &attention);
+void attend(const Pass *pass, const AttendOp *op) {
+    Attention attention = {pass, op, cut_into_tiles(pass, queries_per_kv_head(op))};
+    parallel_for(pass->space->pool, op->layer.kv_heads * attention.tiles, attend_task, &attention);
 }

@@ -2,5 +2,4 @@
 
 #include "cache.h"
 
-// From the queries in `qkv` to `attended`, over the cache, which already holds this pass's rows.
-void attend(const Stage *stage);
+void attend(const Pass *pass, const AttendOp *op);

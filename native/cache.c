@@ -1,12 +1,13 @@
 #include "cache.h"
 
+#include "activations.h"
 #include "pool.h"
 
 static void position_head(float *head, const Norm *norm, const float *angles, int64_t rotary_size) {
     if (norm->weight) {
-        rms_norm(head, head, norm);
+        rms_norm(head, head, norm, false);
     }
-    if (angles) {
+    if (rotary_size) {
         rotate(head, angles, rotary_size);
     }
 }
@@ -37,48 +38,44 @@ static void store_value(Half *values, const float *value, int64_t place, int64_t
     }
 }
 
-static const float *angles_of(const Stage *stage, const Row *row) {
-    const Model *model = stage->model;
-    int64_t rope = model->layers[stage->layer].rope;
-    return rope < 0 ? 0 : stage->space->rope + (((row->position * model->rope_count) + rope) * model->rotary_size);
-}
-
 static void update_task(const void *context, int64_t task, int thread) {
     (void)thread;
-    const Stage *stage = context;
-    const Model *model = stage->model;
-    const Layer *layer = &model->layers[stage->layer];
-    int64_t size = model->head_size;
-    int64_t group = model->heads / model->kv_heads;
-    int64_t kv_head = task / cached_rows(stage->batch);
-    int64_t index = task % cached_rows(stage->batch);
-    const Row *row = &stage->batch->rows[index];
-    const float *angles = angles_of(stage, row);
+    const Job *job = context;
+    const Pass *pass = job->pass;
+    const CacheOp *op = job->op;
+    int64_t size = op->layer.head_size;
+    int64_t kv_head = task / pass->row_count;
+    int64_t index = task % pass->row_count;
+    const Row *row = &pass->rows[index];
 
-    float *queries = row_of(stage->space->qkv, index);
-    float *key = queries + ((model->heads + kv_head) * size);
-    const float *value = key + (model->kv_heads * size);
-    for (int64_t head = kv_head * group; head < (kv_head + 1) * group; head++) {
-        position_head(queries + (head * size), &layer->query_norm, angles, model->rotary_size);
+    int64_t group_width = op->queries.width / op->layer.kv_heads;
+    float *queries = values_at(pass, op->queries, index) + (kv_head * group_width);
+    const float *query_angles = angles_at(pass, op->query_angles, index);
+    for (float *query = queries; query < queries + group_width; query += size) {
+        position_head(query, &op->query_norm, query_angles, op->query_angles.width);
     }
-    position_head(key, &layer->key_norm, angles, model->rotary_size);
-    store_key(keys_of(stage, row, kv_head, row->slot), key, row->slot % BLOCK_SIZE, size);
-    store_value(values_of(stage, row, kv_head, row->slot), value, row->slot % BLOCK_SIZE, size);
+    float *key = values_at(pass, op->keys, index) + (kv_head * size);
+    position_head(key, &op->key_norm, angles_at(pass, op->key_angles, index), op->key_angles.width);
+
+    const float *value = values_at(pass, op->values, index) + (kv_head * size);
+    KvHead head = kv_head_of(pass, &op->layer, kv_head);
+    store_key(keys_of(&head, row, row->slot), key, row->slot % BLOCK_SIZE, size);
+    store_value(values_of(&head, row, row->slot), value, row->slot % BLOCK_SIZE, size);
 }
 
-void update_cache(const Stage *stage) {
-    parallel_for(stage->space->pool, stage->model->kv_heads * cached_rows(stage->batch), update_task, stage);
+void update_cache(const Pass *pass, const CacheOp *op) {
+    Job job = {pass, op};
+    parallel_for(pass->space->pool, op->layer.kv_heads * pass->row_count, update_task, &job);
 }
 
 typedef struct {
-    const Model *model;
+    const KvLayer *layers;
     const Workspace *space;
     const int32_t *pairs;
     int64_t count;
 } Moving;
 
-static void move_place(const Model *model, Half *to, int64_t to_place, const Half *from, int64_t from_place) {
-    int64_t size = model->head_size;
+static void move_place(int64_t size, Half *to, int64_t to_place, const Half *from, int64_t from_place) {
     for (int64_t i = 0; i < size; i++) {
         to[key_index(to_place, size) + (i * TILE)] = from[key_index(from_place, size) + (i * TILE)];
     }
@@ -90,20 +87,22 @@ static void move_place(const Model *model, Half *to, int64_t to_place, const Hal
     }
 }
 
-static void move_task(const void *context, int64_t layer, int thread) {
+static void move_task(const void *context, int64_t index, int thread) {
     (void)thread;
     const Moving *work = context;
-    for (int64_t kv_head = 0; kv_head < work->model->kv_heads; kv_head++) {
-        int64_t offset = head_offset(work->model, layer, kv_head);
+    const KvLayer *layer = &work->layers[index];
+    for (int64_t kv_head = 0; kv_head < layer->kv_heads; kv_head++) {
+        int64_t offset = head_offset(layer, kv_head);
         for (const int32_t *pair = work->pairs; pair < work->pairs + (2 * work->count); pair += 2) {
             const Half *from = work->space->blocks[pair[0] / BLOCK_SIZE] + offset;
             Half *to = work->space->blocks[pair[1] / BLOCK_SIZE] + offset;
-            move_place(work->model, to, pair[1] % BLOCK_SIZE, from, pair[0] % BLOCK_SIZE);
+            move_place(layer->head_size, to, pair[1] % BLOCK_SIZE, from, pair[0] % BLOCK_SIZE);
         }
     }
 }
 
-void ovspec_move_slots(const Model *model, const Workspace *space, const int32_t *pairs, int count) {
-    Moving work = {model, space, pairs, count};
-    parallel_for(space->pool, model->layer_count, move_task, &work);
+void ovspec_move_slots(const KvLayer *layers, int layer_count, const Workspace *space, const int32_t *pairs,
+                       int count) {
+    Moving work = {layers, space, pairs, count};
+    parallel_for(space->pool, layer_count, move_task, &work);
 }

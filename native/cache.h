@@ -5,36 +5,40 @@
 //   values   [padded head size / TILE][BLOCK_SIZE][TILE dimensions]
 #pragma once
 
-#include "activations.h"
-
-// One layer of one pass.
-typedef struct {
-    const Model *model;
-    const Workspace *space;
-    const Batch *batch;
-    int64_t layer;
-} Stage;
-
-// The rows that get keys and values.
-INLINE int64_t cached_rows(const Batch *batch) { return batch->row_count + batch->context_count; }
+#include "pass.h"
 
 // Whole tiles, so that a size such as 80 needs no code of its own.
-INLINE int64_t padded_head_size(const Model *model) { return round_up(model->head_size, TILE); }
+INLINE int64_t padded_head_size(const KvLayer *layer) { return round_up(layer->head_size, TILE); }
 
 // Where a layer's KV head starts in every block.
-INLINE int64_t head_offset(const Model *model, int64_t layer, int64_t kv_head) {
-    return ((layer * model->kv_heads) + kv_head) * BLOCK_SIZE * (model->head_size + padded_head_size(model));
+INLINE int64_t head_offset(const KvLayer *layer, int64_t kv_head) {
+    return layer->offset + (kv_head * BLOCK_SIZE * (layer->head_size + padded_head_size(layer)));
 }
 
-// The keys of the block that holds a slot of a row's sequence.
-INLINE Half *keys_of(const Stage *stage, const Row *row, int64_t kv_head, int64_t slot) {
-    Half *block = stage->space->blocks[stage->batch->indices[row->table + (slot / BLOCK_SIZE)]];
-    return block + head_offset(stage->model, stage->layer, kv_head);
+// One KV head of one layer, as a pass finds it.
+typedef struct {
+    Half *const *blocks;
+    const int32_t *indices;
+    int64_t keys;  // where they start in every block
+    int64_t values;
+} KvHead;
+
+INLINE KvHead kv_head_of(const Pass *pass, const KvLayer *layer, int64_t kv_head) {
+    int64_t keys = head_offset(layer, kv_head);
+    return (KvHead){pass->space->blocks, pass->batch->indices, keys, keys + (BLOCK_SIZE * layer->head_size)};
 }
 
-INLINE Half *values_of(const Stage *stage, const Row *row, int64_t kv_head, int64_t slot) {
-    return keys_of(stage, row, kv_head, slot) + (BLOCK_SIZE * stage->model->head_size);
+// The block that holds a slot of a row's sequence.
+INLINE Half *block_of(const KvHead *head, const Row *row, int64_t slot) {
+    return head->blocks[head->indices[row->table + (slot / BLOCK_SIZE)]];
 }
 
-// Normalises and rotates each row's queries and keys, and writes its keys and values to its slot.
-void update_cache(const Stage *stage);
+INLINE Half *keys_of(const KvHead *head, const Row *row, int64_t slot) {
+    return block_of(head, row, slot) + head->keys;
+}
+
+INLINE Half *values_of(const KvHead *head, const Row *row, int64_t slot) {
+    return block_of(head, row, slot) + head->values;
+}
+
+void update_cache(const Pass *pass, const CacheOp *op);

@@ -2,9 +2,8 @@
 #include <cpuid.h>
 #include <stdbool.h>
 
-#include "kernels.h"
+#include "abi.h"
 
-enum { RUNS_AVX2 = 1, RUNS_AVX_VNNI = 2, RUNS_AVX512_VNNI = 4 };
 enum { BASIC_LEAF = 1, EXTENDED_LEAF = 7 };
 // The registers that the operating system must save for a thread.
 enum { SAVES_YMM = 0x06, SAVES_ZMM = 0xE6 };

@@ -1,9 +1,7 @@
 // Floats times a panel of FP16 values, TILE wide. Attention's two products and FP16 weights are all made of this.
 #pragma once
 
-#include <stdbool.h>
-
-#include "activations.h"
+#include "pass.h"
 
 typedef struct {
     const Half *values;  // `depth` lines of TILE

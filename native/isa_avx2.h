@@ -11,15 +11,23 @@ INLINE void store_halves(Half *to, Floats values) {
     _mm_storeu_si128((void *)to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+INLINE Ints load_bytes(const uint8_t *from) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)from)); }
+
+INLINE Bits look_up(const uint8_t *table, Bits codes) {
+    return (Bits)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)codes);
+}
+
 #ifdef ISA_AVX_VNNI
 
 enum { HAS_WIDE_INPUTS = 0 };
 // The rows whose sums fit in the registers together.
-enum { BYTE_ROWS = 6, NIBBLE_ROWS = 5 };
+enum { BYTE_ROWS = 6, PACKED_ROWS = 5 };
 
 INLINE Ints dot_bytes(Ints sums, Bits weights, Ints inputs) {
     return (Ints)_mm256_dpbusd_epi32((__m256i)sums, (__m256i)weights, (__m256i)inputs);
 }
+
+INLINE Ints dot_small_bytes(Ints sums, Bits weights, Ints inputs) { return dot_bytes(sums, weights, inputs); }
 
 INLINE Ints dot_nibbles(Ints sums, Bits weights, Ints inputs) { return dot_bytes(sums, weights, inputs); }
 
@@ -29,7 +37,7 @@ INLINE Ints finish_nibbles(Ints sums) { return sums; }
 
 // AVX2's product of bytes saturates at 16 bits, which 8-bit weights would reach. Its product of words does not.
 enum { HAS_WIDE_INPUTS = 1 };
-enum { BYTE_ROWS = 6, NIBBLE_ROWS = 5 };
+enum { BYTE_ROWS = 6, PACKED_ROWS = 5 };
 
 // Left alone, the compiler regroups a run of integer sums into a tree, which does not fit in the registers.
 INLINE Ints in_order(__m256i sums) {
@@ -39,6 +47,11 @@ INLINE Ints in_order(__m256i sums) {
 
 INLINE Ints dot_bytes(Ints sums, Bits weights, Ints inputs) {
     return in_order(_mm256_add_epi32((__m256i)sums, _mm256_madd_epi16((__m256i)weights, (__m256i)inputs)));
+}
+
+INLINE Ints dot_small_bytes(Ints sums, Bits weights, Ints inputs) {
+    __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
+    return in_order(_mm256_add_epi32((__m256i)sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
 }
 
 // These sums are 16 bits wide, which holds a block of 32 inputs.

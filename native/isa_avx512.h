@@ -5,7 +5,7 @@
 
 enum { HAS_WIDE_INPUTS = 0 };
 // The rows whose sums fit in the registers together.
-enum { BYTE_ROWS = 6, NIBBLE_ROWS = 6 };
+enum { BYTE_ROWS = 6, PACKED_ROWS = 6 };
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
@@ -15,9 +15,17 @@ INLINE void store_halves(Half *to, Floats values) {
     _mm256_storeu_si256((void *)to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+INLINE Ints load_bytes(const uint8_t *from) { return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128((const void *)from)); }
+
+INLINE Bits look_up(const uint8_t *table, Bits codes) {
+    return (Bits)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)codes);
+}
+
 INLINE Ints dot_bytes(Ints sums, Bits weights, Ints inputs) {
     return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)inputs);
 }
+
+INLINE Ints dot_small_bytes(Ints sums, Bits weights, Ints inputs) { return dot_bytes(sums, weights, inputs); }
 
 INLINE Ints dot_nibbles(Ints sums, Bits weights, Ints inputs) { return dot_bytes(sums, weights, inputs); }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 enum { HAS_WIDE_INPUTS = 0 };
-enum { BYTE_ROWS = 1, NIBBLE_ROWS = 1 };
+enum { BYTE_ROWS = 1, PACKED_ROWS = 1 };
 
 // An FP16 number's bits, moved to a float's places, give a float that is smaller by this factor.
 static const float HALF_BIAS = 0x1p112F;
@@ -58,6 +58,20 @@ INLINE void store_halves(Half *to, Floats values) {
     }
 }
 
+INLINE Ints load_bytes(const uint8_t *from) {
+    typedef int8_t LaneBytes VECTOR(LANES);
+    return __builtin_convertvector(*(const LaneBytes *)from, Ints);
+}
+
+INLINE Bits look_up(const uint8_t *table, Bits codes) {
+    typedef uint8_t Bytes VECTOR(VECTOR_BYTES);
+    Bytes bytes = (Bytes)codes;
+    for (int i = 0; i < VECTOR_BYTES; i++) {
+        bytes[i] = table[bytes[i]];
+    }
+    return (Bits)bytes;
+}
+
 // In each lane: four unsigned bytes of weights times four signed bytes of inputs.
 INLINE Ints dot_bytes(Ints sums, Bits weights, Ints inputs) {
     const int top_byte = 24;
@@ -68,6 +82,8 @@ INLINE Ints dot_bytes(Ints sums, Bits weights, Ints inputs) {
     }
     return sums;
 }
+
+INLINE Ints dot_small_bytes(Ints sums, Bits weights, Ints inputs) { return dot_bytes(sums, weights, inputs); }
 
 INLINE Ints dot_nibbles(Ints sums, Bits weights, Ints inputs) { return dot_bytes(sums, weights, inputs); }
 

@@ -9,37 +9,22 @@
 enum { PREFETCH_BYTES = 2048 };
 // The rows of one task. More of them would push each other out of the cache between two tiles.
 enum { MAX_TASK_ROWS = 96 };
-enum { NIBBLE_BITS = 4, HALF_BITS = 16 };
 
 typedef struct {
     const Workspace *space;
-    const Matrix *matrix;
+    const LinearOp *op;
     Buffer inputs;
     Buffer outputs;
-    Write write;
     int64_t rows;
     int64_t task_rows;
     int64_t tiles;
-    int64_t tile_bytes;
 } Product;
-
-static int64_t group_bytes(const Matrix *matrix) {
-    int64_t padded = round_up(matrix->group_size, matrix->block_size);
-    return (TILE * padded * matrix->bits / __CHAR_BIT__) + GROUP_TRAILER_BYTES;
-}
-
-static int64_t tile_bytes(const Matrix *matrix) {
-    if (matrix->bits == HALF_BITS) {
-        return TILE * matrix->inputs * (int64_t)sizeof(Half);
-    }
-    return matrix->inputs / matrix->group_size * group_bytes(matrix);
-}
 
 static void quantise_task(const void *context, int64_t row, int thread) {
     const Product *product = context;
     const Workspace *space = product->space;
     uint8_t *to = (uint8_t *)row_of(space->quantised, row);
-    quantise_row(to, row_of(product->inputs, row), product->matrix, row_of(space->scratch, thread));
+    quantise_row(to, row_of(product->inputs, row), product->op, row_of(space->scratch, thread));
 }
 
 // Another core may have read them last. Taking them back now overlaps with the arithmetic.
@@ -52,42 +37,37 @@ static void prefetch_outputs(const Product *product, int64_t first_row, int64_t 
 }
 
 static void write_sums(const Product *product, float sums[][TILE], int64_t first_row, int64_t rows, int64_t column) {
-    const float *bias = product->matrix->bias;
+    const LinearOp *op = product->op;
+    int64_t count = min(TILE, op->matrix.outputs - column);
     for (int64_t row = 0; row < rows; row++) {
         float *to = row_of(product->outputs, first_row + row) + column;
-        UNROLL for (int i = 0; i < TILE; i += LANES) {
+        for (int64_t i = 0; i < count; i += LANES) {
             Floats values = load(sums[row] + i);
-            if (bias) {
-                values += load(bias + column + i);
+            if (op->bias) {
+                values += load_padded(op->bias + column, i, count, 0.0F);
             }
-            store(to + i, product->write == ADD ? load(to + i) + values : values);
+            values *= op->scale;
+            store_within(to, i, count, op->adds ? load(to + i) + values : values);
         }
     }
-}
-
-static int rows_in_registers(const Matrix *matrix) {
-    if (matrix->bits == HALF_BITS) {
-        return QUERY_TILE;
-    }
-    return matrix->bits == NIBBLE_BITS ? NIBBLE_ROWS : BYTE_ROWS;
 }
 
 // One tile, for the task's rows. If those do not fit in the registers, it takes several rounds over the cached tile.
 static void multiply_task(const void *context, int64_t task, int thread) {
     (void)thread;
     const Product *product = context;
-    const Matrix *matrix = product->matrix;
+    const Matrix *matrix = &product->op->matrix;
     int64_t index = task % product->tiles;
-    const uint8_t *weights = matrix->tiles + (index * product->tile_bytes);
+    const uint8_t *weights = matrix->tiles + (index * matrix->tile_bytes);
     int64_t row = task / product->tiles * product->task_rows;
     int64_t end = min(row + product->task_rows, product->rows);
-    int64_t rounds = divide_up(end - row, rows_in_registers(matrix));
+    int64_t rounds = divide_up(end - row, rows_in_registers(matrix->bits));
     for (int64_t round = 0; round < rounds; round++) {
         _Alignas(CACHE_LINE) float sums[MAX_TILE_ROWS][TILE];
         int64_t rows = divide_up(end - row, rounds - round);
         Tile tile = {weights, weights + PREFETCH_BYTES, CACHE_LINE};
         if (rounds > 1) {  // each fetches a part of the next tile, so that memory never rests
-            tile.ahead = weights + product->tile_bytes + (product->tile_bytes * round / rounds);
+            tile.ahead = weights + matrix->tile_bytes + (matrix->tile_bytes * round / rounds);
             tile.pace = divide_up(CACHE_LINE, rounds);
         }
         prefetch_outputs(product, row, rows, index * TILE);
@@ -102,43 +82,64 @@ static void multiply_task(const void *context, int64_t task, int thread) {
     }
 }
 
-void linear(const Workspace *space, Buffer outputs, Buffer inputs, int64_t rows, Linear weights, Write write) {
-    int64_t row_blocks = divide_up(rows, MAX_TASK_ROWS);
-    // In order, since a part's last tile can run on into the next part's columns.
-    for (const Matrix *matrix = weights.parts; matrix < weights.parts + weights.count; matrix++) {
-        Product product = {
-            .space = space,
-            .matrix = matrix,
-            .inputs = inputs,
-            .outputs = outputs,
-            .write = write,
-            .rows = rows,
-            .task_rows = round_up(divide_up(rows, row_blocks), rows_in_registers(matrix)),
-            .tiles = divide_up(matrix->outputs, TILE),
-            .tile_bytes = tile_bytes(matrix),
-        };
-        if (matrix->bits != HALF_BITS) {
-            for_each_row(space->pool, rows, matrix->inputs, quantise_task, &product);
-        }
-        parallel_for(space->pool, divide_up(rows, product.task_rows) * product.tiles, multiply_task, &product);
-        outputs.data += matrix->outputs;
+void linear(const Pass *pass, const LinearOp *op) {
+    const Matrix *matrix = &op->matrix;
+    Pool *pool = pass->space->pool;
+    int64_t rows = pass->row_count;
+    if (!rows) {
+        return;
     }
+    Product product = {
+        .space = pass->space,
+        .op = op,
+        .inputs = buffer_of(pass, op->x),
+        .outputs = buffer_of(pass, op->output),
+        .rows = rows,
+        .task_rows = round_up(divide_up(rows, divide_up(rows, MAX_TASK_ROWS)), rows_in_registers(matrix->bits)),
+        .tiles = divide_up(matrix->outputs, TILE),
+    };
+    if (matrix->bits != HALF_BITS) {
+        for_each_row(pool, rows, matrix->inputs, quantise_task, &product);
+    }
+    parallel_for(pool, divide_up(rows, product.task_rows) * product.tiles, multiply_task, &product);
+}
+
+// The levels of one output's group, as floats. Returns where the group's steps end.
+static const uint8_t *read_levels(float *to, const Matrix *matrix, const uint8_t *steps, int vector, int lane) {
+    int64_t step_bytes = matrix->bits * VECTOR_BYTES;
+    for (int64_t start = 0; start < matrix->group_size; start += QUAD_INPUTS) {
+        const uint8_t *step = steps + (start / INPUT_STEP * step_bytes);
+        uint32_t codes = read_quad(step, (int)matrix->bits, (int)(start % INPUT_STEP / QUAD_INPUTS), vector)[lane];
+        for (int64_t i = start; i < min(start + QUAD_INPUTS, matrix->group_size); i++) {
+            uint8_t code = (uint8_t)codes;
+            to[i] = matrix->has_table ? matrix->table[code] : code;
+            codes >>= BYTE_BITS;
+        }
+    }
+    return steps + (divide_up(matrix->group_size, INPUT_STEP) * step_bytes);
 }
 
 void read_weights(float *to, const Matrix *matrix, int64_t output) {
-    const int bits = (int)matrix->bits;
-    const int word_bits = sizeof(uint32_t) * __CHAR_BIT__;
-    const int64_t place = output % TILE;
-    const uint8_t *group = matrix->tiles + (output / TILE * tile_bytes(matrix));
+    const int vector = (int)(output % TILE / LANES);
+    const int lane = (int)(output % LANES);
+    const uint8_t *from = matrix->tiles + (output / TILE * matrix->tile_bytes);
+    if (matrix->bits == HALF_BITS) {
+        for (int64_t i = 0; i < matrix->inputs; i++) {
+            to[i] = load_halves((const Half *)from + (i * TILE) + (vector * LANES))[lane];
+        }
+        return;
+    }
+    const uint8_t *header = 0;
     for (int64_t start = 0; start < matrix->inputs; start += matrix->group_size) {
-        const uint32_t *words = (const uint32_t *)group + place;
-        group += group_bytes(matrix);
-        const Half *trailer = (const Half *)(group - GROUP_TRAILER_BYTES) + (place / LANES * LANES);
-        float scale = load_halves(trailer)[place % LANES];
-        float zero_point = load_halves(trailer + TILE)[place % LANES];
-        for (int64_t i = 0; i < matrix->group_size; i++) {
-            uint32_t weight = (words[i * bits / word_bits * TILE] >> (i * bits % word_bits)) & ((1U << bits) - 1);
-            to[start + i] = ((float)weight - zero_point) * scale;
+        if (start % super_group_size(matrix) == 0) {
+            header = from;
+            from += super_header_bytes(matrix);
+        }
+        Affine affine;
+        from = read_levels(to + start, matrix, from, vector, lane);
+        from = read_affine(&affine, matrix, from, header);
+        for (int64_t i = start; i < start + matrix->group_size; i++) {
+            to[i] = (to[i] * affine.scales[vector][lane]) - affine.offsets[vector][lane];
         }
     }
 }

@@ -1,11 +1,9 @@
 #pragma once
 
-#include "activations.h"
+#include "pass.h"
 
-typedef enum { STORE, ADD } Write;
+// Each output is summed by one thread.
+void linear(const Pass *pass, const LinearOp *op);
 
-// outputs = inputs times the weights, or with ADD, outputs += that. Each output is summed by one thread.
-void linear(const Workspace *space, Buffer outputs, Buffer inputs, int64_t rows, Linear weights, Write write);
-
-// One output's integer weights as floats: an embedding is stored as a matrix is, and may be the LM head's.
+// One output's weights as floats: an embedding is stored as a matrix is, and may be the LM head's.
 void read_weights(float *to, const Matrix *matrix, int64_t output);

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "kernels.h"
+#include "abi.h"
+#include "vector.h"
 
 typedef void Task(const void *context, int64_t index, int thread);
 

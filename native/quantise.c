@@ -21,54 +21,45 @@ INLINE float find_peak(const float *values, int64_t count) {
     return peak.value;
 }
 
-// A word of weights is split into its even and its odd values, so the inputs are stored in that order too.
-INLINE uint8_t *store_step(uint8_t *to, const StepInts *values, bool is_wide, bool is_for_nibbles) {
-    // NOLINTBEGIN(readability-magic-numbers)
-    if (is_wide) {
+INLINE uint8_t *store_step(uint8_t *to, const StepInts *values, bool is_wide) {
+    if (is_wide) {  // a quad of weights is split into its even and its odd bytes, so the inputs are stored in that
+                    // order
         StepWords words = __builtin_convertvector(*values, StepWords);
+        // NOLINTNEXTLINE(readability-magic-numbers)
         *(StepWords *)to = __builtin_shufflevector(words, words, 0, 2, 1, 3, 4, 6, 5, 7, 8, 10, 9, 11, 12, 14, 13, 15);
         return to + sizeof(StepWords);
     }
-    StepBytes bytes = __builtin_convertvector(*values, StepBytes);
-    if (is_for_nibbles) {
-        bytes = __builtin_shufflevector(bytes, bytes, 0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
-    }
-    // NOLINTEND(readability-magic-numbers)
-    *(StepBytes *)to = bytes;
+    *(StepBytes *)to = __builtin_convertvector(*values, StepBytes);
     return to + sizeof(StepBytes);
 }
 
-// The values with AWQ's factors, and zeros after them. A group that is not whole blocks reads on into the next one,
-// which changes nothing: the weights there are the zero point.
-static const float *prepare(const float *from, const Matrix *matrix, float *scratch) {
-    int64_t inputs = matrix->inputs;
-    const float *factors = matrix->input_scales;
-    if (!factors && matrix->group_size % matrix->block_size == 0) {
+// One group's values with AWQ's factors, and with zeros up to a whole step.
+INLINE const float *prepare(const float *from, const float *factors, int64_t size, float *scratch) {
+    if (!factors && size % INPUT_STEP == 0) {
         return from;
     }
-    for (int64_t i = 0; i < inputs; i++) {
-        scratch[i] = factors ? from[i] * factors[i] : from[i];
-    }
-    for (int64_t i = 0; i < matrix->block_size; i += LANES) {
-        store(scratch + inputs + i, splat(0.0F));
+    for (int64_t i = 0; i < round_up(size, INPUT_STEP); i += LANES) {
+        Floats values = load_padded(from, i, size, 0.0F);
+        store(scratch + i, factors ? values * load_padded(factors, i, size, 0.0F) : values);
     }
     return scratch;
 }
 
-void quantise_row(uint8_t *to, const float *from, const Matrix *matrix, float *scratch) {
-    const Matrix shape = *matrix;
-    bool is_wide = has_wide_inputs(&shape);
+void quantise_row(uint8_t *to, const float *from, const LinearOp *op, float *scratch) {
+    const Matrix shape = op->matrix;
+    bool is_wide = HAS_WIDE_INPUTS && has_byte_levels(shape.bits, shape.has_table != 0);
     float largest = is_wide ? INT16_MAX : INT8_MAX;
-    const float *values = prepare(from, &shape, scratch);
     for (int64_t group = 0; group < shape.inputs; group += shape.group_size) {
+        const float *factors = op->input_scales ? op->input_scales + group : 0;
+        const float *values = prepare(from + group, factors, shape.group_size, scratch);
         StepFloats sums = {0};
-        for (int64_t block = group; block < group + shape.group_size; block += shape.block_size) {
+        for (int64_t block = 0; block < shape.group_size; block += shape.block_size) {
             float peak = find_peak(values + block, shape.block_size);
             float scale = peak * (1.0F / largest);
             float inverse = largest / peak;
             for (int64_t i = block; i < block + shape.block_size; i += INPUT_STEP) {
                 StepFloats biased = (*(const StepFloats *)(values + i) * inverse) + ROUNDING_BIAS;
-                to = store_step(to, (const StepInts *)&biased, is_wide, shape.bits < __CHAR_BIT__);
+                to = store_step(to, (const StepInts *)&biased, is_wide);
                 sums += (biased - ROUNDING_BIAS) * scale;
             }
             *(float *)to = scale;

@@ -1,15 +1,13 @@
 // A matrix's input as integers. A row is a run of groups, as the matrix's are:
 //
-//   group = its blocks, then the float sum of its values, which takes the weights' zero point out
+//   group = its blocks, then the float sum of its values, which takes the weights' zero point and offset out
 //   block = `block_size` integers, then their float scale
 #pragma once
 
-#include <stdbool.h>
+#include "pass.h"
 
-#include "kernels.h"
+// Whether a matrix's levels need all of a byte. Where HAS_WIDE_INPUTS, its inputs then have 16 bits, and not 8.
+INLINE bool has_byte_levels(int64_t bits, bool has_table) { return bits == __CHAR_BIT__ || has_table; }
 
-// Whether its inputs have 16 bits, and not 8.
-INLINE bool has_wide_inputs(const Matrix *matrix) { return HAS_WIDE_INPUTS && matrix->bits == __CHAR_BIT__; }
-
-// `scratch` has room for the inputs and one more block.
-void quantise_row(uint8_t *to, const float *from, const Matrix *matrix, float *scratch);
+// `scratch` has room for one group with its padding.
+void quantise_row(uint8_t *to, const float *from, const LinearOp *op, float *scratch);

@@ -3,131 +3,162 @@
 
 #include "quantise.h"
 
-enum { NIBBLE_BITS = 4, BYTE_BITS = 8 };
-enum { LOW_NIBBLES = 0x0F0F0F0F, LOW_BYTES = 0x00FF00FF };
-enum { TILE_LINE_BYTES = TILE_VECTORS * VECTOR_BYTES };  // one word of weights for each output
+enum { FIVE_BITS = 5, SIX_BITS = 6, LOW_BYTES = 0x00FF00FF };
+
+// These are constants wherever the functions below are inlined, so that the sums stay in registers.
+typedef struct {
+    int rows;
+    int bits;
+    bool has_table;
+} Version;
 
 typedef Ints Dots[MAX_TILE_ROWS][TILE_VECTORS];
+typedef Floats Sums[MAX_TILE_ROWS][TILE_VECTORS];
 
 typedef struct {
     Tile tile;
     const uint8_t *inputs;  // of the first row
     int64_t stride;
+    const uint8_t *header;  // of the super group
+    const Matrix *matrix;
 } Cursor;
 
 INLINE const void *input_of(const Cursor *at, int row) { return at->inputs + (row * at->stride); }
 
-INLINE void prefetch_lines(Cursor *at, int bytes) {
-    UNROLL for (int line = 0; line < bytes / CACHE_LINE; line++) {
-        __builtin_prefetch(at->tile.ahead);
-        at->tile.ahead += at->tile.pace;
+// Moves on by so many bytes of weights, and prefetches as many cache lines.
+INLINE void advance(Cursor *at, const int bytes) {
+    UNROLL for (int line = 0; line * CACHE_LINE < bytes; line++) {
+        __builtin_prefetch(at->tile.ahead + (line * at->tile.pace));
     }
+    at->tile.ahead += (uint64_t)at->tile.pace * bytes / CACHE_LINE;
+    at->tile.weights += bytes;
 }
 
-// A word holds more weights than one instruction takes, unless they are bytes and so are the inputs.
-INLINE int parts_in_word(int bits) { return bits == NIBBLE_BITS || HAS_WIDE_INPUTS ? 2 : 1; }
+INLINE bool has_nibble_levels(Version version) { return version.bits == NIBBLE_BITS && !version.has_table; }
 
-INLINE Bits part_of_word(Bits words, int bits, int part) {
-    if (parts_in_word(bits) == 1) {
-        return words;
+INLINE Ints dot(Ints sums, Bits levels, Ints inputs, Version version) {
+    if (has_byte_levels(version.bits, version.has_table)) {
+        return dot_bytes(sums, levels, inputs);
     }
-    return (words >> (part * bits)) & (bits == NIBBLE_BITS ? LOW_NIBBLES : LOW_BYTES);
+    return has_nibble_levels(version) ? dot_nibbles(sums, levels, inputs) : dot_small_bytes(sums, levels, inputs);
 }
 
-INLINE void add_word(Dots dots, Cursor *at, const int rows, const int bits) {
-    const Bits *words = (const Bits *)at->tile.weights;
-    prefetch_lines(at, TILE_LINE_BYTES);
-    UNROLL for (int part = 0; part < parts_in_word(bits); part++) {
-        Bits weights[TILE_VECTORS];
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) { weights[v] = part_of_word(words[v], bits, part); }
-        UNROLL for (int row = 0; row < rows; row++) {
+INLINE void add_quad(Dots dots, Cursor *at, int quad, Version version) {
+    Bits levels[TILE_VECTORS];
+    UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+        Bits codes = read_quad(at->tile.weights, version.bits, quad, v);
+        levels[v] = version.has_table ? look_up(at->matrix->table, codes) : codes;
+    }
+    // Wide inputs take a quad's even bytes, and then its odd ones.
+    const bool is_wide = HAS_WIDE_INPUTS && has_byte_levels(version.bits, version.has_table);
+    UNROLL for (int part = 0; part < 1 + is_wide; part++) {
+        UNROLL for (int row = 0; row < version.rows; row++) {
             Ints inputs = (Ints){0} + *(const int32_t *)input_of(at, row);
             UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-                dots[row][v] = bits == NIBBLE_BITS ? dot_nibbles(dots[row][v], weights[v], inputs)
-                                                   : dot_bytes(dots[row][v], weights[v], inputs);
+                Bits taken = is_wide ? (levels[v] >> (part * BYTE_BITS)) & LOW_BYTES : levels[v];
+                dots[row][v] = dot(dots[row][v], taken, inputs, version);
             }
         }
         at->inputs += sizeof(int32_t);
     }
-    at->tile.weights += TILE_LINE_BYTES;
 }
 
-INLINE void add_step(Dots dots, Cursor *at, const int rows, const int bits) {
-    const int words = INPUT_STEP * bits / BYTE_BITS / (int)sizeof(int32_t);
-    UNROLL for (int word = 0; word < words; word++) { add_word(dots, at, rows, bits); }
+INLINE void add_step(Dots dots, Cursor *at, Version version) {
+    UNROLL for (int quad = 0; quad < INPUT_STEP / QUAD_INPUTS; quad++) { add_quad(dots, at, quad, version); }
+    advance(at, version.bits * VECTOR_BYTES);
 }
 
 // Integer sums over one block, which join the group's at the block's scale.
-INLINE void add_block(Floats group[][TILE_VECTORS], Cursor *at, int64_t size, const int rows, const int bits) {
+INLINE void add_block(Sums group, Cursor *at, Version version) {
+    int64_t size = at->matrix->block_size;
     Dots dots;
-    UNROLL for (int row = 0; row < rows; row++) {
+    UNROLL for (int row = 0; row < version.rows; row++) {
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) { dots[row][v] = (Ints){0}; }
     }
-    if (bits == BYTE_BITS && HAS_WIDE_INPUTS) {
+    if (HAS_WIDE_INPUTS && has_byte_levels(version.bits, version.has_table)) {
         for (int64_t done = 0; done < size; done += INPUT_STEP) {
-            add_step(dots, at, rows, bits);
+            add_step(dots, at, version);
         }
     } else {  // a block of bytes has one step or two, and a loop that short costs a tenth of the time
-        add_step(dots, at, rows, bits);
+        add_step(dots, at, version);
         if (size > INPUT_STEP) {
-            add_step(dots, at, rows, bits);
+            add_step(dots, at, version);
         }
     }
-    UNROLL for (int row = 0; row < rows; row++) {
+    UNROLL for (int row = 0; row < version.rows; row++) {
         Floats scale = splat(*(const float *)input_of(at, row));
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-            Ints dot = bits == NIBBLE_BITS ? finish_nibbles(dots[row][v]) : dots[row][v];
-            group[row][v] = multiply_add(to_floats(dot), scale, group[row][v]);
+            Ints total = has_nibble_levels(version) ? finish_nibbles(dots[row][v]) : dots[row][v];
+            group[row][v] = multiply_add(to_floats(total), scale, group[row][v]);
         }
     }
     at->inputs += sizeof(float);
 }
 
-INLINE void add_group(float sums[][TILE], Cursor *at, const Matrix *matrix, const int rows, const int bits) {
-    Floats group[MAX_TILE_ROWS][TILE_VECTORS];
-    UNROLL for (int row = 0; row < rows; row++) {
+INLINE void add_group(float sums[][TILE], Cursor *at, Version version) {
+    const Matrix *matrix = at->matrix;
+    Sums group;
+    UNROLL for (int row = 0; row < version.rows; row++) {
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) { group[row][v] = splat(0.0F); }
     }
     for (int64_t done = 0; done < matrix->group_size; done += matrix->block_size) {
-        add_block(group, at, matrix->block_size, rows, bits);
+        add_block(group, at, version);
     }
-    const Half *trailer = (const Half *)at->tile.weights;
-    prefetch_lines(at, GROUP_TRAILER_BYTES);
-    UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-        Floats scale = load_halves(trailer + (v * LANES));
-        Floats zero_point = load_halves(trailer + TILE + (v * LANES));
-        UNROLL for (int row = 0; row < rows; row++) {
-            Floats input_sum = splat(*(const float *)input_of(at, row));
-            Floats centred = multiply_add(-zero_point, input_sum, group[row][v]);
+
+    Affine affine;
+    const uint8_t *end = read_affine(&affine, matrix, at->tile.weights, at->header);
+    UNROLL for (int row = 0; row < version.rows; row++) {
+        Floats input_sum = splat(*(const float *)input_of(at, row));
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
             float *sum = sums[row] + (v * LANES);
-            store(sum, multiply_add(centred, scale, load(sum)));
+            Floats scaled = multiply_add(group[row][v], affine.scales[v], load(sum));
+            store(sum, multiply_add(-affine.offsets[v], input_sum, scaled));
         }
     }
-    at->tile.weights += GROUP_TRAILER_BYTES;
     at->inputs += sizeof(float);
+    UNROLL for (int line = 0; line < 2 * TILE_HALF_BYTES / CACHE_LINE; line++) {
+        __builtin_prefetch(at->tile.ahead + (line * at->tile.pace));
+    }
+    at->tile.ahead += (uint64_t)at->tile.pace * (end - at->tile.weights) / CACHE_LINE;
+    at->tile.weights = end;
 }
 
-// `rows` and `bits` are constants wherever this is inlined, so that the sums stay in registers.
-INLINE void multiply_rows(float sums[][TILE], Cursor at, Matrix matrix, const int rows, const int bits) {
-    UNROLL for (int row = 0; row < rows; row++) {
+INLINE void multiply_rows(float sums[][TILE], Cursor at, Version version) {
+    const Matrix *matrix = at.matrix;
+    UNROLL for (int row = 0; row < version.rows; row++) {
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) { store(sums[row] + (v * LANES), splat(0.0F)); }
     }
-    for (int64_t done = 0; done < matrix.inputs; done += matrix.group_size) {
-        add_group(sums, &at, &matrix, rows, bits);
+    for (int64_t start = 0; start < matrix->inputs; start += super_group_size(matrix)) {
+        at.header = at.tile.weights;
+        for (int64_t left = super_header_bytes(matrix); left > 0; left -= TILE_HALF_BYTES) {
+            advance(&at, TILE_HALF_BYTES);
+        }
+        for (int64_t left = super_group_size(matrix); left > 0; left -= matrix->group_size) {
+            add_group(sums, &at, version);
+        }
     }
 }
 
-void multiply_tile(float sums[][TILE], Buffer inputs, int64_t rows, const Matrix *matrix, const Tile *tile) {
-    Cursor at = {*tile, (const uint8_t *)inputs.data, inputs.stride * (int64_t)sizeof(float)};
-    // Unrolled, these make one version for each row count.
-    UNROLL for (int count = 1; count <= NIBBLE_ROWS; count++) {
-        if (rows == count && matrix->bits == NIBBLE_BITS) {
-            multiply_rows(sums, at, *matrix, count, NIBBLE_BITS);
+// Unrolled, this makes one version for each row count.
+INLINE void multiply_codes(float sums[][TILE], Cursor at, int64_t rows, const int bits, const bool has_table) {
+    UNROLL for (int count = 1; count <= rows_in_registers(bits); count++) {
+        if (rows == count) {
+            multiply_rows(sums, at, (Version){count, bits, has_table});
         }
     }
-    UNROLL for (int count = 1; count <= BYTE_ROWS; count++) {
-        if (rows == count && matrix->bits == BYTE_BITS) {
-            multiply_rows(sums, at, *matrix, count, BYTE_BITS);
-        }
+}
+
+void multiply_tile(float sums[restrict][TILE], Buffer inputs, int64_t rows, const Matrix *matrix, const Tile *tile) {
+    Cursor at = {*tile, (const uint8_t *)inputs.data, inputs.stride * (int64_t)sizeof(float), 0, matrix};
+    if (matrix->has_table) {
+        multiply_codes(sums, at, rows, NIBBLE_BITS, true);
+    } else if (matrix->bits == NIBBLE_BITS) {
+        multiply_codes(sums, at, rows, NIBBLE_BITS, false);
+    } else if (matrix->bits == FIVE_BITS) {
+        multiply_codes(sums, at, rows, FIVE_BITS, false);
+    } else if (matrix->bits == SIX_BITS) {
+        multiply_codes(sums, at, rows, SIX_BITS, false);
+    } else {
+        multiply_codes(sums, at, rows, BYTE_BITS, false);
     }
 }

@@ -1,11 +1,10 @@
 // A tile of integer weights times a few quantised rows: where nearly all of a pass's time goes.
 #pragma once
 
-#include "activations.h"
+#include "formats.h"
+#include "pass.h"
 
 enum { MAX_TILE_ROWS = QUERY_TILE };  // no instruction set has registers for more
-// After each group's weights come TILE scales and TILE zero points, in FP16.
-enum { GROUP_TRAILER_BYTES = 2 * TILE * sizeof(Half) };
 
 typedef struct {
     const uint8_t *weights;
@@ -13,5 +12,8 @@ typedef struct {
     int64_t pace;          // the bytes by which `ahead` moves for each cache line of weights
 } Tile;
 
-// sums[row] = inputs[row] times the tile, for up to BYTE_ROWS or NIBBLE_ROWS rows.
+// The rows whose sums fit in the registers together. Codes that must be unpacked take some of those.
+INLINE int rows_in_registers(int64_t bits) { return bits >= BYTE_BITS ? BYTE_ROWS : PACKED_ROWS; }
+
+// sums[row] = inputs[row] times the tile, for up to `rows_in_registers` rows.
 void multiply_tile(float sums[][TILE], Buffer inputs, int64_t rows, const Matrix *matrix, const Tile *tile);

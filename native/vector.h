@@ -2,7 +2,10 @@
 //
 //   multiply_add                  a * b + c
 //   load_halves, store_halves     between floats and FP16 in memory
+//   load_bytes                    signed bytes in memory, one to a lane
+//   look_up                       each byte's entry in a table of 16 bytes
 //   dot_nibbles, finish_nibbles   4-bit weights times 8-bit inputs
+//   dot_small_bytes               weights of up to 7 bits times 8-bit inputs
 //   dot_bytes                     8-bit weights times inputs of 8 bits, or of 16 where HAS_WIDE_INPUTS
 #pragma once
 
@@ -17,6 +20,7 @@ enum { LANES = 8 };
 // Every product fills two vectors of outputs at a time, so that each input that is loaded is used twice.
 enum { TILE_VECTORS = 2, TILE = TILE_VECTORS * LANES };
 enum { VECTOR_BYTES = 4 * LANES, CACHE_LINE = 64 };
+enum { MANTISSA_BITS = 23 };  // of a float
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("clang loop unroll(full)")
@@ -53,6 +57,29 @@ INLINE Floats load(const float *from) { return *(const Floats *)from; }
 
 INLINE void store(float *to, Floats values) { *(Floats *)to = values; }
 
+// The values from `at` on, with `padding` in the lanes beyond `count`.
+INLINE Floats load_padded(const float *values, int64_t at, int64_t count, float padding) {
+    if (at + LANES <= count) {
+        return load(values + at);
+    }
+    Floats last = splat(padding);
+    for (int lane = 0; at + lane < count; lane++) {
+        last[lane] = values[at + lane];
+    }
+    return last;
+}
+
+// Stores at `at`, but not the lanes beyond `count`.
+INLINE void store_within(float *to, int64_t at, int64_t count, Floats values) {
+    if (at + LANES <= count) {
+        store(to + at, values);
+        return;
+    }
+    for (int lane = 0; at + lane < count; lane++) {
+        to[at + lane] = values[lane];
+    }
+}
+
 INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 
 // Lanes of `chosen` where `mask` is true, and of `other` elsewhere.
@@ -67,12 +94,6 @@ INLINE float sum_lanes(Floats values) {
     return values[0];
 }
 
-INLINE void copy_floats(float *restrict to, const float *restrict from, int64_t count) {
-    for (int64_t i = 0; i < count; i++) {
-        to[i] = from[i];
-    }
-}
-
 // e to the power of x, as 2^n * e^r with a small r. It is exactly 0 far below zero, and NaN stays NaN.
 INLINE Floats exponential(Floats x) {
     const float limit = 87.0F;  // beyond it, 2^n is no normal float
@@ -80,7 +101,6 @@ INLINE Floats exponential(Floats x) {
     const float ln2_high = 0.693359375F;  // short enough for n times it to be exact
     const float ln2_low = -2.12194440e-4F;
     const float taylor[] = {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 1.0F / 2, 1.0F, 1.0F};
-    const int mantissa_bits = 23;
 
     x = blend(x > limit, splat(limit), x);
     Floats biased = multiply_add(x, splat(log2_e), splat(ROUNDING_BIAS));
@@ -91,6 +111,6 @@ INLINE Floats exponential(Floats x) {
     UNROLL for (unsigned term = 1; term < sizeof taylor / sizeof *taylor; term++) {
         series = multiply_add(series, r, splat(taylor[term]));
     }
-    Floats power_of_two = (Floats)(((Bits)biased << mantissa_bits) + (Bits)splat(1.0F));
+    Floats power_of_two = (Floats)(((Bits)biased << MANTISSA_BITS) + (Bits)splat(1.0F));
     return blend(x < -limit, splat(0.0F), series * power_of_two);
 }

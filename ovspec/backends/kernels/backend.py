@@ -63,7 +63,7 @@ class KernelBackend(Backend):
     def head(self) -> KernelModel | None:
         if self._target:
             return self._target.head
-        return KernelModel(self._head, self.pool, embedding_of=self._decoder) if self._head else None
+        return KernelModel(self._head, self.pool, target=self._decoder) if self._head else None
 
     def load(self, graphs: Graphs, *, with_trees: bool) -> Runner:
         if self._decoder is None:

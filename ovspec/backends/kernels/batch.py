@@ -1,5 +1,6 @@
 """The rows of one pass, as the kernels read them. Every index is checked here."""
 
+import ctypes
 from array import array
 from collections.abc import Sequence
 from itertools import chain
@@ -60,7 +61,7 @@ class Batch:
         self.scored_count = len(scored)
         self._arrays = array("i", rows + context_rows), array("i", scored), array("i", indices)
 
-    def struct(self, top_k: int, wants_probabilities: bool) -> abi.Batch:
+    def struct(self, top_k: int, wants_probabilities: bool) -> ctypes.Structure:
         """It points into this batch, and serves for one call."""
         rows, scored, indices = (values.buffer_info()[0] for values in self._arrays)
         counts = self.row_count, self.context_count

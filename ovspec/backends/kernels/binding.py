@@ -3,24 +3,24 @@
 import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ovspec.backends.errors import UnsupportedError
-from ovspec.backends.kernels import abi
+from ovspec.backends.kernels import abi, plan, tiles
 from ovspec.backends.kernels.library import Library
 from ovspec.backends.kernels.memory import CACHE_LINE, round_up
-from ovspec.backends.kernels.packing import FLOAT_BITS, largest_block, packed_size
-from ovspec.backends.kernels.plan import Decoder, Layer, Linear, Matrix, Norm, Span
-
-_FLOAT_BYTES = 4
+from ovspec.backends.kernels.plan import Matrix, Op, Place, Plan, Span
+from ovspec.backends.kernels.schedule import KeepScored, Schedule
+from ovspec.graph.weights import Borrowed
 
 
 @dataclass(frozen=True)
 class Packed:
     """A plan with the bytes that it points into, which are usually a mapped file."""
 
-    plan: Decoder
+    plan: Plan
     data: np.ndarray
     library: Library
 
@@ -33,122 +33,135 @@ class Packed:
         return self.data[span.offset : span.offset + span.size].view(np.int64)
 
 
-def _check(holds: bool) -> None:
+def _check(holds: object) -> None:
     if not holds:
         raise UnsupportedError("its weights' shapes do not fit together")
 
 
 class Binding:
-    """`embedding_of` is the target that lends a head its embedding or LM head. `taps` are as in native/kernels.h."""
+    """`target` lends a head its embedding or LM head. `taps` are indices into the plan's."""
 
-    def __init__(self, packed: Packed, embedding_of: Packed | None = None, taps: Sequence[int] = ()) -> None:
-        plan, shape = packed.plan, packed.plan.geometry
+    def __init__(self, packed: Packed, target: Packed | None = None, taps: Sequence[int] = ()) -> None:
         self._packed = packed
+        self._target = target
+        self._arguments: list[object] = []  # what the ops point to
+        self._check_plan(taps)
+        model = packed.plan
+        self.schedule = Schedule(model, taps)
+        self.angle_count = sum(2 * len(rotation.frequencies) for rotation in model.rotations)
         self.widest_input = 0  # of any matrix, with its groups' padding
-        self._table_owner = packed if plan.embedding or embedding_of is None else embedding_of
-        table = self._table_owner.plan.embedding
-        _check(table is not None and table.bits != FLOAT_BITS and self._table_owner.library is packed.library)
-        assert table is not None
-        self.token_count = table.outputs
-        self._lm_head_owner = packed if plan.lm_head or embedding_of is None else embedding_of
-        lm_head = self._lm_head_owner.plan.lm_head
-        self.vocab_size = sum(matrix.outputs for matrix in lm_head)
-        _check(len({len(rope.frequencies) for rope in shape.ropes}) == 1)
-        rotary_size = 2 * len(shape.ropes[0].frequencies)
-        _check(shape.kv_heads > 0 and shape.heads > 0 and shape.heads % shape.kv_heads == 0)
-        _check(0 < rotary_size <= shape.head_size and len(plan.layers) > 0)
-        _check(all(0 <= tap <= len(plan.layers) + 1 for tap in taps))
-        layers = [self._layer(layer) for layer in plan.layers]
-        self.model = abi.Model(
-            embedding=self._matrix(table, shape.hidden_size, self._table_owner),
-            layers=(abi.Layer * len(layers))(*layers),
-            layer_count=len(layers),
-            final_norm=self._norm(plan.final_norm, shape.hidden_size),
-            lm_head=self._linear(lm_head, shape.hidden_size, self.vocab_size, self._lm_head_owner),
-            hidden_size=shape.hidden_size,
-            intermediate_size=shape.intermediate_size,
-            vocab_size=self.vocab_size,
-            heads=shape.heads,
-            kv_heads=shape.kv_heads,
-            head_size=shape.head_size,
-            rotary_size=rotary_size,
-            rope_count=len(shape.ropes),
-            uses_gelu=shape.uses_gelu,
-            embedding_scale=plan.embedding_scale,
-            attention_scale=shape.attention_scale,
-            taps=(ctypes.c_int * len(taps))(*taps),
-            tap_count=len(taps),
-        )
-        self.feature_width = len(taps) * shape.hidden_size  # what a target writes, or what a head's `fc` reads
-        if head := plan.head:
-            _check(not taps and len(head.fc) > 0 and plan.is_eagle3 != plan.is_dflash)
-            self.model.context_norm = self._norm(head.context_norm, shape.hidden_size)
-            self.model.embedding_norm = self._norm(head.embedding_norm, shape.hidden_size)
-            self.model.norms_residual = head.norms_residual
-            self.feature_width = head.fc[0].inputs
-            self.fc = self._linear(head.fc, self.feature_width, shape.hidden_size)
-            norms = [self._norm(norm, norm.width) for norm in head.tap_norms]
-            _check(sum(norm.width for norm in norms) in (0, self.feature_width))
-            self.tap_norms = (abi.Norm * len(norms))(*norms)
-            _address(packed, head.target_ids, self.vocab_size * np.dtype(np.int64).itemsize)
 
-    def _layer(self, layer: Layer) -> abi.Layer:
-        plan, shape = self._packed.plan, self._packed.plan.geometry
-        hidden, queries = shape.hidden_size, shape.heads * shape.head_size
-        qkv_inputs = 2 * hidden if plan.is_eagle3 else hidden
-        _check(layer.window is None or layer.window > 0)
-        _check(layer.rope is None or 0 <= layer.rope < len(shape.ropes))
-        _check(plan.is_dflash or (layer.is_causal and not layer.window_ends_at_anchor))
-        return abi.Layer(
-            attention_norm=self._norm(layer.attention_norm, hidden),
-            qkv=self._linear(layer.qkv, qkv_inputs, queries + 2 * shape.kv_heads * shape.head_size),
-            query_norm=self._norm(layer.query_norm, shape.head_size),
-            key_norm=self._norm(layer.key_norm, shape.head_size),
-            output=self._linear(layer.output, queries, hidden),
-            output_norm=self._norm(layer.output_norm, hidden),
-            mlp_norm=self._norm(layer.mlp_norm, hidden),
-            gate_up=self._linear(layer.gate_up, hidden, 2 * shape.intermediate_size),
-            down=self._linear(layer.down, shape.intermediate_size, hidden),
-            window=min(layer.window or abi.NO_WINDOW, abi.NO_WINDOW),
-            down_norm=self._norm(layer.down_norm, hidden),
-            rope=abi.NO_ROPE if layer.rope is None else layer.rope,
-            is_causal=layer.is_causal,
-            window_ends_at_anchor=layer.window_ends_at_anchor,
-        )
+        self.ops = self._ops(self.schedule.ops)
+        self.projection = self._ops(model.head.projection if model.head else ())
+        self.token_count = min(op.matrix.shape[0] for op in model.ops if isinstance(op, plan.EmbedOp))
+        self.vocab_size = model.logits.width
+        # What a target writes, or what a head's `fc` reads.
+        self.feature_width = (model.head.features if model.head else self.schedule.features).width
 
-    def _norm(self, norm: Norm | None, width: int) -> abi.Norm:
-        if norm is None:
-            return abi.Norm()
-        _check(norm.width == width > 0)
-        return abi.Norm(_address(self._packed, norm.weight, width * _FLOAT_BYTES), width, norm.epsilon)
+        layers = [op.layer for op in model.ops if isinstance(op, plan.CacheOp)]
+        self.kv_layers = (abi.KvLayer * len(layers))(*map(self._convert, layers))
+        self.block_halves = max(layer.offset + layer.halves(packed.library.tile) for layer in layers)
+        self.largest_head = max(layer.head_size for layer in layers)
+        attention = [op for op in model.ops if isinstance(op, plan.AttendOp)]
+        _check({op.layer for op in attention} == set(layers))
+        _check(model.is_dflash or all(op.is_causal and not op.window_ends_at_anchor for op in attention))
+        self.most_queries = max(op.queries.width // op.layer.head_size for op in attention)  # in a row
 
-    def _linear(self, linear: Linear, inputs: int, outputs: int, owner: Packed | None = None) -> abi.Linear:
-        _check(sum(matrix.outputs for matrix in linear) == outputs > 0)
-        parts = [self._matrix(matrix, inputs, owner or self._packed) for matrix in linear]
-        return abi.Linear((abi.Matrix * len(parts))(*parts), len(parts))
+    def _check_plan(self, taps: Sequence[int]) -> None:
+        """What no single op can tell."""
+        model = self._packed.plan
+        _check({plan.EmbedOp, plan.LinearOp, plan.CacheOp} <= {type(op) for op in model.ops})
+        _check(model.ops[-1] == plan.TopOp(model.logits) and len(model.taps) >= 2)
+        _check(all(0 <= tap < len(model.taps) for tap in taps))
+        _check(all(0 <= tap.after < len(model.ops) for tap in model.taps))
+        places = [tap.place for tap in model.taps] + [place for op in model.ops for place in op.places]
+        if head := model.head:
+            # A projection is given no tokens and no positions.
+            needs_rows = (plan.EmbedOp, plan.RopeOp, plan.CacheOp, plan.AttendOp, plan.TopOp)
+            _check(not taps and not any(isinstance(op, needs_rows) for op in head.projection))
+            _check(head.projected.width == head.hidden.width)
+            own = [head.features, head.projected, *(place for op in head.projection for place in op.places)]
+            places.append(head.hidden)
+            _check({place.buffer for place in own}.isdisjoint(place.buffer for place in places))
+            places += own
+            if head.target_ids:
+                _check(head.target_ids.size == model.logits.width * np.dtype(np.int64).itemsize)
+                _address(self._packed, head.target_ids)
+        for place in places:
+            _check(0 <= place.buffer < len(model.widths))
+            _check(0 <= place.column < place.column + place.width <= model.widths[place.buffer])
 
-    def _matrix(self, matrix: Matrix, inputs: int, owner: Packed) -> abi.Matrix:
-        library = owner.library
-        _check(matrix.bits in (4, 8, FLOAT_BITS) and matrix.inputs == inputs > 0 and matrix.outputs > 0)
-        _check(matrix.group_size > 0 and inputs % matrix.group_size == 0)
-        _check(0 < matrix.block_size <= largest_block(matrix.bits, library))
-        _check(matrix.block_size % abi.INPUT_STEP == 0)
-        padded_inputs = inputs // matrix.group_size * round_up(matrix.group_size, matrix.block_size)
-        self.widest_input = max(self.widest_input, padded_inputs)
-        return abi.Matrix(
-            tiles=_address(owner, matrix.tiles, packed_size(matrix, library.tile)),
-            bias=_address(owner, matrix.bias, round_up(matrix.outputs, library.tile) * _FLOAT_BYTES),
-            input_scales=_address(owner, matrix.input_scales, inputs * _FLOAT_BYTES),
-            bits=matrix.bits,
-            inputs=inputs,
-            outputs=matrix.outputs,
-            group_size=matrix.group_size,
-            block_size=matrix.block_size,
-        )
+    def _ops(self, ops: Sequence[Op | KeepScored]) -> ctypes.Array:
+        return (abi.Op * len(ops))(*map(self._op, ops))
+
+    def _op(self, op: Op | KeepScored) -> ctypes.Structure:
+        if isinstance(op, KeepScored):
+            places = (abi.Place * len(op.places))(*map(self._convert, op.places))
+            arguments = abi.KeepScoredOp(self._keep(places), len(places))
+            return abi.Op(abi.OP_KEEP_SCORED, abi.ROWS_OWN, self._keep(arguments))
+        _check(op.fits())
+        kind = getattr(abi, f"OP_{op.kind.upper()}")
+        rows = getattr(abi, f"ROWS_{op.rows.upper()}")
+        return abi.Op(kind, rows, self._keep(self._struct(op)))
+
+    def _keep(self, arguments: ctypes.Structure | ctypes.Array) -> int:
+        self._arguments.append(arguments)
+        return ctypes.addressof(arguments)
+
+    def _struct(self, part: object) -> ctypes.Structure:
+        """The struct of the same name. What is None stays zero."""
+        struct = getattr(abi, type(part).__name__)()
+        for name, value in vars(part).items():
+            if value is not None and name not in ("kind", "rows"):
+                setattr(struct, name, self._convert(value))
+        return struct
+
+    def _convert(self, value: object) -> Any:
+        match value:
+            case int() | float():
+                return value
+            case Place():
+                return abi.Place(value.buffer, value.column, value.width)
+            case Span():
+                return _address(self._packed, value)
+            case Matrix():
+                return self._matrix(value, self._packed)
+            case Borrowed():
+                _check(self._target and self._target.library is self._packed.library)
+                assert self._target is not None
+                lent = getattr(self._target.plan, value.role)
+                _check(isinstance(lent, Matrix) and lent.shape == value.shape)
+                return self._matrix(lent, self._target)
+            case plan.Angles():
+                _check(0 <= value.column <= value.column + value.width <= self.angle_count)
+        return self._struct(value)
+
+    def _matrix(self, matrix: Matrix, owner: Packed) -> ctypes.Structure:
+        outputs, inputs = matrix.shape
+        grid = matrix.grid
+        tile = owner.library.tile
+        if grid:
+            _check(tiles.has_format(grid, inputs) and matrix.block_size in tiles.block_sizes(grid, owner.library))
+            self.widest_input = max(self.widest_input, tiles.padded_inputs(grid, inputs))
+        row_bytes = tiles.bytes_per_output(grid, inputs)
+        _check(matrix.tiles.size == round_up(outputs, tile) * row_bytes)
+
+        struct = abi.Matrix(_address(owner, matrix.tiles), tile * row_bytes, inputs, outputs, bits=abi.HALF_BITS)
+        if grid:
+            struct.bits = grid.bits
+            struct.group_size = grid.group_size
+            struct.block_size = matrix.block_size
+            struct.scale_format = getattr(abi, f"SCALES_{grid.scale_format.upper()}")
+            struct.has_zero_points = grid.zero_point is None
+            struct.has_offsets = grid.has_offsets
+            struct.zero_point = grid.zero_point or 0
+            if grid.table:
+                struct.has_table = True
+                struct.table[:] = [level + tiles.TABLE_BIAS for level in grid.table]
+                struct.zero_point += tiles.TABLE_BIAS
+        return struct
 
 
-def _address(packed: Packed, span: Span | None, size: int) -> int | None:
-    if span is None:
-        return None
-    _check(span.size == size and span.offset % CACHE_LINE == 0 and 0 <= span.offset <= len(packed.data) - size)
+def _address(packed: Packed, span: Span) -> int:
+    _check(span.offset % CACHE_LINE == 0 and 0 <= span.offset <= len(packed.data) - span.size)
     return int(packed.data.ctypes.data) + span.offset

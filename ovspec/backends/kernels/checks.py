@@ -12,10 +12,15 @@ from ovspec.backends.kernels import abi
 from ovspec.backends.kernels.batch import Segment
 from ovspec.backends.kernels.binding import Packed
 from ovspec.backends.kernels.library import PORTABLE, Library, load_library
+from ovspec.backends.kernels.lowering import lower
 from ovspec.backends.kernels.model import KernelModel
-from ovspec.backends.kernels.packing import Packer, Weights
-from ovspec.backends.kernels.plan import Decoder, Geometry, Layer, Linear, Rope
+from ovspec.backends.kernels.packing import Packer
 from ovspec.backends.kernels.threads import ThreadPool
+from ovspec.graph import ops
+from ovspec.graph.builder import Builder
+from ovspec.graph.model import Model
+from ovspec.graph.ops import Value
+from ovspec.graph.weights import Grid, Quantised, Weight
 from ovspec.transforms import graph
 from ovspec.utils.core import core
 from ovspec.utils.logit_error import logit_error
@@ -41,7 +46,7 @@ def _logits(model: KernelModel, tokens: list[int], features: np.ndarray | None =
 
 
 def check_against_openvino(model: KernelModel, original: ov.Model) -> None:
-    """`original` is the graph that the plan was read from. This guards against a misreading of it."""
+    """`original` is the graph that the model was imported from. This guards against a misreading of it."""
     random = np.random.default_rng(0)
     tokens = random.integers(model.vocab_size, size=_CHECKED_TOKENS)
     inputs = {
@@ -67,28 +72,46 @@ def check_against_openvino(model: KernelModel, original: ov.Model) -> None:
 def check_instruction_set(library: Library) -> None:
     """Against the portable build, in milliseconds. This guards the CPUs on which the tests have never run."""
     tokens = list(range(_CHECKED_TOKENS))
-    found, wanted = (_logits(_small_model(built), tokens) for built in (library, load_library(PORTABLE)))
+    model = _small_model()
+    found, wanted = (_logits(_in_memory(model, built), tokens) for built in (library, load_library(PORTABLE)))
     if not logit_error(found, wanted) < _TOLERANCE:
         raise MismatchError("the native pass failed its self-check on this CPU")
 
 
-def _small_model(library: Library) -> KernelModel:
-    """One random layer, with int8 and int4 weights."""
-    random, packer, width = np.random.default_rng(0), Packer(library), 64
-
-    def linear(outputs: int, bits: int) -> Linear:
-        groups = 2 if bits == 4 else 1
-        values = random.integers(256, size=(outputs, groups, width * bits // 8 // groups), dtype=np.uint8)
-        scales = np.full((outputs, groups), 0.5 / 2**bits)
-        return packer.linear([Weights(bits, values, False, scales, np.full_like(scales, 2 ** (bits - 1)))])
-
-    norm = packer.norm(np.ones(width), 1e-6)
-    layer = Layer(
-        norm, linear(2 * width, 8), None, None, linear(width, 4), norm, linear(2 * width, 4), linear(width, 8), None
-    )
-    rope = Rope(tuple(np.geomspace(1, 0.01, width // 4)), 1.0)
-    geometry = Geometry(width, width, heads=2, kv_heads=1, head_size=width // 2, attention_scale=0.2, ropes=(rope,))
-    lm_head = linear(width, 8)
-    plan = Decoder(geometry, lm_head[0], (layer,), norm, lm_head)
+def _in_memory(model: Model, library: Library) -> KernelModel:
+    packer = Packer(library)
+    plan = lower(model, packer)
     packer.write(file := io.BytesIO())
     return KernelModel(Packed(plan, np.frombuffer(file.getbuffer(), np.uint8), library), ThreadPool(library, 1))
+
+
+def _small_model() -> Model:
+    """One random layer, with every kind of code."""
+    random = np.random.default_rng(0)
+    width = 64
+    head_size = 32
+    builder = Builder({})
+
+    def matrix(outputs: int, grid: Grid) -> Weight:
+        codes = random.integers(2**grid.bits, size=(outputs, width), dtype=np.uint8)
+        spread = np.ptp(grid.table) if grid.table else 2**grid.bits
+        scales = np.full((outputs, width // grid.group_size), 0.5 / spread, np.float16)
+        return Weight.of("matrix", Quantised(grid, codes, scales))
+
+    def linear(x: Value, outputs: int, grid: Grid) -> Value:
+        return builder.emit(ops.Linear, "linear", outputs, x, matrix(outputs, grid))
+
+    int4, int5, int6, int8 = (Grid(bits, 32, zero_point=2 ** (bits - 1)) for bits in (4, 5, 6, 8))
+    table = Grid(4, 32, table=tuple(range(-120, 128, 16)))
+    rotation = ops.Rotation(tuple(np.geomspace(1, 0.01, head_size // 2)))
+    embedding = matrix(width, int8)
+
+    x = builder.embed(embedding)
+    builder.tap(x)
+    h = builder.emit(ops.RmsNorm, "norm", width, x, Weight.of("ones", np.ones(width)), 1e-6)
+    queries, keys, values = builder.split(linear(h, 2 * width, int8), width, head_size, head_size)
+    queries, keys = (builder.rope(heads, head_size, rotation) for heads in (queries, keys))
+    x = builder.add(x, linear(builder.attention(queries, keys, values, head_size=head_size, scale=0.2), width, int4))
+    x = builder.add(x, linear(builder.gate(linear(h, width, int5), linear(h, width, int6), "silu"), width, table))
+    builder.tap(x)
+    return builder.finish(x, builder.lm_head(x, embedding))

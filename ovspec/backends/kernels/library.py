@@ -16,7 +16,7 @@ from ovspec_native.build import library_name
 
 PORTABLE = "portable"
 # The bit of each in `ovspec_cpu_features`, fastest first.
-_FEATURE_BITS = {"avx512-vnni": 4, "avx-vnni": 2, "avx2": 1}
+_FEATURE_BITS = {"avx512-vnni": abi.RUNS_AVX512_VNNI, "avx-vnni": abi.RUNS_AVX_VNNI, "avx2": abi.RUNS_AVX2}
 ISAS = (*_FEATURE_BITS, PORTABLE)
 
 

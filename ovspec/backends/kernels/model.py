@@ -1,10 +1,12 @@
 """A model on the kernels: one native call for each pass, during which other Python threads run."""
 
 from collections.abc import Sequence
+from ctypes import Array, Structure, byref
 from typing import NamedTuple
 
 import numpy as np
 
+from ovspec.backends.kernels import abi
 from ovspec.backends.kernels.batch import Batch, Segment, pack_moves
 from ovspec.backends.kernels.binding import Binding, Packed
 from ovspec.backends.kernels.threads import ThreadPool
@@ -29,17 +31,16 @@ class KernelModel:
     """One thread at a time may call the models that share a pool."""
 
     def __init__(
-        self, packed: Packed, pool: ThreadPool, *, embedding_of: Packed | None = None, taps: Sequence[int] = ()
+        self, packed: Packed, pool: ThreadPool, *, target: Packed | None = None, taps: Sequence[int] = ()
     ) -> None:
         if pool.library is not packed.library:
             raise ValueError("The weights were packed for another library than the pool's.")
         self.plan = packed.plan
         self.target_ids = packed.target_ids
-        self._binding = Binding(packed, embedding_of, taps)
+        self._binding = Binding(packed, target, taps)
         self._functions = packed.library.functions
         self._space = Workspace(self.plan, self._binding, pool)
         self.feature_width = self._binding.feature_width
-        self._feature_scale = np.float32(self.plan.head.feature_scale if self.plan.head else 1)
         self.vocab_size = self._binding.vocab_size
         self.block_bytes = self._space.block_bytes
 
@@ -61,43 +62,49 @@ class KernelModel:
             raise ValueError("DFlash, and no other model, takes a lookahead.")
         batch = Batch(segments, self._binding.token_count, self._space.block_count)
         rows, scored = batch.row_count, batch.scored_count
-        arrays = self._fit(rows + batch.context_count, scored, batch.longest)
-        if hidden:
+        self._fit(rows + batch.context_count, scored, batch.longest)
+        space = self._space
+        if head := self.plan.head:
             first = rows if self.plan.is_dflash else 0
-            np.concatenate(hidden, out=arrays["stream"][first : rows + batch.context_count])
-        self._functions.ovspec_forward(self._binding.model, self._space.struct, batch.struct(top_k, probabilities))
+            np.concatenate(hidden, out=space.view(head.hidden)[first : rows + batch.context_count])
+        self._run(self._binding.ops, batch.struct(top_k, probabilities))
+        schedule = self._binding.schedule
         return Outputs(
-            top_ids=arrays["top_ids"][: scored * top_k].reshape(scored, top_k),
-            top_scores=arrays["top_scores"][: scored * top_k].reshape(scored, top_k),
-            logits=arrays["logits"][:scored],
-            stream=arrays["stream"][:scored],
-            normed=arrays["normed"][:scored, : self.plan.geometry.hidden_size],
-            features=arrays["features"][:rows],
+            top_ids=space.arrays["top_ids"][: scored * top_k].reshape(scored, top_k),
+            top_scores=space.arrays["top_scores"][: scored * top_k].reshape(scored, top_k),
+            logits=space.view(self.plan.logits)[:scored],
+            stream=space.view(schedule.stream)[:scored],
+            normed=space.view(schedule.normed)[:scored],
+            features=space.view(schedule.features)[:rows],
         )
 
     def move_slots(self, moves: Sequence[tuple[int, int]]) -> None:
         """Copy the keys and values of each pair's first slot to its second, in order."""
         slots = pack_moves(moves, self._space.block_count)
-        self._functions.ovspec_move_slots(self._binding.model, self._space.struct, slots.buffer_info()[0], len(moves))
+        layers = self._binding.kv_layers
+        space = byref(self._space.struct)
+        self._functions.ovspec_move_slots(layers, len(layers), space, slots.buffer_info()[0], len(moves))
 
     def project(self, features: np.ndarray) -> np.ndarray:
         """A head's `fc`: from the target's taps to the head's hidden states."""
-        binding = self._binding
-        hidden = np.empty((len(features), self.plan.geometry.hidden_size), np.float32)
+        head = self.plan.head
+        assert head is not None
+        hidden = np.empty((len(features), head.projected.width), np.float32)
         for start in range(0, len(features), _PROJECTED_ROWS):
             rows = min(len(features) - start, _PROJECTED_ROWS)
-            arrays = self._fit(rows, 0, 1)
-            np.multiply(features[start : start + rows], self._feature_scale, out=arrays["features"][:rows])
-            norms = binding.tap_norms
-            self._functions.ovspec_project(binding.fc, norms, len(norms), self._space.struct, rows)
-            hidden[start : start + rows] = arrays["stream"][:rows]
+            self._fit(rows, 0, 1)
+            self._space.view(head.features)[:rows] = features[start : start + rows]
+            self._run(self._binding.projection, abi.Batch(row_count=rows))
+            hidden[start : start + rows] = self._space.view(head.projected)[:rows]
         return hidden
 
-    def _fit(self, rows: int, scored_rows: int, context: int) -> dict[str, np.ndarray]:
+    def _run(self, ops: Array, batch: Structure) -> None:
+        self._functions.ovspec_run(ops, len(ops), byref(self._space.struct), byref(batch))
+
+    def _fit(self, rows: int, scored_rows: int, context: int) -> None:
         try:
             self._space.fit(rows, scored_rows, context)
         except MemoryError:
             raise InferenceError(
                 f"There is no memory left for a pass of {rows} rows. Close other programs, or lower --max-batch-size."
             ) from None
-        return self._space.arrays

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from pydantic import TypeAdapter
@@ -19,41 +18,27 @@ from ovspec.backends.kernels.binding import Packed
 from ovspec.backends.kernels.checks import MismatchError
 from ovspec.backends.kernels.library import Library
 from ovspec.backends.kernels.packing import Packer
-from ovspec.backends.kernels.plan import Decoder
+from ovspec.backends.kernels.plan import Plan
 from ovspec.bundles import derived, staging
-from ovspec.utils import progress
 from ovspec.utils.files import digest, replacing
 from ovspec.utils.identity import checksum
 from ovspec.utils.version import __version__
 
 # Lays a packer's weights down, in the cache or in memory.
-Save = Callable[[Decoder, Packer], Packed]
+Save = Callable[[Plan, Packer], Packed]
 
 
 @dataclass(frozen=True)
 class _Record:
     """Written last, so that it vouches for the weights beside it. A refusal is kept too, as it takes time to find."""
 
-    plan: Decoder | None = None
+    plan: Plan | None = None
     seal: str = ""  # of the plan and the weights together
     refusal: str = ""
     is_mismatch: bool = False
 
 
 _RECORD = TypeAdapter(_Record)
-
-
-class _ReportingFile(io.BufferedWriter):
-    """Moves the progress bar as it is written."""
-
-    def __init__(self, path: Path, size: int) -> None:
-        super().__init__(io.FileIO(path, "w"))
-        self._size = size
-
-    def write(self, data: Any) -> int:
-        written = super().write(data)
-        progress.report(self.tell() / self._size)
-        return written
 
 
 class Entry:
@@ -101,11 +86,11 @@ class Entry:
             self._write_record(_Record(packed.plan, self._seal(packed.plan)))
         return packed
 
-    def _save(self, plan: Decoder, packer: Packer) -> Packed:
+    def _save(self, plan: Plan, packer: Packer) -> Packed:
         try:
             self._record.unlink(missing_ok=True)
             self._weights.unlink(missing_ok=True)
-            with replacing(self._weights) as scratch, _ReportingFile(scratch, packer.size) as file:
+            with replacing(self._weights) as scratch, scratch.open("wb") as file:
                 packer.write(file)
                 file.flush()
                 os.fsync(file.fileno())
@@ -114,10 +99,10 @@ class Entry:
             packer.write(memory := io.BytesIO())
             return Packed(plan, np.frombuffer(memory.getbuffer(), np.uint8), self._library)
 
-    def _seal(self, plan: Decoder) -> str:
+    def _seal(self, plan: Plan) -> str:
         return digest(checksum(self._weights), _RECORD.dump_json(_Record(plan)).decode())
 
-    def _map(self, plan: Decoder) -> Packed:
+    def _map(self, plan: Plan) -> Packed:
         with self._weights.open("rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         if sys.platform == "linux":  # for when the file is next read from the disk

@@ -5,8 +5,7 @@ import numpy as np
 from ovspec.backends.kernels import abi
 from ovspec.backends.kernels.binding import Binding
 from ovspec.backends.kernels.memory import CACHE_LINE, aligned_zeros, round_up
-from ovspec.backends.kernels.packing import WIDE_BLOCK
-from ovspec.backends.kernels.plan import Decoder
+from ovspec.backends.kernels.plan import Place, Plan
 from ovspec.backends.kernels.threads import ThreadPool
 
 MAX_TOP_K = 32
@@ -19,7 +18,7 @@ _MOST_BYTES_PER_INPUT = 3  # once quantised: two for its value, and less than on
 class Workspace:
     """A failed allocation raises `MemoryError`, and leaves the struct pointing at memory that is still there."""
 
-    def __init__(self, plan: Decoder, binding: Binding, pool: ThreadPool) -> None:
+    def __init__(self, plan: Plan, binding: Binding, pool: ThreadPool) -> None:
         self.struct = abi.Workspace(pool=pool.address)
         self.arrays: dict[str, np.ndarray] = {}  # by the struct's field
         self.block_count = 0
@@ -28,10 +27,14 @@ class Workspace:
         self._pool = pool
         self._rows = self._scored_rows = self._context = 0
         self._slabs: list[np.ndarray] = []
-        shape = plan.geometry
-        self._padded_head_size = round_up(shape.head_size, pool.library.tile)
-        head_halves = abi.BLOCK_SIZE * (shape.head_size + self._padded_head_size)
-        self.block_bytes = len(plan.layers) * shape.kv_heads * head_halves * np.dtype(np.float16).itemsize
+        self._memories: dict[int, np.ndarray] = {}  # by their number in the schedule
+        self._set("buffers", np.zeros(len(binding.schedule.widths), np.dtype(abi.Buffer)))
+        self.block_bytes = binding.block_halves * np.dtype(np.float16).itemsize
+
+    def view(self, place: Place) -> np.ndarray:
+        """All the rows that there is room for."""
+        memory = self._memories[self._binding.schedule.memory_of[place.buffer]]
+        return memory[:, place.column : place.column + place.width]
 
     def grow_cache(self, block_count: int) -> None:
         """Blocks are found through a table of addresses, so the old ones stay where they are."""
@@ -52,50 +55,52 @@ class Workspace:
             self._grow_context(round_up(context, _CONTEXT_STEP))
 
     def _grow_rows(self, rows: int) -> None:
-        shape = self._plan.geometry
-        widths = {
-            "stream": shape.hidden_size,
-            "normed": 2 * shape.hidden_size if self._plan.is_eagle3 else shape.hidden_size,
-            "qkv": (shape.heads + 2 * shape.kv_heads) * shape.head_size,
-            "attended": shape.heads * shape.head_size,
-            "gate_up": 2 * shape.intermediate_size,
-            "quantised": self._binding.widest_input * _MOST_BYTES_PER_INPUT // 4,
-            "features": self._binding.feature_width,
-        }
-        for name, width in widths.items():
-            self._set_buffer(name, rows, width)
-        self._set("query_tiles", np.zeros(rows * shape.heads + 1, np.int32))
+        self._grow_memories(rows, has_scored_rows_only=False)
+        self._set_buffer("quantised", self._allocate(rows, self._binding.widest_input * _MOST_BYTES_PER_INPUT // 4))
+        self._set("query_tiles", np.zeros(rows * self._binding.most_queries + 1, np.int32))
         self._rows = rows
 
     def _grow_scored_rows(self, rows: int) -> None:
-        self._set_buffer("logits", rows, self._binding.vocab_size)
+        self._grow_memories(rows, has_scored_rows_only=True)
         self._set("top_ids", np.zeros(rows * MAX_TOP_K, np.int32))
         self._set("top_scores", np.zeros(rows * MAX_TOP_K, np.float32))
         self._scored_rows = rows
 
+    def _grow_memories(self, rows: int, *, has_scored_rows_only: bool) -> None:
+        schedule = self._binding.schedule
+        for index, memory in enumerate(schedule.memories):
+            if memory.has_scored_rows_only == has_scored_rows_only:
+                values = self._memories[index] = self._allocate(rows, memory.width)
+                buffers = [buffer for buffer, own in schedule.memory_of.items() if own == index]
+                self.arrays["buffers"][buffers] = (values.ctypes.data, values.shape[1])
+
     def _grow_context(self, context: int) -> None:
         # Step by step, so that a position's angles are the same whichever way the table came to its size.
-        tables = [self._rope_table(start) for start in range(self._context, context, _CONTEXT_STEP)]
-        self._set("rope", np.concatenate([self.arrays.get("rope", tables[0])[: self._context], *tables]))
-        # A thread holds either a tile of queries with their scores, or one row on its way to being quantised.
-        attention = abi.QUERY_TILE * (self._padded_head_size + context + self._pool.library.tile)
-        self._set_buffer("scratch", self._pool.count, max(attention, self._binding.widest_input + WIDE_BLOCK))
+        tables = [self._angles(start) for start in range(self._context, context, _CONTEXT_STEP)]
+        self._set_buffer("angles", np.concatenate([self.arrays.get("angles", tables[0])[: self._context], *tables]))
+        # A thread holds either a tile of queries with their scores, or one group on its way to being quantised.
+        tile = self._pool.library.tile
+        attention = abi.QUERY_TILE * (round_up(self._binding.largest_head, tile) + context + tile)
+        self._set_buffer("scratch", self._allocate(self._pool.count, max(attention, self._binding.widest_input)))
         self._context = context
 
-    def _rope_table(self, start: int) -> np.ndarray:
+    def _angles(self, start: int) -> np.ndarray:
         positions = np.arange(start, start + _CONTEXT_STEP, dtype=np.float32)
-        columns = []
-        for rope in self._plan.geometry.ropes:
-            angles = np.outer(positions, np.array(rope.frequencies, np.float32))
-            columns += [np.cos(angles) * np.float32(rope.gain), np.sin(angles) * np.float32(rope.gain)]
+        columns = [np.empty((len(positions), 0), np.float32)]
+        for rotation in self._plan.rotations:
+            angles = np.outer(positions, np.array(rotation.frequencies, np.float32))
+            gain = np.float32(rotation.gain)
+            columns += [np.cos(angles) * gain, np.sin(angles) * gain]
         return np.concatenate(columns, 1)
 
-    def _set_buffer(self, name: str, rows: int, width: int) -> None:
+    def _allocate(self, rows: int, width: int) -> np.ndarray:
         # An odd number of cache lines, so that a column does not fall into one set of the CPU's cache.
         lines = round_up(width + self._pool.library.tile, _LINE_FLOATS) // _LINE_FLOATS | 1
-        buffer = aligned_zeros((rows, lines * _LINE_FLOATS), np.float32)
-        setattr(self.struct, name, abi.Buffer(buffer.ctypes.data, buffer.shape[1]))
-        self.arrays[name] = buffer[:, :width]
+        return aligned_zeros((rows, lines * _LINE_FLOATS), np.float32)
+
+    def _set_buffer(self, name: str, values: np.ndarray) -> None:
+        setattr(self.struct, name, abi.Buffer(values.ctypes.data, values.shape[1]))
+        self.arrays[name] = values
 
     def _set(self, name: str, values: np.ndarray) -> None:
         setattr(self.struct, name, values.ctypes.data)

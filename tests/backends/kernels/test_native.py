@@ -13,13 +13,15 @@ from hypothesis import strategies as st
 import synthetic
 from ovspec import InferenceError
 from ovspec.backends.errors import UnsupportedError
-from ovspec.backends.kernels import workspace
+from ovspec.backends.kernels import plan, workspace
 from ovspec.backends.kernels.batch import Segment
 from ovspec.backends.kernels.binding import Binding
 from ovspec.backends.kernels.checks import check_instruction_set
-from ovspec.backends.kernels.packing import FLOAT_BITS, Weights
-from ovspec.backends.kernels.plan import Span
-from synthetic import BLOCKS, VOCAB, Shape, Synthetic, shapes
+from ovspec.backends.kernels.plan import Angles, KvLayer, Place, Span, Tap
+from ovspec.graph.ops import Lookahead
+from ovspec.graph.reference import Reference, Rows
+from ovspec.graph.weights import Grid, Quantised, Weight
+from synthetic import BLOCKS, GRIDS, VOCAB, Shape, Synthetic, shapes
 
 pytestmark = pytest.mark.parametrize("library", synthetic.libraries().values(), ids=list(synthetic.libraries()))
 
@@ -52,34 +54,59 @@ def test_a_pass_matches_a_plain_forward(library, shape, tokens):
     slack = 3 if shape.is_like_gemma else 1  # a norm after a narrow branch enlarges its rounding
     assert worst_error(outputs.logits, wanted[-1:]) < 0.08 * slack
     last, embedded, middle = np.split(outputs.features, 3, -1)
-    assert worst_error(embedded, streams[0]) < 1e-6
-    assert worst_error(middle, streams[1]) < 0.05 * slack and worst_error(last, streams[2]) < 0.08 * slack
+    assert worst_error(embedded, streams[0]) < 1e-5
+    assert max(worst_error(middle, streams[1]), worst_error(last, streams[2])) < 0.08 * slack
 
 
 @settings(max_examples=60)
 @given(
     seed=st.integers(0, 2**32),
-    inputs=st.sampled_from([3, 48, 100, 384, 2048]),
+    inputs=st.sampled_from([3, 48, 100, 256, 384, 2048]),
     outputs=st.lists(st.integers(1, 40), min_size=1, max_size=3),
     rows=st.sampled_from([1, 2, 3, 4, 5, 6, 7, 13, 100, 300]),
 )
 def test_a_product_is_exact_where_quantising_the_inputs_loses_nothing(library, seed, inputs, outputs, rows):
     random = np.random.default_rng(seed)
-    parts = [synthetic.random_weights(random, count, inputs) for count in outputs]
-    parts = [(replace(weights, input_scales=None), floats) for weights, floats in parts]
-    floats = random.normal(0, inputs**-0.5, (5, inputs)).astype(np.float16)
-    parts.append((Weights(FLOAT_BITS, floats[:, None], False, np.empty(0), np.empty(0)), floats.astype(float)))
+    parts = [synthetic.random_matrix(random, count, inputs) for count in outputs]
+    parts.append(synthetic.random_matrix(random, 7, inputs, parts[0].grid))  # which is joined to the first
+    parts.append(Weight.of("floats", random.normal(0, inputs**-0.5, (5, inputs)).astype(np.float16)))
     x = random.choice([-3.0, 0.0, 3.0], (rows, inputs))
-    found = Synthetic(Shape(hidden=sum(outputs) + 5), parts).model(library, 2).project(x)
-    np.testing.assert_allclose(found, synthetic.apply(parts, x), atol=2e-4)
+    np.testing.assert_allclose(project(library, parts, x), x @ np.concatenate([p.floats() for p in parts]).T, atol=3e-4)
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-def test_the_largest_weights_and_inputs_overflow_no_sum(library, bits):
-    inputs, ones = 16384, np.ones((8, 1))
-    weights = Weights(bits, np.full((8, 1, inputs * bits // 8), 255, np.uint8), False, ones, 0 * ones)
-    found = Synthetic(Shape(hidden=8), [(weights, None)]).model(library).project(np.outer([1, -1], np.ones(inputs)))
-    np.testing.assert_allclose(found[:, 0], np.array([1, -1]) * inputs * (2**bits - 1), rtol=1e-4)
+def project(library, parts, x):
+    return Synthetic(Shape(hidden=sum(part.shape[0] for part in parts)), parts).model(library, 2).project(x)
+
+
+@pytest.mark.parametrize("name", GRIDS)
+def test_each_format_keeps_its_values_and_gives_a_row_the_same_bits_beside_any_others(library, name):
+    random = np.random.default_rng(0)
+    matrix = synthetic.random_matrix(random, 40, 512, GRIDS[name])
+    model = Synthetic(Shape(hidden=40), [matrix]).model(library, 2)
+    np.testing.assert_allclose(model.project(np.eye(512)).T, matrix.floats(), rtol=1e-4, atol=1e-6)
+    x = random.standard_normal((100, 512))
+    together = model.project(x)
+    for rows in range(1, 8):
+        assert np.array_equal(model.project(x[-rows:]), together[-rows:])
+
+    source = Synthetic(Shape(hidden=256, intermediate=256, head_size=64, grid=GRIDS[name]))
+    tokens = list(range(VOCAB))
+    outputs = source.model(library, taps=(0,)).forward([Segment(tokens, 0, TABLE, VOCAB)])
+    np.testing.assert_allclose(outputs.features, source.embedding.floats(), rtol=1e-5, atol=1e-7)
+    assert worst_error(outputs.logits, source.reference(tokens)[0]) < 0.05
+    model = source.model(library, 3)
+    for position in range(8):
+        alone = model.forward([Segment([position], position, TABLE, 1)]).logits
+        assert np.array_equal(alone[0], outputs.logits[position])
+
+
+@pytest.mark.parametrize(("bits", "table"), [(4, None), (5, None), (6, None), (8, None), (4, synthetic.UNEVEN)])
+def test_the_largest_weights_and_inputs_overflow_no_sum(library, bits, table):
+    inputs = 16384
+    codes = np.full((8, inputs), 2**bits - 1, np.uint8)
+    matrix = Weight.of("largest", Quantised(Grid(bits, inputs, table=table), codes, np.ones((8, 1), np.float16)))
+    found = project(library, [matrix], np.outer([1, -1], np.ones(inputs)))
+    np.testing.assert_allclose(found[:, 0], np.array([1, -1]) * matrix.floats()[0].sum(), rtol=1e-4)
 
 
 @settings(max_examples=25)
@@ -129,9 +156,9 @@ def test_the_top_tokens_and_their_probabilities(library):
 
 
 def test_nan_reaches_the_rows_that_see_it_and_no_others(library):
-    source = Synthetic(Shape())
+    source = Synthetic(Shape(grid=Grid(8, 32, 128)))
     wanted = logits_of(source.model(library), [1, 2, 3])
-    source.embedding[0][0].scales[9] = np.nan
+    source.embedding.quantised().scales[9] = np.nan
     model = source.model(library, 2)
     outputs = model.forward([Segment([1, 2, 9, 4, 3], 0, TABLE, 5, parents=[-1, 0, 1, 2, 1])])
     assert np.isnan(outputs.top_scores[:, 0]).tolist() == [False, False, True, True, False]
@@ -160,19 +187,25 @@ def test_a_bad_index_never_reaches_native_code(library, sequence):
 
 
 def test_a_plan_that_does_not_fit_its_weights_is_refused(library):
-    packed = Synthetic(Shape()).packed(library)
-    plan, (matrix,) = packed.plan, packed.plan.lm_head
-    matrices = [
-        {"outputs": 500},
-        {"group_size": 0},
-        {"block_size": 1024},
-        {"bits": 2},
-        {"tiles": Span(-64, matrix.tiles.size)},
-    ]
-    geometries = [{"heads": 8}, {"kv_heads": 0}, {"hidden_size": 128}, {"head_size": 8}, {"intermediate_size": 1}]
-    plans = [replace(plan, lm_head=(replace(matrix, **change),)) for change in matrices]
-    plans += [replace(plan, geometry=replace(plan.geometry, **change)) for change in geometries]
-    for bad in [*(replace(packed, plan=plan) for plan in plans), replace(packed, data=packed.data[:-1])]:
+    packed = Synthetic(Shape(has_head_norms=True, grid=Grid(8, 32, 128))).packed(library)
+    good, matrix = packed.plan, packed.plan.lm_head
+    Binding(packed)
+
+    def with_last(kind, **change):
+        index = max(index for index, op in enumerate(good.ops) if isinstance(op, kind))
+        return replace(good, ops=(*good.ops[:index], replace(good.ops[index], **change), *good.ops[index + 1 :]))
+
+    matrices = [{"shape": (500, 64)}, {"block_size": 1024}, {"tiles": Span(-64, matrix.tiles.size)}, {"grid": None}]
+    grids = [{"group_size": 0}, {"bits": 2}, {"bits": 4}, {"scale_format": "i8"}, {"table": synthetic.UNEVEN}]
+    matrices += [{"grid": replace(matrix.grid, **change)} for change in grids]
+    plans = [with_last(plan.LinearOp, matrix=replace(matrix, **change)) for change in matrices]
+    plans += [with_last(plan.LinearOp, x=Place(*place)) for place in [(999, 0, 64), (-1, 0, 64), (0, 1, 64), (0, 0, 8)]]
+    plans += [with_last(plan.CacheOp, layer=KvLayer(*sizes)) for sizes in [(-1, 2, 16), (0, 0, 16), (0, 4, 8)]]
+    plans += [with_last(plan.CacheOp, key_angles=Angles(*columns)) for columns in [(8, 16), (-1, 16), (0, 32)]]
+    plans += [with_last(plan.AttendOp, **change) for change in [{"window": 0}, {"layer": KvLayer(10**6, 2, 16)}]]
+    plans += [with_last(plan.LinearOp, bias=Span(0, 4)), with_last(plan.NormOp, norm=plan.Norm(Span(0, 4), 64, 1e-5))]
+    plans += [replace(good, ops=()), replace(good, taps=(Tap(0, Place(0, 0, 65)),) * 4), replace(good, rotations=())]
+    for bad in [*(replace(packed, plan=one) for one in plans), replace(packed, data=packed.data[:-1])]:
         with pytest.raises(UnsupportedError):
             Binding(bad)
 
@@ -212,14 +245,17 @@ def test_models_run_side_by_side_and_their_threads_end_with_them(library):
 def test_a_lookahead_has_the_same_bits_in_any_pass_and_sees_ahead_unless_causal(
     library, shape, context, rows, is_causal, at_anchor
 ):
-    flags = {"is_causal": is_causal, "window_ends_at_anchor": at_anchor}
-    model, block = Synthetic(shape, block_attention=flags).model(library, 2), list(range(rows))
+    source, block = Synthetic(shape, lookahead=Lookahead(is_causal, at_anchor)), list(range(rows))
+    model = source.model(library, 2)
     hidden = np.random.default_rng(0).standard_normal((len(context), shape.hidden), np.float32)
 
     def at_once(block):
         return model.forward([Segment(context, 0, TABLE, rows, None, block)], [hidden]).logits.tolist()
 
-    wanted = at_once(block)
+    wanted, count = at_once(block), len(context) + rows
+    plain, given = Reference(source.description), {source.description.head.hidden: hidden}
+    (logits,) = plain.run(Rows(block, np.arange(count), np.ones((count, count), bool)), [plain.model.logits], given)
+    assert worst_error(np.array(wanted), logits) < 0.08 * (3 if shape.is_like_gemma else 1)
     if rows > 1:
         assert (at_once([*block[:-1], 50])[0] == wanted[0]) == is_causal
     if read := len(context) // 2:

@@ -13,10 +13,11 @@ import ovspec
 import support
 import synthetic
 from ovspec import DeviceError, InputError
-from ovspec.backends.kernels import backend, checks, library, read_layer
-from ovspec.backends.kernels.plan import Rope
+from ovspec.backends.kernels import backend, checks, library
 from ovspec.backends.kernels.threads import cpu_quota
 from ovspec.bundles import cache
+from ovspec.graph.ops import Rotation
+from ovspec.importing import translator
 from ovspec.transforms import graph
 from ovspec.transforms.reading import read_graph
 
@@ -94,7 +95,7 @@ def test_without_the_library_a_run_says_so_once(model, tmp_path, monkeypatch, lo
 
 
 def test_a_misread_graph_is_caught_by_openvinos_logits(model, monkeypatch, logged):
-    monkeypatch.setattr(read_layer, "read_rope", lambda *_: Rope(tuple(np.geomspace(1, 1e-6, 8)), 1.0))
+    monkeypatch.setattr(translator, "read_rotation", lambda *_: Rotation(tuple(np.geomspace(1, 1e-6, 8)), 1.0))
     assert answer(model)[1] == answer(model, kernels="openvino")[1]
     assert "did not give OpenVINO's logits" in logged.text and not list(cache.compiled().glob("*.packed"))
 

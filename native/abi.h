@@ -1,0 +1,257 @@
+// All that Python sees of the kernels. ovspec/backends/kernels/abi.py reads this file, so keep to the plain C that is
+// here already: enums with their values written out, and structs with one field on each line.
+//
+// The kernels allocate nothing and check nothing. Python owns all memory, and checks every size and index before a
+// call.
+#pragma once
+
+#include <stdint.h>
+
+#ifdef _WIN32
+#define EXPORT __declspec(dllexport)
+#else
+#define EXPORT __attribute__((visibility("default")))
+#endif
+
+enum { ABI_VERSION = 4 };  // raise it with any change to this file or to a layout in memory
+enum { BLOCK_SIZE = 32 };  // slots in a block of the KV cache
+enum { QUERY_TILE = 6 };   // queries that share each load of a key or value
+enum { INPUT_STEP = 16 };  // inputs that are quantised and multiplied together
+enum { MAX_THREADS = 256 };
+
+// ---- Weights ----
+
+enum { HALF_BITS = 16 };     // the `bits` of a matrix of FP16 values, which has no groups
+enum { SUPER_GROUP = 256 };  // the inputs that share the float above a matrix's 8-bit scales
+enum { SCALES_F16 = 0, SCALES_I8 = 1, SCALES_E8M0 = 2 };
+
+// Weights in tiles of TILE outputs, each of them one sequential read. formats.h has the layout. In each group,
+//
+//   weight = scale * (level - zero_point) - offset
+typedef struct {
+    const uint8_t *tiles;
+    int64_t tile_bytes;
+    int64_t inputs;
+    int64_t outputs;
+    int64_t bits;
+    int64_t group_size;  // inputs that share a weight's scale
+    int64_t block_size;  // inputs that share an activation's scale; a group is padded to whole blocks
+    int64_t scale_format;
+    int64_t has_zero_points;  // one for each group, in place of `zero_point`
+    int64_t has_offsets;
+    int64_t has_table;  // without one, a level is the code itself
+    uint8_t table[16];
+    float zero_point;
+} Matrix;
+
+typedef struct {
+    const float *weight;  // null where there is no norm
+    int64_t width;
+    float epsilon;
+} Norm;
+
+// The columns of the workspace's `angles` that one rotary embedding has: its cosines, then its sines.
+typedef struct {
+    int64_t column;
+    int64_t width;  // 0 where there is no rotation
+} Angles;
+
+// ---- Ops. An op that `adds` adds its result to its output, in place of storing it there ----
+
+// Some columns of one of the workspace's buffers.
+typedef struct {
+    int64_t buffer;
+    int64_t column;
+    int64_t width;
+} Place;
+
+// One attention layer's part of every block of the KV cache.
+typedef struct {
+    int64_t offset;  // in FP16 values
+    int64_t kv_heads;
+    int64_t head_size;
+} KvLayer;
+
+// Each token's row of the table, times the scale.
+typedef struct {
+    Place output;
+    Matrix matrix;
+    float scale;
+} EmbedOp;
+
+// ((x * input_scales) @ matrix.T + bias) * scale
+typedef struct {
+    Place output;
+    Place x;
+    Matrix matrix;
+    const float *bias;          // or null
+    const float *input_scales;  // or null
+    float scale;
+    int64_t adds;
+} LinearOp;
+
+// RMS norm. Where the norm is narrower than the row, each such part is normalised alone.
+typedef struct {
+    Place output;
+    Place x;
+    Norm norm;
+    int64_t adds;
+} NormOp;
+
+// In place.
+typedef struct {
+    Place output;
+    int64_t head_size;
+    Angles angles;
+} RopeOp;
+
+// Normalises and rotates queries and keys in place, and writes each row's keys and values to its slot.
+typedef struct {
+    Place queries;
+    Place keys;
+    Place values;
+    KvLayer layer;
+    Norm query_norm;
+    Norm key_norm;
+    Angles query_angles;
+    Angles key_angles;
+} CacheOp;
+
+// Attention over the cache, which already holds this pass's rows.
+typedef struct {
+    Place output;
+    Place queries;
+    KvLayer layer;
+    int64_t window;  // the positions that a row sees, its own included
+    // These two matter only to a lookahead's rows.
+    int64_t is_causal;
+    int64_t window_ends_at_anchor;  // it then counts the positions before the anchor
+    float scale;
+    float softcap;  // 0 for none
+} AttendOp;
+
+// activation(gate) * up
+typedef struct {
+    Place output;
+    Place gate;
+    Place up;
+    int64_t uses_gelu;  // in place of SiLU
+} GateOp;
+
+// x * scale
+typedef struct {
+    Place output;
+    Place x;
+    float scale;
+    int64_t adds;
+} CopyOp;
+
+// In place: cap * tanh(x / cap)
+typedef struct {
+    Place output;
+    float cap;
+} SoftcapOp;
+
+// Moves the scored rows of these places to the front. The ops after it see no other rows.
+typedef struct {
+    const Place *places;
+    int64_t count;
+} KeepScoredOp;
+
+// Each row's best logits, into the workspace's `top_ids` and `top_scores`.
+typedef struct {
+    Place logits;
+} TopOp;
+
+enum {
+    OP_EMBED = 0,
+    OP_LINEAR = 1,
+    OP_NORM = 2,
+    OP_ROPE = 3,
+    OP_CACHE = 4,
+    OP_ATTEND = 5,
+    OP_GATE = 6,
+    OP_COPY = 7,
+    OP_SOFTCAP = 8,
+    OP_KEEP_SCORED = 9,
+    OP_TOP = 10,
+};
+
+// Only DFlash has a context. Its rows come after the others, and only become keys and values.
+enum { ROWS_OWN = 0, ROWS_CONTEXT = 1, ROWS_ALL = 2 };
+
+typedef struct {
+    int64_t kind;
+    int64_t rows;
+    const void *arguments;  // the struct of that kind
+} Op;
+
+// ---- A pass ----
+
+// One token of a pass. It attends to the slots before `trunk`, and then to its branch, which ends with its own slot.
+// In a chain, a slot is a position and the branch is empty. The rows of a lookahead, which is DFlash's block, see each
+// other: their trunk ends after the last of them.
+typedef struct {
+    int32_t token;
+    int32_t position;
+    int32_t slot;
+    int32_t trunk;
+    int32_t table;   // where its sequence's block table starts in `indices`
+    int32_t branch;  // where its branch's slots start in `indices`
+    int32_t anchor;  // the first position of its lookahead
+} Row;
+
+typedef struct {
+    Row *rows;  // a sequence's are together. The pass overwrites them
+    int64_t row_count;
+    int64_t context_count;
+    const int32_t *scored;  // the rows that get logits, in rising order
+    int64_t scored_count;
+    const int32_t *indices;
+    int64_t top_k;
+    int64_t wants_probabilities;  // as the top scores, in place of logits
+} Batch;
+
+// Rows of floats. Each has a spare TILE after its last column, which a load may reach into.
+typedef struct {
+    float *data;
+    int64_t stride;
+} Buffer;
+
+typedef struct Pool Pool;
+
+// Memory that lasts from pass to pass.
+typedef struct {
+    Pool *pool;
+    uint16_t *const *blocks;  // of the KV cache, by number
+    const Buffer *buffers;    // by number. Those that are never in use together share their memory
+    Buffer angles;            // a row for each position
+    Buffer quantised;
+    Buffer scratch;        // a row for each thread
+    int32_t *query_tiles;  // room for one more than a pass has queries
+    int32_t *top_ids;      // for each scored row, best first
+    float *top_scores;
+} Workspace;
+
+typedef struct {
+    int64_t abi_version;
+    int64_t tile;
+    int64_t has_wide_inputs;
+    int64_t pool_bytes;
+} BuildInfo;
+
+EXPORT void ovspec_describe(BuildInfo *info);
+
+enum { RUNS_AVX2 = 1, RUNS_AVX_VNNI = 2, RUNS_AVX512_VNNI = 4 };
+EXPORT int ovspec_cpu_features(void);
+
+// A pool starts as zeroed memory. Its threads are the caller's: each but thread 0 stays in `work` until `close`.
+EXPORT void ovspec_pool_open(Pool *pool, int threads);
+EXPORT void ovspec_pool_work(Pool *pool, int thread);
+EXPORT void ovspec_pool_close(Pool *pool);
+
+EXPORT void ovspec_run(const Op *ops, int count, const Workspace *space, const Batch *batch);
+
+// Copies keys and values from each pair's first slot to its second, in order. Slots count through all the blocks.
+EXPORT void ovspec_move_slots(const KvLayer *layers, int layer_count, const Workspace *space, const int32_t *pairs,
+                              int count);

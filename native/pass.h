@@ -1,0 +1,37 @@
+// What an op gets to work with.
+#pragma once
+
+#include <stdbool.h>
+
+#include "abi.h"
+#include "vector.h"
+
+// The part of a pass that one op covers. Its rows count from 0, in `rows` and in `buffer_of`.
+typedef struct {
+    const Workspace *space;
+    const Batch *batch;
+    const Row *rows;
+    int64_t first_row;  // of the batch
+    int64_t row_count;
+} Pass;
+
+// The context of an op's tasks.
+typedef struct {
+    const Pass *pass;
+    const void *op;
+} Job;
+
+INLINE float *row_of(Buffer buffer, int64_t row) { return buffer.data + (row * buffer.stride); }
+
+INLINE Buffer from_row(Buffer buffer, int64_t row) { return (Buffer){row_of(buffer, row), buffer.stride}; }
+
+INLINE Buffer buffer_of(const Pass *pass, Place place) {
+    Buffer whole = pass->space->buffers[place.buffer];
+    return (Buffer){row_of(whole, pass->first_row) + place.column, whole.stride};
+}
+
+INLINE float *values_at(const Pass *pass, Place place, int64_t row) { return row_of(buffer_of(pass, place), row); }
+
+INLINE const float *angles_at(const Pass *pass, Angles angles, int64_t row) {
+    return row_of(pass->space->angles, pass->rows[row].position) + angles.column;
+}

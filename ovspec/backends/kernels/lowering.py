@@ -1,0 +1,357 @@
+"""From a model's ops to the kernels' ones, with one method for each op.
+
+A value that nothing reads again may be overwritten, which is all that the fusions here rest on:
+
+- Projections of one input that are stored alike, such as q/k/v or gate/up, become one matrix.
+- A scale, and then the sum with the residual stream, are done as the op before them stores its result.
+- A head's norm and rotation are done on the way into the KV cache.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ovspec.backends.errors import UnsupportedError
+from ovspec.backends.kernels import plan, tiles
+from ovspec.backends.kernels.packing import Packer
+from ovspec.backends.kernels.plan import Place, Plan
+from ovspec.graph import ops
+from ovspec.graph.model import Model
+from ovspec.graph.ops import Value
+from ovspec.graph.weights import Borrowed, Weight
+
+_Heads = tuple[Value, ops.RmsNorm | None, ops.Rope | None]
+
+
+def lower(model: Model, packer: Packer, borrowed: Mapping[str, Weight] | None = None) -> Plan:
+    """Raises `UnsupportedError`. No matrix is read: the `packer` is left ready to write them.
+
+    A head packs its own copy of the target's weights that are given in `borrowed`, by their role. It finds the others
+    in the target's packed file, once the two are loaded.
+    """
+    _check_formats(model, borrowed or {})
+    lowering = _Lowering(model, packer, borrowed or {})
+    given = {}
+    head = None
+    if model.head:
+        features = lowering.new_buffer(model.head.features.width)
+        projection, (projected,) = lowering.run([model.head.hidden], {model.head.features: features})
+        hidden = given[model.head.hidden] = lowering.new_buffer(projected.width)
+        ids = model.head.target_ids
+        target_ids = None if ids is None else packer.array(ids.astype(np.int64))
+        head = plan.HeadPlan(model.head.kind, projection, features, projected, hidden, target_ids)
+
+    has_context = model.head is not None and model.head.kind == "dflash"
+    tapped = [*model.streams, model.normed]
+    results = [model.logits, *tapped[-2:]]
+    native, (logits, *_) = lowering.run(results, given, "context" if has_context else "own", tapped)
+    taps = tuple(lowering.taps[value] for value in tapped)
+    return Plan((*native, plan.TopOp(logits)), tuple(lowering.widths), tuple(lowering.angles), taps, logits, head)
+
+
+def _check_formats(model: Model, borrowed: Mapping[str, Weight]) -> None:
+    """OpenVINO is quicker with floats, and keeps more than FP16 of them. A head's `fc` is often left as floats."""
+    projection = model.ops_for([model.head.hidden]) if model.head else []
+    stored = [op.table for op in model.ops_of(ops.Embed)]
+    stored += [op.weight for op in model.ops_of(ops.Linear) if op not in projection]
+    matrices = [borrowed.get(one.role) if isinstance(one, Borrowed) else one for one in stored]
+    floats = [matrix for matrix in matrices if matrix and not matrix.grid]
+    if 2 * len(floats) > len(matrices) or any(matrix.format != "f16" for matrix in floats):
+        raise UnsupportedError("its weights are not int8 or int4")
+
+
+class _Lowering:
+    def __init__(self, model: Model, packer: Packer, borrowed: Mapping[str, Weight]) -> None:
+        self.widths: list[int] = []
+        self.angles: dict[ops.Rotation, plan.Angles] = {}
+        self.taps: dict[Value, plan.Tap] = {}
+        self._model = model
+        self._packer = packer
+        self._borrowed = borrowed
+        self._producers = {op.output: op for op in model.ops}
+        self._sensitive = self._find_sensitive()
+        # A matrix that several ops read, or that a head may borrow, stays apart from its neighbours.
+        readers = Counter([*(op.table for op in model.ops_of(ops.Embed)), model.lm_head.weight])
+        readers.update(op.weight for op in model.ops_of(ops.Linear))
+        self._shared = {weight for weight, count in readers.items() if count > 1}
+        self._input_scales: dict[Weight, bytes] = {}
+        self._cache_offset = 0
+
+    def new_buffer(self, width: int) -> Place:
+        self.widths.append(width)
+        return Place(len(self.widths) - 1, 0, width)
+
+    def run(
+        self,
+        results: Sequence[Value],
+        given: Mapping[Value, Place],
+        given_rows: plan.Rows = "own",
+        tapped: Sequence[Value] = (),
+    ) -> tuple[tuple[plan.Op, ...], list[Place]]:
+        """The native ops from the `given` values to the `results`, and where those then are."""
+        needed = self._model.ops_for([*results, *tapped], given)
+        self._native: list[plan.Op] = []
+        self._settled = 0  # so many of them must stay as they are
+        self._tapped = set(tapped)
+        self._reads_left = Counter([*results, *(value for op in needed for value in op.inputs)])
+        self._live: dict[Value, Place] = {}  # the values that will be read again
+        self._rows: dict[Value, plan.Rows] = {}
+        self._projections: dict[Value, list[ops.Linear]] = {}  # by their input
+        self._heads: dict[Value, _Heads] = {}
+        self._done: set[ops.Op] = set()  # or left to another op
+        for op in needed:
+            if isinstance(op, ops.Linear):
+                self._projections.setdefault(op.x, []).append(op)
+            if isinstance(op, ops.Attention):
+                for heads in (op.queries, op.keys):
+                    self._heads[heads] = self._before_cache(heads, op.head_size)
+                    self._done.update(filter(None, self._heads[heads][1:]))
+
+        for value, place in given.items():
+            self._define(value, place, given_rows)
+        for op in needed:
+            if op not in self._done:
+                self._lower(op)
+        return tuple(self._native), [self._live[value] for value in results]
+
+    def _lower(self, op: ops.Op) -> None:
+        match op:
+            case ops.Embed():
+                self._embed(op)
+            case ops.Linear():
+                self._linear(op)
+            case ops.RmsNorm():
+                self._rms_norm(op)
+            case ops.Rope():
+                self._rope(op)
+            case ops.Attention():
+                self._attention(op)
+            case ops.Gate():
+                self._gate(op)
+            case ops.Add():
+                self._add(op)
+            case ops.Scale():
+                self._scale(op)
+            case ops.Softcap():
+                self._softcap(op)
+            case ops.Slice():
+                self._define(op.output, self._read(op.x).part(op.start, op.output.width), self._rows[op.x])
+            case ops.Concat():
+                self._concat(op)
+            case ops.PrependContext():
+                self._prepend_context(op)
+            case _:
+                raise UnsupportedError(f"the kernels have no {type(op).__name__} op")
+
+    # ---- One method for each op ----
+
+    def _embed(self, op: ops.Embed) -> None:
+        self._emit(op.output, plan.EmbedOp(self.new_buffer(op.output.width), self._matrix([op.table])))
+
+    def _linear(self, op: ops.Linear) -> None:
+        joined = [other for other in self._projections[op.x] if other is op or self._can_join(op, other)]
+        self._done.update(joined)
+        x, *_ = [self._read(part.x) for part in joined]
+        matrix = self._matrix([part.weight for part in joined], is_sensitive=op in self._sensitive)
+        bias = None
+        if any(part.bias for part in joined):
+            biases = [part.bias.floats() if part.bias else np.zeros(part.output.width, np.float32) for part in joined]
+            bias = self._packer.array(np.concatenate(biases))
+        input_scales = None
+        if op.input_scales:
+            if isinstance(matrix, plan.Matrix) and not matrix.grid:
+                raise UnsupportedError("the kernels' Linear op takes no input scales beside float weights")
+            input_scales = self._packer.array(np.frombuffer(self._input_scales_of(op), np.float32))
+
+        output = self.new_buffer(matrix.shape[0])
+        self._native.append(plan.LinearOp(output, x, matrix, bias, input_scales, rows=self._rows[op.x]))
+        start = 0
+        for part in joined:
+            self._define(part.output, output.part(start, part.output.width), self._rows[op.x])
+            start += part.output.width
+
+    def _rms_norm(self, op: ops.RmsNorm) -> None:
+        output = self.new_buffer(op.output.width)
+        self._emit(op.output, plan.NormOp(output, self._read(op.x), self._norm(op), rows=self._rows[op.x]))
+
+    def _rope(self, op: ops.Rope) -> None:
+        heads = self._read_to_overwrite(op.x)
+        self._emit(op.output, plan.RopeOp(heads, op.head_size, self._angles(op), rows=self._rows[op.x]))
+
+    def _attention(self, op: ops.Attention) -> None:
+        raw_queries, query_norm, query_rope = self._heads[op.queries]
+        raw_keys, key_norm, key_rope = self._heads[op.keys]
+        queries = self._read_to_overwrite(raw_queries)
+        keys = self._read_to_overwrite(raw_keys)
+        layer = plan.KvLayer(self._cache_offset, keys.width // op.head_size, op.head_size)
+        self._cache_offset += layer.halves(self._packer.library.tile)
+        cache = plan.CacheOp(
+            queries,
+            keys,
+            self._read(op.values),
+            layer,
+            query_norm=self._norm(query_norm) if query_norm else None,
+            key_norm=self._norm(key_norm) if key_norm else None,
+            query_angles=self._angles(query_rope) if query_rope else None,
+            key_angles=self._angles(key_rope) if key_rope else None,
+            rows=self._rows[raw_keys],
+        )
+        self._native.append(cache)
+        lookahead = op.lookahead or ops.Lookahead(is_causal=True)
+        attend = plan.AttendOp(
+            self.new_buffer(queries.width),
+            queries,
+            layer,
+            window=min(op.window or plan.NO_WINDOW, plan.NO_WINDOW),
+            is_causal=lookahead.is_causal,
+            window_ends_at_anchor=lookahead.window_ends_at_anchor,
+            scale=op.scale,
+            softcap=op.softcap or 0.0,
+        )
+        self._emit(op.output, attend)
+
+    def _gate(self, op: ops.Gate) -> None:
+        if op.activation not in ("silu", "gelu_tanh"):
+            raise UnsupportedError(f"the kernels' Gate op has no {op.activation}")
+        gate = self._read_to_overwrite(op.gate)
+        uses_gelu = op.activation == "gelu_tanh"
+        self._emit(op.output, plan.GateOp(gate, gate, self._read(op.up), uses_gelu, rows=self._rows[op.gate]))
+
+    def _add(self, op: ops.Add) -> None:
+        stream = self._read_to_overwrite(op.stream)
+        branch = self._read(op.branch)
+        last = self._last_op_for(branch)
+        if isinstance(last, plan.LinearOp | plan.NormOp | plan.CopyOp) and not (last.adds or last.x.overlaps(stream)):
+            self._native.pop()
+            self._emit(op.output, replace(last, output=stream, adds=True))
+        else:
+            self._emit(op.output, plan.CopyOp(stream, branch, adds=True, rows=self._rows[op.stream]))
+
+    def _scale(self, op: ops.Scale) -> None:
+        x = self._read(op.x)
+        last = self._last_op_for(x)
+        if isinstance(last, plan.EmbedOp) or (isinstance(last, plan.LinearOp | plan.CopyOp) and not last.adds):
+            self._native.pop()
+            self._emit(op.output, replace(last, scale=last.scale * op.factor))
+        else:
+            output = x if self._is_dead(x) else self.new_buffer(x.width)
+            self._emit(op.output, plan.CopyOp(output, x, op.factor, rows=self._rows[op.x]))
+
+    def _softcap(self, op: ops.Softcap) -> None:
+        self._emit(op.output, plan.SoftcapOp(self._read_to_overwrite(op.x), op.cap, rows=self._rows[op.x]))
+
+    def _concat(self, op: ops.Concat) -> None:
+        output = self.new_buffer(op.output.width)
+        start = 0
+        for part in op.parts:
+            self._native.append(plan.CopyOp(output.part(start, part.width), self._read(part), rows=self._rows[part]))
+            start += part.width
+        self._define(op.output, output, self._rows[op.parts[0]])
+
+    def _prepend_context(self, op: ops.PrependContext) -> None:
+        """The context's rows have their own numbers in every buffer, so each part keeps its rows."""
+        output = self.new_buffer(op.output.width)
+        for part in (op.context, op.block):
+            self._native.append(plan.CopyOp(output, self._read(part), rows=self._rows[part]))
+        self._settled = len(self._native)
+        self._define(op.output, output, "all")
+
+    # ---- Where values are ----
+
+    def _emit(self, value: Value, native: plan.Op) -> None:
+        self._native.append(native)
+        self._define(value, native.places[0], native.rows)
+
+    def _define(self, value: Value, place: Place, rows: plan.Rows) -> None:
+        self._rows[value] = rows
+        if self._reads_left[value]:
+            self._live[value] = place
+        if value in self._tapped:
+            self.taps[value] = plan.Tap(len(self._native), place)
+            self._settled = len(self._native)
+
+    def _read(self, value: Value) -> Place:
+        self._reads_left[value] -= 1
+        return self._live[value] if self._reads_left[value] else self._live.pop(value)
+
+    def _read_to_overwrite(self, value: Value) -> Place:
+        """A copy, if anything else has yet to read those columns."""
+        place = self._read(value)
+        if self._is_dead(place):
+            return place
+        copy = self.new_buffer(place.width)
+        self._native.append(plan.CopyOp(copy, place, rows=self._rows[value]))
+        return copy
+
+    def _is_dead(self, place: Place) -> bool:
+        return not any(place.overlaps(other) for other in self._live.values())
+
+    def _last_op_for(self, place: Place) -> plan.Op | None:
+        """The last op, if it wrote just these columns, and nothing else needs them as it left them."""
+        if len(self._native) == self._settled or not self._is_dead(place):
+            return None
+        last = self._native[-1]
+        return last if last.places[0] == place else None
+
+    # ---- What is fused ----
+
+    def _before_cache(self, heads: Value, head_size: int) -> _Heads:
+        """Queries or keys before their norm and rotation, and those two ops, as far as attention alone reads them."""
+
+        def producer(value: Value) -> ops.Op | None:
+            return self._producers[value] if self._reads_left[value] == 1 and value not in self._tapped else None
+
+        norm = rope = None
+        if isinstance(op := producer(heads), ops.Rope) and op.head_size == head_size:
+            rope, heads = op, op.x
+        if isinstance(op := producer(heads), ops.RmsNorm) and op.weight.size == head_size:
+            norm, heads = op, op.x
+        return heads, norm, rope
+
+    def _can_join(self, first: ops.Linear, second: ops.Linear) -> bool:
+        if not (isinstance(first.weight, Weight) and isinstance(second.weight, Weight)):
+            return False
+        return (
+            first.weight.grid == second.weight.grid
+            and self._shared.isdisjoint([first.weight, second.weight])
+            and (first in self._sensitive) == (second in self._sensitive)
+            and self._input_scales_of(first) == self._input_scales_of(second)
+        )
+
+    def _find_sensitive(self) -> set[ops.Op]:
+        """The projections whose inputs' rounding matters most: q/k/v, and the LM head of a model that is not a head."""
+        found: set[ops.Op] = set() if self._model.head else {self._model.lm_head}
+        for attention in self._model.ops_of(ops.Attention):
+            for value in attention.inputs:
+                op = self._producers[value]
+                while op.inputs and not isinstance(op, ops.Linear):
+                    op = self._producers[op.inputs[0]]
+                found.add(op)
+        return found
+
+    # ---- Weights ----
+
+    def _matrix(self, parts: Sequence[Weight | Borrowed], *, is_sensitive: bool = False) -> plan.Matrix | Borrowed:
+        weights = [self._borrowed.get(part.role, part) if isinstance(part, Borrowed) else part for part in parts]
+        first = weights[0]
+        if isinstance(first, Borrowed):
+            return first
+        if first.grid and not tiles.has_format(first.grid, first.shape[1]):
+            raise UnsupportedError(f"the kernels have no tiles for the format of {first.name}")
+        return self._packer.matrix([one for one in weights if isinstance(one, Weight)], is_sensitive=is_sensitive)
+
+    def _input_scales_of(self, op: ops.Linear) -> bytes:
+        if op.input_scales is None:
+            return b""
+        if op.input_scales not in self._input_scales:
+            self._input_scales[op.input_scales] = op.input_scales.floats().tobytes()
+        return self._input_scales[op.input_scales]
+
+    def _norm(self, op: ops.RmsNorm) -> plan.Norm:
+        return plan.Norm(self._packer.vector(op.weight), op.weight.size, op.epsilon)
+
+    def _angles(self, op: ops.Rope) -> plan.Angles:
+        column = sum(angles.width for angles in self.angles.values())
+        return self.angles.setdefault(op.rotation, plan.Angles(column, 2 * len(op.rotation.frequencies)))
