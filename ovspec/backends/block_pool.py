@@ -27,8 +27,8 @@ class BlockPool:
     def reset(self) -> None:
         """Empty again. The memory stays, so `grow` may next be asked for fewer blocks than it has."""
         self._ref_counts: list[int] = []
-        self._blank: list[int] = []
-        self._idle: OrderedDict[int, None] = OrderedDict()  # unused but still findable, oldest first
+        self._free: list[int] = []
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # unused but still findable, oldest first
         self._by_content: dict[_Content, tuple[int, int]] = {}  # the block, and the id of the prefix that it ends
         self._content_of: dict[int, _Content] = {}
 
@@ -38,7 +38,7 @@ class BlockPool:
 
     @property
     def used(self) -> int:
-        return self.size - len(self._blank) - len(self._idle)
+        return self.size - len(self._free) - len(self._evictable)
 
     def blocks_for(self, length: int) -> int:
         return (length + self.block_size - 1) // self.block_size
@@ -51,7 +51,7 @@ class BlockPool:
                 break
             block, prefix_id = self._by_content[content]
             self._ref_counts[block] += 1
-            self._idle.pop(block, None)
+            self._evictable.pop(block, None)
             cache.block_table.append(block)
             cache.prefix_ids.append(prefix_id)
             cache.tokens += content[1]
@@ -64,13 +64,13 @@ class BlockPool:
         needed = self.used + missing
         if needed > self.limit:
             return False
-        would_evict = missing > len(self._blank)
+        would_evict = missing > len(self._free)
         if needed > self.size or (would_evict and self.size < self._retained):
             self._try_to_grow(needed)
         if needed > self.size:
             return False
         for _ in range(missing):
-            block = self._blank.pop() if self._blank else self._evict()
+            block = self._free.pop() if self._free else self._evict()
             self._ref_counts[block] = 1
             cache.block_table.append(block)
         return True
@@ -94,13 +94,13 @@ class BlockPool:
             if self._ref_counts[block]:
                 continue
             if block in self._content_of:
-                self._idle[block] = None
+                self._evictable[block] = None
             else:
-                self._blank.append(block)
+                self._free.append(block)
 
     def clear_prefix_cache(self) -> None:
-        while self._idle:
-            self._blank.append(self._evict())
+        while self._evictable:
+            self._free.append(self._evict())
 
     def _try_to_grow(self, needed: int) -> None:
         ceiling = self.limit if needed > self._retained else self._retained
@@ -109,11 +109,11 @@ class BlockPool:
             self._grow(size)
         except (MemoryError, RuntimeError):
             return
-        self._blank += reversed(range(self.size, size))
+        self._free += reversed(range(self.size, size))
         self._ref_counts += [0] * (size - self.size)
 
     def _evict(self) -> int:
-        block, _ = self._idle.popitem(last=False)
+        block, _ = self._evictable.popitem(last=False)
         del self._by_content[self._content_of.pop(block)]
         return block
 

@@ -12,7 +12,7 @@ from ovspec.backends.runner import Runner
 from ovspec.errors import InferenceError
 from ovspec.pipelines.sequence import Sequence
 
-_ROWS_KEPT_FOR_DRAFTS = 4  # for each other sequence, while a prompt is read
+_ROWS_KEPT_FOR_DRAFTS = 4  # for each other sequence, during a prefill
 _OLDEST_PROMPTS_SHARE = 0.5
 
 
@@ -61,8 +61,8 @@ class Scheduler:
         active = self._active()
         spare = self.token_budget - len(active)  # beyond one row each
         spare -= min(_ROWS_KEPT_FOR_DRAFTS * (len(active) - 1), spare // 2)
-        oldest = self._oldest_reader(active)
-        kept = self._sure_rows(oldest, spare)
+        oldest = self._oldest_prefill(active)
+        kept = self._guaranteed_rows(oldest, spare)
         for sequence in sorted(active, key=lambda sequence: sequence.num_uncached):
             assert sequence.cache is not None
             if sequence is oldest:
@@ -121,12 +121,12 @@ class Scheduler:
     def _active(self) -> list[Sequence]:
         return [sequence for sequence in self.running if not sequence.is_paused]
 
-    def _oldest_reader(self, active: list[Sequence]) -> Sequence | None:
-        """A reader is a sequence with more than its newest token to read."""
-        readers = (sequence for sequence in active if sequence.num_uncached > 1)
-        return min(readers, key=self._arrivals.__getitem__, default=None)
+    def _oldest_prefill(self, active: list[Sequence]) -> Sequence | None:
+        """Of the sequences that have more than their newest token to read."""
+        prefilling = (sequence for sequence in active if sequence.num_uncached > 1)
+        return min(prefilling, key=self._arrivals.__getitem__, default=None)
 
-    def _sure_rows(self, oldest: Sequence | None, spare: int) -> int:
+    def _guaranteed_rows(self, oldest: Sequence | None, spare: int) -> int:
         return min(oldest.num_uncached - 1, int(spare * _OLDEST_PROMPTS_SHARE)) if oldest else 0
 
     def _admit(self) -> None:
@@ -134,7 +134,7 @@ class Scheduler:
         for sequence in list(self.waiting):
             if len(self._active()) >= self.token_budget:
                 return
-            if self._is_being_read(sequence):
+            if self._awaits_shared_prefix(sequence):
                 continue
             if self._try_to_start(sequence) or (self._evict_paused() and self._try_to_start(sequence)):
                 continue
@@ -144,7 +144,7 @@ class Scheduler:
             sequence.fail(InferenceError(message))
             self.remove(sequence)
 
-    def _is_being_read(self, waiting: Sequence) -> bool:
+    def _awaits_shared_prefix(self, waiting: Sequence) -> bool:
         """Whether another is about to cache a block of its prompt, so that it gains by waiting."""
         for other in self._active():
             assert other.cache is not None
@@ -157,12 +157,12 @@ class Scheduler:
 
     def _would_get_rows(self, waiting: Sequence, num_uncached: int) -> bool:
         active = self._active()
-        oldest = self._oldest_reader(active)
+        oldest = self._oldest_prefill(active)
         if oldest is None or self._arrivals[waiting] < self._arrivals[oldest]:
             return True
         taken = sum(other.num_uncached for other in active if other.num_uncached <= num_uncached)
         if oldest.num_uncached > num_uncached:
-            taken += self._sure_rows(oldest, self.token_budget)
+            taken += self._guaranteed_rows(oldest, self.token_budget)
         return taken < self.token_budget
 
     def _try_to_start(self, sequence: Sequence) -> bool:

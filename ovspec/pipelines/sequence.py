@@ -42,7 +42,7 @@ class Sequence:
         self.sampler = sampler
         self.prediction = prediction
         self.cache_scope = options.cache_scope
-        self.only_reads = False  # it ends once its prompt is in the cache
+        self.is_prefill_only = False  # it ends once its prompt is in the cache
         self.wants_features = False  # the target's, for training. They are in `features` once it has ended
         self.is_paused = False  # its caller pulls tokens, and wants none now
         self.caller: weakref.ref[object] | None = None  # the stream or session that pulls them
@@ -109,7 +109,7 @@ class Sequence:
         """Append the target's own picks, for as long as the drafts foresaw them. A failure ends only this sequence."""
         if self.num_uncached > 0:
             return  # more of its prompt is to come
-        if self.only_reads:
+        if self.is_prefill_only:
             self.finish("length")
             return
         try:
@@ -127,7 +127,7 @@ class Sequence:
         """The cache's rows up to this step's tree, and the accepted ones in it."""
         assert self.cache is not None
         # The newest token's row is left to the pass that needs its logits.
-        final = len(self.tokens) if self.only_reads and self.finish_reason else len(self.tokens) - 1
+        final = len(self.tokens) if self.is_prefill_only and self.finish_reason else len(self.tokens) - 1
         path = self.drafts.follow(self.tokens[self._root + 1 : final])
         return min(self.cache.length, final, self._root + 1), [self._root + node for node in path]
 

@@ -69,15 +69,15 @@ class Session:
 
     def _read(self, tokens: list[int]) -> None:
         """If it is stopped halfway, the next pass that needs the rest reads it."""
-        reading = self._engine.processor.prepare(tokens, DecodingOptions(cache_salt=self._options.cache_salt), 1)
-        reading.only_reads = True
+        prefill = self._engine.processor.prepare(tokens, DecodingOptions(cache_salt=self._options.cache_salt), 1)
+        prefill.is_prefill_only = True
         try:
-            self._engine.submit(reading)
-            while not (reading.finish_reason or self._stop.is_set()):
+            self._engine.submit(prefill)
+            while not (prefill.finish_reason or self._stop.is_set()):
                 self._engine.step()
         finally:
-            self._engine.cancel(reading)
-        self._engine.result(reading)
+            self._engine.cancel(prefill)
+        self._engine.result(prefill)
 
     def decode_one(self) -> Step:
         engine = self._engine
