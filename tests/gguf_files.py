@@ -6,13 +6,16 @@ import gguf
 import numpy as np
 from safetensors.torch import load_file
 
-ARCHITECTURES = {"gemma3_text": "gemma3", "qwen3_moe": "qwen3moe"}
+ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "qwen3_moe": "qwen3moe"}
 
 
-def write_gguf(source, path, quantisation="F32", pre="gpt-2", edit=lambda tensors: None, settings=lambda writer: None):
+def write_gguf(
+    source, path, quantisation="F32", pre="gpt-2", edit=lambda tensors: None, settings=lambda writer: None, part_size=0
+):
+    """With a `part_size`, it is split into files of so many tensors."""
     config = json.loads((source / "config.json").read_text(encoding="utf-8"))
     architecture = ARCHITECTURES.get(config["model_type"], config["model_type"])
-    writer = gguf.GGUFWriter(path, architecture)
+    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=part_size)
     _add_sizes(writer, config)
     settings(writer)
     _add_tokenizer(writer, source, config, pre)
@@ -57,17 +60,31 @@ def _add_sizes(writer, config):
         "attention_multiplier": writer.add_attention_scale,
         "logits_scaling": writer.add_logit_scale,
         "final_logit_softcapping": writer.add_final_logit_softcapping,
+        "attn_logit_softcapping": writer.add_attn_logit_softcapping,
     }.items():
         if config.get(key):
             add(config[key])
     if "sliding_attention" not in config.get("layer_types", ["sliding_attention"]):
         writer.kv_data[0].pop(f"{writer.arch}.attention.sliding_window", None)
+    if "no_rope_layers" in config:
+        writer.add_array("smollm3.attention.rope_pattern", [bool(flag) for flag in config["no_rope_layers"]])
+    _add_rope(writer, config)
+
+
+def _add_rope(writer, config):
     rope = _rope(config)
+    kind = rope.get("rope_type")
     writer.add_rope_freq_base(float(rope["rope_theta"]))
-    if rope.get("rope_type") == "yarn":
-        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+    writer.add_rope_dimension_count(int(_head_size(config) * rope.get("partial_rotary_factor", 1)))
+    if kind in ("linear", "yarn"):
+        writer.add_rope_scaling_type(gguf.RopeScalingType(kind))
         writer.add_rope_scaling_factor(rope["factor"])
+    if kind in ("yarn", "longrope"):
         writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+    if kind == "longrope":
+        growth = np.log(rope["factor"]) / np.log(rope["original_max_position_embeddings"])
+        writer.add_rope_scaling_attn_factors(np.sqrt(1 + growth))
+    if "beta_fast" in rope:
         writer.add_rope_scaling_yarn_attn_factor(rope["attention_factor"])
         writer.add_rope_scaling_yarn_beta_fast(rope["beta_fast"])
 
@@ -90,10 +107,10 @@ def _tensors(source, config, architecture):
     tensors, experts = {}, {}
     for name, tensor in sorted(load_file(source / "model.safetensors").items()):
         values = tensor.float().numpy()
-        if architecture in ("llama", "granite", "smollm3") and name.endswith(("q_proj.weight", "k_proj.weight")):
-            halves = values.reshape(-1, 2, _head_size(config) // 2, values.shape[1])
+        if architecture in ("llama", "granite", "smollm3") and name.split(".")[-2] in ("q_proj", "k_proj"):
+            halves = values.reshape(-1, 2, _head_size(config) // 2, *values.shape[1:])
             values = halves.swapaxes(1, 2).reshape(values.shape)
-        if architecture == "gemma3" and name.endswith("norm.weight"):
+        if architecture.startswith("gemma") and name.endswith("norm.weight"):
             values = values + 1
         if ".experts." in name:
             layer, _, rest = name.partition(".experts.")
@@ -104,6 +121,9 @@ def _tensors(source, config, architecture):
     tensors = {names.get_name(name, (".weight", ".bias")): values for name, values in tensors.items()}
     if _rope(config).get("rope_type") == "llama3":
         tensors["rope_freqs.weight"] = _llama3_divisors(config)
+    if _rope(config).get("rope_type") == "longrope":
+        for length in ("long", "short"):
+            tensors[f"rope_factors_{length}.weight"] = np.float32(_rope(config)[f"{length}_factor"])
     return tensors
 
 

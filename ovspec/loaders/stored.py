@@ -12,6 +12,7 @@ from ovspec.graph.weights import Weight, format_of
 
 EMBEDDING = "model.embed_tokens.weight"
 LM_HEAD = "lm_head.weight"
+FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # of MXFP4: twice E2M1's values
 
 
 @dataclass(frozen=True)

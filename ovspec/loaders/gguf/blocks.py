@@ -10,12 +10,11 @@ import numpy as np
 from ovspec.errors import ModelError
 from ovspec.graph.weights import FLOAT_TYPES, Grid, Quantised, Weight
 from ovspec.loaders.gguf.file import GgufTensor
-from ovspec.loaders.stored import stored_tensor
+from ovspec.loaders.stored import FP4_LEVELS, stored_tensor
 
 FLOATS = ("F64", "F32", "F16", "BF16")
 
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice E2M1's values
 _INT8 = Grid(8, 32, zero_point=128)
 
 # Each takes blocks as a record array, and gives the arrays of a `Quantised` with a row for each block.
@@ -116,7 +115,7 @@ _FORMATS = {
     "Q5_0": _Format(Grid(5, 32, zero_point=16), _block(d="f2", qh="4u1", qs="16u1"), _of_32),
     "Q5_1": _Format(Grid(5, 32, has_offsets=True), _block(d="f2", m="f2", qh="4u1", qs="16u1"), _of_32),
     "IQ4_NL": _Format(Grid(4, 32, table=_IQ4_LEVELS), _block(d="f2", qs="16u1"), _of_32),
-    "MXFP4": _Format(Grid(4, 32, table=_FP4_LEVELS, scale_format="e8m0"), _block(d="u1", qs="16u1"), _of_32),
+    "MXFP4": _Format(Grid(4, 32, table=FP4_LEVELS, scale_format="e8m0"), _block(d="u1", qs="16u1"), _of_32),
     "Q2_K": _Format(
         Grid(4, 16, has_offsets=True, scale_format="i8"),
         _block(scales="16u1", qs="64u1", d="f2", dmin="f2"),

@@ -5,6 +5,8 @@ The gguf library has a reader too, but it maps the whole file, and makes several
 
 import struct
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -13,7 +15,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType, LlamaFileType
 
-from ovspec.errors import ModelError
+from ovspec.errors import ModelError, last_line
 from ovspec.loaders.gguf.parts import MAGIC, parts_of
 
 _VERSIONS = (2, 3)
@@ -73,6 +75,16 @@ class GgufFile:
         if key not in self._fields:
             raise ModelError(f"{self.path} has no {key}, so it is not a whole language model. Download it again.")
         return self.get(key)
+
+    @contextmanager
+    def checking_values(self) -> Iterator[None]:
+        """Any key may hold a value of any type."""
+        try:
+            yield
+        except ModelError:
+            raise
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise ModelError(f"{self.path} has damaged metadata ({last_line(error)}). Download it again.") from None
 
     def unread_keys(self) -> list[str]:
         return [key for key in self._fields if key not in self._read_keys]
@@ -141,6 +153,8 @@ class _Header:
     def _value(self, kind: int) -> Any:
         if kind == GGUFValueType.STRING:
             return self._string()
+        if kind == GGUFValueType.FLOAT32:
+            return float(str(np.float32(self._number("<f"))))  # 0.6 as it was written, and not 0.6000000238
         if kind != GGUFValueType.ARRAY:
             return self._number(_NUMBERS[GGUFValueType(kind)])
         item = GGUFValueType(self._number("<I"))

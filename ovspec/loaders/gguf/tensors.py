@@ -33,13 +33,15 @@ _NAMES = {
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
 }
+_GEMMA_NORMS = {
+    "post_attention_norm": "post_attention_layernorm",
+    "ffn_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+}
 _NAMES_OF_FAMILY = {
     "phi3": {"ffn_up": "mlp.gate_up_proj"},
-    "gemma3": {
-        "post_attention_norm": "post_attention_layernorm",
-        "ffn_norm": "pre_feedforward_layernorm",
-        "post_ffw_norm": "post_feedforward_layernorm",
-    },
+    "gemma2": _GEMMA_NORMS,
+    "gemma3": _GEMMA_NORMS,
     "qwen3moe": {
         "ffn_gate_inp": "mlp.gate",
         "ffn_gate_exps": "mlp.experts.{expert}.gate_proj",
@@ -55,7 +57,8 @@ _LAYER_OF_FAMILY = {
     "phi3": ("attn_qkv", "ffn_up", "ffn_down"),
     "qwen3": (*_PROJECTIONS, *_HEAD_NORMS, *_MLP),
     "qwen3moe": (*_PROJECTIONS, *_HEAD_NORMS, *_NAMES_OF_FAMILY["qwen3moe"]),
-    "gemma3": (*_PROJECTIONS, *_HEAD_NORMS, *_MLP, "post_attention_norm", "post_ffw_norm"),
+    "gemma2": (*_PROJECTIONS, *_MLP, *_GEMMA_NORMS),
+    "gemma3": (*_PROJECTIONS, *_HEAD_NORMS, *_MLP, *_GEMMA_NORMS),
 }
 _ROTATES_NEIGHBOURS = ("llama", "granite", "smollm3")  # where transformers pairs a head's two halves
 
@@ -65,10 +68,11 @@ def open_gguf(path: Path) -> Checkpoint:
 
 
 def checkpoint_of(file: GgufFile) -> Checkpoint:
-    config = read_config(file)
-    _check_names(file, config)
     names = [name for name in file.tensors if name not in ROPE_TENSORS]
-    tensors = {weight.name: weight for name in names for weight in _weights(file, config, name)}
+    with file.checking_values():
+        config = read_config(file)
+        _check_names(file, config)
+        tensors = {weight.name: weight for name in names for weight in _weights(file, config, name)}
     is_quantised = any(tensor.type.name not in FLOATS for tensor in file.tensors.values())
     return Checkpoint(config, tensors, file.weight_type if is_quantised else None)
 
