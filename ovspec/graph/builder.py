@@ -104,9 +104,13 @@ class Builder:
 
     def finish(self, normed: Value, logits: Value, head: Head | None = None) -> Model:
         """A tensor that no op took means that the checkpoint computes something else than the ops do."""
-        if unused := sorted(self._unused):
+        if unused := sorted(name for name in self._unused if not self._is_zero_bias(name)):
             raise ModelError(
                 f"{self._origin} has tensors that ovspec does not know how to use: {', '.join(unused[:_NAMES_SHOWN])}. "
                 "Check that its config belongs to these weights."
             )
         return Model(tuple(self._ops), tuple(self._streams), normed, logits, head)
+
+    def _is_zero_bias(self, name: str) -> bool:
+        """AutoGPTQ stores one for every matrix that has none."""
+        return name.endswith(".bias") and not self._tensors[name].floats().any()

@@ -9,14 +9,17 @@ from typing import Any
 from ovspec.errors import ModelError
 from ovspec.graph.weights import Weight
 from ovspec.loaders.pickled import read_pickled
+from ovspec.loaders.quantised.layouts import unpack_tensors
+from ovspec.loaders.quantised.scheme import QUANTISATION_KEYS, read_scheme
 from ovspec.loaders.safetensors import read_safetensors
 from ovspec.loaders.stored import Checkpoint
-from ovspec.utils.files import read_json
+from ovspec.utils.files import read_json, read_optional_json
 
 __all__ = ["Checkpoint", "decoder_config", "decoder_name", "open_checkpoint", "read_tensors", "weight_files"]
 
 # The one file's name, and a pattern for the shards. With an index, that names them.
-WEIGHT_FILES = {"model.safetensors": "model*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}
+_WEIGHT_FILES = {"model.safetensors": "model*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}
+_AUTOGPTQ_FILE = re.compile(r"gptq_model-[\w-]+\.safetensors")
 
 # A vision tower, and the rope's tables, which older checkpoints store although their config implies them.
 _NOT_THE_DECODERS = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\..*|.*\.rotary_emb\.\w+")
@@ -30,11 +33,23 @@ _SHARED_WITH_THE_DECODER = ("eos_token_id", "bos_token_id", "pad_token_id", "tie
 
 def decoder_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """From a `config.json`, so before any download. Refuses a quantisation that cannot be read."""
+    if read_scheme(config):
+        config = _without_quantisation(config)
     if config.get("model_type") != "gemma3":
-        return dict(config)
+        return {key: value for key, value in config.items() if key != "gguf"}
+    if not isinstance(config.get("text_config"), dict):
+        raise ModelError("The model's config has no text_config. Download it again.")
     shared = {key: config[key] for key in _SHARED_WITH_THE_DECODER if config.get(key) is not None}
     own = {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
     return dict(config["text_config"]) | shared | own
+
+
+def _without_quantisation(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_quantisation(value) if key == "text_config" and isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in QUANTISATION_KEYS
+    }
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
@@ -43,13 +58,20 @@ def open_checkpoint(path: Path) -> Checkpoint:
         from ovspec.loaders.gguf.tensors import open_gguf
 
         return open_gguf(path).tied_if_stored_twice()
-    config = decoder_config(read_json(path / "config.json"))
+    raw = read_json(path / "config.json")
+    if not raw.get("quantization_config") and (settings := read_optional_json(path / "quantize_config.json")):
+        raw["quantization_config"] = {"quant_method": "gptq"} | settings  # where AutoGPTQ first kept them
+    config = decoder_config(raw)
+    stored = {name: weight for name, weight in read_tensors(path).items() if decoder_name(name, config)}
+    scheme = read_scheme(raw)
+    if scheme:
+        stored = unpack_tensors(stored, scheme)
     tensors = {
         name: replace(weight, name=name)
-        for stored_name, weight in read_tensors(path).items()
+        for stored_name, weight in stored.items()
         if (name := decoder_name(stored_name, config))
     }
-    return Checkpoint(config, tensors).tied_if_stored_twice()
+    return Checkpoint(config, tensors, scheme.name if scheme else None).tied_if_stored_twice()
 
 
 def decoder_name(name: str, config: Mapping[str, Any]) -> str | None:
@@ -84,14 +106,14 @@ def read_file(file: Path) -> dict[str, Weight]:
 def weight_files(folder: Path, names: list[str] | None = None) -> list[str]:
     """Which of these `names`, or of the folder's files, hold the weights. A shard may be named, but missing."""
     names = sorted(file.name for file in folder.iterdir()) if names is None else names
-    for single, pattern in WEIGHT_FILES.items():
+    for single, pattern in _WEIGHT_FILES.items():
         if single in names:
             return [single]
         if f"{single}.index.json" in names:
             return _shards(folder / f"{single}.index.json")
         if shards := [name for name in names if "/" not in name and Path(name).match(pattern)]:
             return shards
-    return []
+    return [name for name in names if _AUTOGPTQ_FILE.fullmatch(name)][:1]
 
 
 def _shards(index: Path) -> list[str]:

@@ -1,0 +1,1 @@
+"""Checkpoints that are quantised already: AWQ, GPTQ, compressed-tensors, FP8 and MLX."""
