@@ -12,7 +12,7 @@ from .options import integers
 
 
 def convert(
-    model: Annotated[str, Argument(help="A Hugging Face id or folder, a GGUF file, an export, or a catalog name.")],
+    model: Annotated[str, Argument(help="A Hugging Face id or folder, a GGUF file, an adapter or an export.")],
     head: Annotated[
         str | None, Argument(help="With --eagle3 or --dflash: the head's id or folder. Default: the catalog's.")
     ] = None,
@@ -20,6 +20,7 @@ def convert(
     dflash: Annotated[bool, Option("--dflash", help="Add a DFlash draft.")] = False,
     mtp: Annotated[bool, Option("--mtp", help="Add the MTP head that the model's own checkpoint has.")] = False,
     draft_model: Annotated[str | None, Option(metavar="MODEL", help="Add a small model that drafts.")] = None,
+    lora: Annotated[str | None, Option(metavar="ADAPTER", help="Merge a PEFT adapter into the weights.")] = None,
     output: Annotated[Path | None, Option("-o", "--output", metavar="DIR", help="Default: the cache.")] = None,
     weight_format: Annotated[str | None, Option(metavar="FORMAT", help="fp32, fp16, int8 (default) or int4.")] = None,
     sym: Annotated[bool, Option("--sym", help="Symmetric integer weights.")] = False,
@@ -49,6 +50,7 @@ def convert(
         dflash=dflash and (head or True),
         mtp=mtp,
         draft_model=draft_model,
+        lora=lora,
         weight_format=weight_format,
         sym=sym,
         group_size=group_size,

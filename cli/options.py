@@ -51,6 +51,7 @@ RUN = _group(
     ("draft_shape", str, "SHAPE", "chain, tree, or auto (default): a tree unless the number of drafts is fixed."),
     ("draft_schedule", str, "1:4,4:2", "Drafts by batch size: the smallest key at or above it, else 0."),
     ("weight_format", str, "FORMAT", "fp32, fp16, int8 or int4, when converting on the fly."),
+    ("lora", str, "ADAPTER", "A PEFT adapter's folder or Hugging Face id, merged when the model is converted."),
     ("ov_config", str, "JSON|FILE", "OpenVINO properties for the target."),
     ("draft_ov_config", str, "JSON|FILE", "OpenVINO properties for the draft."),
     ("exact", bool, None, "f32 arithmetic and cache: the same text on every pipeline, more slowly."),

@@ -1,9 +1,11 @@
-"""Every decoder that ovspec builds itself, by the `model_type` of its config."""
+"""Every decoder and head that ovspec builds itself, by the `model_type` of its config."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ovspec.architectures import gemma3, granite, llama, mistral, phi3, qwen, smollm3
+from pydantic import TypeAdapter
+
+from ovspec.architectures import dflash, eagle3, gemma3, granite, llama, mistral, phi3, qwen, smollm3
 from ovspec.architectures.config import DecoderConfig, NotBuiltError
 from ovspec.graph.builder import Builder
 from ovspec.graph.model import Model
@@ -19,6 +21,11 @@ ARCHITECTURES: dict[str, tuple[type[DecoderConfig], Callable[[Builder, Any], Mod
     "qwen3": (qwen.Qwen3Config, llama.build),
     "smollm3": (smollm3.SmolLM3Config, llama.build),
 }
+_HEADS: dict[str, tuple[type, Callable[[Builder, Any, Any], Model]]] = {
+    "dflash": (dflash.DFlashConfig, dflash.build),
+    "eagle3": (eagle3.HeadConfig, eagle3.build),
+}
+TARGET_IDS = "target_ids"  # a head's tensor of the target's id for each of its own
 
 
 def parse_config(raw: Mapping[str, Any]) -> DecoderConfig:
@@ -35,3 +42,18 @@ def build_decoder(raw: Mapping[str, Any], tensors: Mapping[str, Weight], origin:
     config = parse_config(raw)
     _, build = ARCHITECTURES[raw["model_type"]]
     return build(Builder(tensors, origin), config)
+
+
+def build_model(raw: Mapping[str, Any], tensors: Mapping[str, Weight], origin: str = "The model") -> Model:
+    """A decoder, or a head whose config is in the form that `head_json` gives."""
+    if raw.get("model_type") not in _HEADS:
+        return build_decoder(raw, tensors, origin)
+    config_class, build = _HEADS[raw["model_type"]]
+    weights = {name: weight for name, weight in tensors.items() if name != TARGET_IDS}
+    config: Any = TypeAdapter(config_class).validate_python(raw)
+    return build(Builder(weights, origin), config, tensors[TARGET_IDS].array())
+
+
+def head_json(config: eagle3.HeadConfig | dflash.DFlashConfig) -> dict[str, Any]:
+    model_type = "dflash" if isinstance(config, dflash.DFlashConfig) else "eagle3"
+    return {"model_type": model_type} | TypeAdapter(type(config)).dump_python(config, mode="json")

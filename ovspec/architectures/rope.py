@@ -63,7 +63,7 @@ class RopeConfig(BaseModel):
         elif self.rope_type == "llama3":
             frequencies = _blend(frequencies, self._needed("factor"), self._llama3_kept(frequencies, original))
         elif self.rope_type == "yarn":
-            frequencies = _blend(frequencies, factor, self._yarn_kept(size, original))
+            frequencies = _blend(frequencies, self._needed("factor"), self._yarn_kept(size, original))
             gain = self.attention_factor or self._yarn_gain(factor)
         elif self.rope_type == "longrope":
             frequencies /= np.array(self._needed("short_factor"))

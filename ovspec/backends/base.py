@@ -10,6 +10,7 @@ from ovspec.backends.graphs import Graphs
 from ovspec.backends.options import BackendOptions
 from ovspec.backends.runner import Runner
 from ovspec.bundles.bundle import Bundle
+from ovspec.bundles.description import attention_windows, ensure_graph
 from ovspec.bundles.layout import attends_by_position, has_recurrent_state
 
 
@@ -56,11 +57,12 @@ class ModelSpec:
     @cached_property
     def counts_rows(self) -> bool:
         """Then every cached row must be a token of the text, in its order: no tree, masked row or paging."""
+        ensure_graph(self.folder)
         return not attends_by_position(self.folder)
 
-    @property
+    @cached_property
     def windows(self) -> list[int | None]:
-        return self.bundle.draft_windows if self.is_draft else self.bundle.config.windows
+        return self.bundle.draft_windows if self.is_head else attention_windows(self.folder)
 
 
 class Backend(ABC):

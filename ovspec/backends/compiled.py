@@ -5,13 +5,14 @@ from typing import Any
 
 import openvino as ov
 
-from ovspec.backends.base import Backend
+from ovspec.backends.base import Backend, ModelSpec
 from ovspec.backends.call import Call
 from ovspec.backends.errors import DraftCompileError
 from ovspec.backends.graphs import Graphs
 from ovspec.backends.runner import DRAFT_TOP_K, Runner
 from ovspec.bundles import derived
 from ovspec.bundles.checksums import graph_key
+from ovspec.bundles.description import ensure_graph
 from ovspec.bundles.layout import is_small
 from ovspec.errors import DeviceError, InferenceError, last_line
 from ovspec.transforms.argmax import add_argmax, add_top_k
@@ -21,6 +22,10 @@ from ovspec.utils.core import core
 
 
 class CompiledBackend(Backend):
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__(spec)
+        ensure_graph(spec.folder)
+
     def load(self, graphs: Graphs, *, with_trees: bool) -> Runner:
         spec = self.spec
         model = graphs.wired.draft if spec.is_draft else graphs.wired.target

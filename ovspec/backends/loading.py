@@ -15,10 +15,10 @@ from ovspec.backends.runner import Runner
 from ovspec.backends.tree_check import passes_tree_check
 from ovspec.bundles import derived, staging
 from ovspec.bundles.checksums import verify_weights
+from ovspec.bundles.description import model_key
 from ovspec.errors import InputError
 from ovspec.utils import progress
 from ovspec.utils.files import digest
-from ovspec.utils.identity import stamp
 from ovspec.utils.version import __version__
 
 _NPU_CONTEXT = 4096
@@ -74,7 +74,7 @@ class LoadedModels:
         """Where the timings of the target's passes are kept. Its name covers whatever they depend on."""
         spec = self.spec
         context = min(spec.max_context, self.target.capacity, _PROFILED_CONTEXT)
-        model = stamp(spec.folder), spec.uses_head, self.verifies_trees, context
+        model = model_key(spec.folder), spec.uses_head, self.verifies_trees, context
         key = digest(__version__, ov.get_version(), spec.device.hardware(), self._target.speed_key(), model)
         return derived.claim(key, derived.TIMINGS, spec.folder)
 

@@ -12,7 +12,9 @@ import openvino as ov
 from ovspec.bench.cases import Timing
 from ovspec.bundles import staging
 from ovspec.bundles.bundle import Bundle
+from ovspec.bundles.description import ensure_graph, linked_identity
 from ovspec.bundles.layout import GRAPH
+from ovspec.conversion.tokenizer_files import add_openvino_tokenizer
 from ovspec.errors import InferenceError, InputError, last_line
 from ovspec.transforms import graph
 from ovspec.transforms.reading import read_graph
@@ -40,6 +42,15 @@ def require_genai() -> Any:
     except ImportError:
         raise InputError("--against genai needs the peer. Install it with `pip install openvino-genai`.") from None
     return openvino_genai
+
+
+def complete_exports(bundle: Bundle) -> None:
+    """A bundle that was made on the fly has neither a graph nor OpenVINO's tokenizer yet, and the peer needs both."""
+    for folder in filter(None, (bundle.target, bundle.draft)):
+        if linked_identity(folder):
+            ensure_graph(folder)
+            if folder == bundle.target or not bundle.has_head:
+                add_openvino_tokenizer(folder)
 
 
 def write_peer_head(bundle: Bundle, output: Path, *, right_taps: bool) -> Path:

@@ -40,6 +40,7 @@ def open_pair(model: str | None, draft: str | None, options: RunOptions) -> Bund
         eagle3=kind == "eagle3" and draft,
         dflash=kind == "dflash" and draft,
         draft_model=None if kind else draft,
+        lora=options.lora,
         weight_format=options.weight_format,
         device=convert_device(options),
     )
@@ -65,6 +66,7 @@ def load_cases(
     plain = plain.replace(draft_device=None, emulate_npu=options.emulate_npu and options.device.startswith("NPU"))
     cases: list[Case] = [OvspecCase(PLAIN, load_engine(bundle, plain, one_user=one_user)), *ours]
     if against_genai:
+        genai.complete_exports(bundle)
         batches = _TUNING_BATCHES if is_small(bundle.target) else _LARGE_MODEL_TUNING_BATCHES
         cases += genai.peers(bundle, options.device, lambda peer: _speed(peer, workload, batches), options.threads)
     hardware = f"{devices_of(options)[0].hardware()}, {psutil.cpu_count()} CPU threads"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ovspec.bundles.config import ModelConfig
-from ovspec.bundles.layout import graph_files, has_recurrent_state, is_exported, mtp_graph, weight_files
+from ovspec.bundles.layout import graph_files, has_recurrent_state, is_exported, is_linked, mtp_graph, weight_files
 from ovspec.bundles.manifest import FORMAT_VERSION, MANIFEST, damaged_key, oldest_version_for
 from ovspec.errors import InputError, ModelError
 from ovspec.text.tokenizer import Tokenizer, shared_tokenizer
@@ -32,7 +32,7 @@ class Bundle:
 
     @staticmethod
     def is_runnable(folder: Path) -> bool:
-        return (folder / MANIFEST).is_file() or is_exported(folder)
+        return (folder / MANIFEST).is_file() or is_exported(folder) or is_linked(folder)
 
     @property
     def path(self) -> Path:
@@ -89,6 +89,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def _with_graph(folder: Path) -> Path:
+    if is_linked(folder):
+        return folder
     for file in (*graph_files(folder), *weight_files(folder)):
         if not file.is_file():
             raise ModelError(f"{file} is missing. Copy the whole folder, or convert the model again with --force.")

@@ -6,7 +6,7 @@ from ovspec.bundles.bundle import read_manifest
 from ovspec.bundles.layout import graph_files, is_exported, weight_files
 from ovspec.bundles.manifest import MANIFEST
 from ovspec.errors import ModelError
-from ovspec.utils.files import digest
+from ovspec.utils.files import digest, write_json
 from ovspec.utils.identity import checksum
 
 
@@ -16,9 +16,15 @@ def checksums(bundle: Path) -> dict[str, str]:
     return {file.relative_to(bundle).as_posix(): checksum(file) for file in files}
 
 
+def record_checksums(bundle: Path) -> None:
+    """For a bundle that has gained an export."""
+    if (bundle / MANIFEST).is_file():
+        write_json(bundle / MANIFEST, read_manifest(bundle) | {"checksums": checksums(bundle)})
+
+
 def verify_weights(folder: Path) -> None:
     """Of a target or draft whose bundle records a checksum."""
-    if not (folder.parent / MANIFEST).is_file():
+    if not (is_exported(folder) and (folder.parent / MANIFEST).is_file()):
         return
     recorded = read_manifest(folder.parent).get("checksums", {})
     for file in weight_files(folder):

@@ -104,7 +104,7 @@ def _context_limit(raw: Mapping[str, Any]) -> int:
     rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     kind = rope.get("rope_type", rope.get("type"))
     original = rope.get("original_max_position_embeddings") or raw.get("original_max_position_embeddings") or stated
-    if kind in ("longrope", "su"):
+    if "short_factor" in rope:  # long rope, under any of its names
         # Past this length the model changes its rope for the whole call, so drafts would change the text.
         return min(stated, int(original))
     if kind == "yarn":  # model cards say to add this block, and to leave the stated length as it is

@@ -8,6 +8,7 @@ GRAPH = "openvino_model.xml"
 LANGUAGE_GRAPH = "openvino_language_model.xml"
 EMBEDDING_GRAPH = "openvino_text_embeddings_model.xml"
 MTP_GRAPH = "openvino_mtp_model.xml"  # and this one, if its checkpoint has an MTP head
+DESCRIPTION = "ovspec_model.json"  # beside a graph that ovspec has built, or in place of one that is yet to be
 
 _MOST_SMALL_BYTES = 600_000_000
 _STATE_SHAPE = re.compile(rb'variable_shape="([^"]*)"')
@@ -30,6 +31,11 @@ def is_exported(folder: Path) -> bool:
     return graph_files(folder)[0].is_file()
 
 
+def is_linked(folder: Path) -> bool:
+    """Whether it only points at the files that it was converted from, and has no graph yet."""
+    return (folder / DESCRIPTION).is_file() and not is_exported(folder)
+
+
 def mtp_graph(folder: Path) -> Path | None:
     file = folder / MTP_GRAPH
     return file if file.is_file() and file.with_suffix(".bin").is_file() else None
@@ -41,6 +47,8 @@ def is_small(folder: Path) -> bool:
 
 def has_recurrent_state(folder: Path) -> bool:
     """A KV cache grows along an axis, besides the batch's. This is far quicker than reading the graph."""
+    if is_linked(folder):  # no architecture that ovspec builds has such a layer
+        return False
     shapes = _STATE_SHAPE.findall(graph_files(folder)[0].read_bytes())
     return any(all(size.strip().isdigit() for size in shape.split(b",")[1:]) for shape in shapes)
 

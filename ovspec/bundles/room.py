@@ -11,6 +11,8 @@ from ovspec.utils.memory import available_memory
 
 BYTES_PER_WEIGHT = {"fp32": 4.0, "fp16": 2.0, "int8": 1.0, "int4": 0.7}
 
+_DISK_MARGIN = 1.1
+
 
 def parameter_count(config: Mapping[str, Any]) -> int:
     hidden, heads = config["hidden_size"], config["num_attention_heads"]
@@ -29,6 +31,11 @@ def check_disk(folder: Path, needed: float, purpose: str, fix: str) -> None:
         raise InputError(
             f"{purpose} needs about {format_size(needed)} of disk, and {existing} has {format_size(free)} free. {fix}"
         )
+
+
+def check_disk_to_convert(output: Path, needed: float) -> None:
+    fix = "Free some space, or move the output with -o or OVSPEC_CACHE."
+    check_disk(output, needed * _DISK_MARGIN, "Converting", fix)
 
 
 def check_memory(needed: float, purpose: str) -> None:

@@ -1,11 +1,7 @@
 """Where a model, head or adapter comes from: a folder, a GGUF file, or the Hugging Face hub."""
 
-import contextlib
-import gc
-import importlib.util
 import re
-import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,12 +11,11 @@ from ovspec.bundles.hub import HubRepo
 from ovspec.bundles.layout import EMBEDDING_GRAPH, GRAPH, LANGUAGE_GRAPH, MTP_GRAPH, is_exported
 from ovspec.bundles.manifest import MANIFEST
 from ovspec.errors import ModelError
-from ovspec.loaders.checkpoint import open_checkpoint, read_tensors, weight_files
+from ovspec.loaders.checkpoint import weight_files
 from ovspec.loaders.gguf import parts
 from ovspec.loaders.lora import ADAPTER_CONFIG, ADAPTER_FILES, is_adapter
-from ovspec.loaders.safetensors import write_checkpoint
 from ovspec.utils import progress
-from ovspec.utils.files import PathLike, digest, read_optional_json, remove_tree, shipped
+from ovspec.utils.files import PathLike, digest, read_optional_json, shipped
 from ovspec.utils.identity import checksum, source_key
 from ovspec.utils.version import __version__
 
@@ -160,30 +155,13 @@ class Source:
     def _how_to_choose(self, choices: Mapping[str, str]) -> str:
         return f"Give {self.name.partition(':')[0]}:TYPE, with one of {', '.join(choices)}."
 
-    @contextlib.contextmanager
-    def whole(self, scratch: Path, *, fp32: bool, with_code: bool = False) -> Iterator[Path]:
-        """A folder with the weights too. A GGUF file is unpacked into `scratch`, which is deleted afterwards."""
-        if not self.is_gguf:
-            yield self.weights(with_code=with_code)
-            return
-        try:
-            with progress.stage(f"Unpacking {self.name}"):
-                shutil.copytree(self.small_files(), scratch)
-                checkpoint = open_checkpoint(self.weights())
-                checkpoint.config["gguf"] = read_optional_json(scratch / "config.json")["gguf"]
-                write_checkpoint(checkpoint, scratch, fp32=fp32)
-            yield scratch
-        finally:
-            gc.collect()  # Windows cannot delete a file that is still mapped
-            remove_tree(scratch, ignore_errors=True)
-
     def fetch(self) -> Path:
         """The folder of a head or an adapter."""
         if self.is_gguf:
             raise ModelError(f"{self.name} is GGUF, and a head or an adapter must be a folder or a Hugging Face id.")
         return self.weights()
 
-    def describe(self, folder: Path | None = None) -> dict[str, str | None]:
+    def describe(self) -> dict[str, str | None]:
         """For the manifest, once its files have been fetched."""
         if self.local and (self.local.parent / MANIFEST).is_file():
             earlier = read_optional_json(self.local.parent / MANIFEST)
@@ -217,17 +195,3 @@ def _gguf_small_files(file: Path) -> Path:
             with staging.staged(folder) as partial, progress.stage(f"Reading {file.name}"):
                 write_small_files(file, partial)
     return folder
-
-
-def require_export_libraries() -> None:
-    if missing := [
-        name for name in ("torch", "optimum", "nncf", "huggingface_hub", "gguf") if not importlib.util.find_spec(name)
-    ]:
-        raise ModelError(
-            f"Converting and training need {missing[0]}, which the slim install leaves out. Install ovspec with all "
-            "its dependencies, or convert on another machine and run a copy of that bundle with -m."
-        )
-
-
-def check_weights(folder: Path) -> None:
-    read_tensors(folder)

@@ -5,22 +5,22 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from ovspec.bundles import cache, catalog, room, staging
+from ovspec.bundles import cache, catalog, derived, room, staging
 from ovspec.bundles.bundle import Bundle, read_draft_check, write_manifest
 from ovspec.bundles.checksums import checksums
-from ovspec.bundles.config import ModelConfig
-from ovspec.bundles.layout import is_exported
-from ovspec.bundles.sources import Source, require_export_libraries
+from ovspec.bundles.description import linked_identity
 from ovspec.conversion import trial
-from ovspec.conversion.decoder import add_decoder, check_decoder
+from ovspec.conversion.acceptance import POOR_TOKENS_PER_PASS
+from ovspec.conversion.decoder import add_decoder
+from ovspec.conversion.decoder_plan import DecoderPlan, plan_decoder
 from ovspec.conversion.drafts import prepare_draft
-from ovspec.conversion.export.acceptance import POOR_TOKENS_PER_PASS
 from ovspec.conversion.loss_check import report_loss
 from ovspec.conversion.mtp import drop_mtp
 from ovspec.conversion.settings import Conversion, ConvertOptions
 from ovspec.text.tokenizer import shared_tokenizer
 from ovspec.utils import progress
-from ovspec.utils.files import PathLike, folder_size
+from ovspec.utils.extras import require_converter
+from ovspec.utils.files import PathLike
 from ovspec.utils.version import __version__
 
 log = logging.getLogger("ovspec")
@@ -29,34 +29,48 @@ log = logging.getLogger("ovspec")
 def convert(model: PathLike, output: PathLike | None = None, **options: Any) -> Path:
     """Write a bundle to `output`, or to the cache, and return its folder. The options are those of the command."""
     conversion = Conversion.plan(model, ConvertOptions(**options))
+    require_converter()
     if output is None:
         folder = convert_into_cache(conversion)
-        _make_default(conversion.target, folder)
+        _make_default(conversion, folder)
         return folder
     folder = Path(output).expanduser()
     staging.check_output(folder, conversion.options.force)
+    plan = plan_decoder(conversion.origin, conversion.options, conversion.keep)
     with staging.locked(folder):
         staging.check_output(folder, conversion.options.force)
-        _write(conversion, folder)
+        _write(conversion, plan, folder)
+    derived.forget(folder)  # what its checks packed, since it may be meant for another machine
     return folder
 
 
 def convert_into_cache(conversion: Conversion) -> Path:
-    folder = conversion.cache_path
+    def will_do(folder: Path) -> bool:
+        """A bundle that the user asks for stands alone. One that was made on the fly may not."""
+        stands_alone = conversion.run is not None or not any(map(linked_identity, folder.glob("*/")))
+        return folder.is_dir() and stands_alone and not conversion.options.force
+
+    if (cached := conversion.cached()) and will_do(cached):
+        return cached
+    plan = plan_decoder(conversion.origin, conversion.options, conversion.keep)
+    folder = conversion.cache_path(plan.label)
     with staging.locked(folder):
-        if conversion.options.force or not folder.is_dir():
-            _write(conversion, folder)
+        if not will_do(folder):
+            _write(conversion, plan, folder)
+            if not (conversion.may_link or conversion.options.device.upper() == "CPU"):
+                derived.forget(folder)
     return folder
 
 
-def _make_default(target: Source, folder: Path) -> None:
+def _make_default(conversion: Conversion, folder: Path) -> None:
     """The newest bundle answers to its target's name, unless that would swap a draft that works for a poor one."""
-    earlier = cache.preferred(target.identity)
+    target, identity = conversion.target, conversion.origin.identity
+    earlier = cache.preferred(identity)
     has_good_draft = _draft_works(earlier) if earlier else target.is_remote and catalog.find(target.name) is not None
     if has_good_draft and _draft_works(folder) is False:
         log.warning("-m %s keeps its better draft. To run this one, give -m %s.", target.name, folder.name)
     else:
-        cache.prefer(target.identity, folder)
+        cache.prefer(identity, folder)
 
 
 def _draft_works(folder: Path) -> bool | None:
@@ -65,50 +79,29 @@ def _draft_works(folder: Path) -> bool | None:
     return draft.tokens_per_pass >= POOR_TOKENS_PER_PASS if draft else None
 
 
-def _write(conversion: Conversion, output: Path) -> None:
-    require_export_libraries()
-    options, target = conversion.options, conversion.target
-    # Everything that can refuse comes before the target's download and export.
-    config = ModelConfig(target.small_files())
-    trial.check_round_trip(shared_tokenizer(target.small_files()), target.name)
-    small_model = conversion.draft if conversion.draft_kind == "model" else None
-    _check_room([target, small_model] if small_model else [target], options, output)
-    check_decoder(target, options)
-    write_draft = prepare_draft(conversion)
+def _write(conversion: Conversion, plan: DecoderPlan, output: Path) -> None:
+    # Everything that can refuse comes before the target's download.
+    source = plan.origin.source
+    trial.check_round_trip(shared_tokenizer(source.small_files()), source.name)
+    room.check_disk_to_convert(output, plan.disk_bytes())
+    write_draft = prepare_draft(conversion, plan, output)
 
     with staging.staged(output) as folder:
         manifest: dict[str, Any] = {"ovspec": __version__}
-        manifest |= add_decoder(target, folder / "target", options, with_mtp=conversion.wants_mtp)
+        manifest |= add_decoder(plan, folder / "target", may_link=conversion.may_link, with_mtp=conversion.wants_mtp)
         manifest |= write_draft(folder, manifest["weight_format"])
         drop_mtp(folder / "target")
         write_manifest(folder, manifest)
         if "draft" in manifest:
             manifest["draft"] |= _check_acceptance(Bundle.open(folder))
-        else:
+        elif plan.route != "build":  # the tests vouch for the graphs that ovspec builds
             with progress.stage("Checking that it runs"):
                 trial.first_token(Bundle.open(folder))
-        trial.check_round_trip(Bundle.open(folder).tokenizer, target.name)
+        trial.check_round_trip(Bundle.open(folder).tokenizer, source.name)
         write_manifest(folder, manifest | {"checksums": checksums(folder)})
         gc.collect()  # Windows cannot rename a folder whose files are still mapped
     if "loss" in manifest:
-        report_loss(manifest["loss"], options.compression.fitted_to(config.raw))
-
-
-def _check_room(sources: list[Source], options: ConvertOptions, output: Path) -> None:
-    weights, disk = options.compression.weight_format, 0.0
-    for source in sources:
-        folder = source.small_files()
-        if is_exported(folder):
-            disk += folder_size(folder)
-            continue
-        config = ModelConfig(folder).raw
-        count = room.parameter_count(config)
-        download = 0 if source.local or any(folder.glob("*.safetensors")) else 2
-        # Integer weights are compressed from an fp16 export, so for a while both exist.
-        disk += count * (download + room.BYTES_PER_WEIGHT[weights] + (2 if options.compression.is_integer else 0))
-        traces_in_fp32 = weights == "fp32" or config.get("num_experts")  # experts are widened while they are traced
-        room.check_memory(count * (6 if traces_in_fp32 else 3) + 5e8, f"Converting {source.name}")
-    room.check_disk(output, disk * 1.1, "Converting", "Free some space, or move the output with -o or OVSPEC_CACHE.")
+        report_loss(manifest["loss"], plan.compression)
 
 
 def _check_acceptance(bundle: Bundle) -> dict[str, float]:

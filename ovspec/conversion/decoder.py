@@ -1,95 +1,137 @@
-"""Adds a decoder to a bundle, as its target or its small draft model: from a checkpoint, a GGUF file or an export."""
+"""Adds a decoder to a bundle, as its target or its small draft model."""
 
 import logging
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ovspec.backends.npu.limits import check_runs_on_npu
+from ovspec.bundles import description, staging
 from ovspec.bundles.bundle import Bundle
 from ovspec.bundles.checksums import verify_weights
-from ovspec.bundles.config import ModelConfig
-from ovspec.bundles.layout import is_exported
-from ovspec.bundles.sources import Source, check_weights
+from ovspec.bundles.description import Link
 from ovspec.conversion import trial
-from ovspec.conversion.export.compression import Compression
-from ovspec.conversion.export.decoder import compress_decoder, export_decoder
-from ovspec.conversion.export.exportable import export_task
-from ovspec.conversion.loss_check import LossCheck
-from ovspec.conversion.settings import ConvertOptions
+from ovspec.conversion.decoder_plan import DecoderPlan
+from ovspec.conversion.export.decoder import export_decoder
+from ovspec.conversion.loss_check import ExportedOriginal, Original, StoredOriginal, measure_loss
+from ovspec.conversion.nncf_compression import compress_export
+from ovspec.conversion.tokenizer_files import add_openvino_tokenizer, copy_tokenizer, write_configs
 from ovspec.errors import DeviceError, InputError
-from ovspec.text.passages import read_passages
-from ovspec.text.prompt_file import FilePrompt, read_prompts
-from ovspec.text.tokenizer import shared_tokenizer
+from ovspec.loaders.checkpoint import Checkpoint
+from ovspec.loaders.safetensors import write_checkpoint
+from ovspec.quantisation.compression import Compression
+from ovspec.text.prompt_file import read_prompts
 from ovspec.transforms.reading import read_graph
 from ovspec.transforms.weight_format import stored_weights
 from ovspec.utils import progress
 
 log = logging.getLogger("ovspec")
 
-_GGUF_FLOATS = ("F32", "F16", "BF16")
 
-
-def check_decoder(source: Source, options: ConvertOptions) -> None:
-    """Whatever its small files show to be wrong."""
-    folder = source.small_files()
-    config = ModelConfig(folder)
-    if options.device.upper().startswith("NPU"):
-        check_runs_on_npu(folder)
-    if is_exported(folder):
-        return
-    options.compression.fitted_to(config.raw)
-    dataset = _read_dataset(options)
-    if dataset and not sum(1 for _ in read_passages(dataset, shared_tokenizer(folder), config.max_context)):
-        raise InputError(f"{options.dataset} is too short to fit to. Give more text.")
-    export_task(config, source.local or source.name)
-
-
-def add_decoder(source: Source, output: Path, options: ConvertOptions, *, with_mtp: bool = False) -> dict[str, Any]:
-    """Write it to `output`, with any MTP head if that is wanted, and return what the manifest says of it."""
-    fp32 = options.compression.weight_format == "fp32"
-    with source.whole(output.with_name("unpacked"), fp32=fp32, with_code=options.trust_remote_code) as folder:
-        facts: dict[str, Any] = source.describe(folder)
-        if is_exported(folder):
-            return facts | {"weight_format": _copy_export(source, folder, output, options)}
-        check_weights(folder)
-        config = ModelConfig(folder)
-        compression = options.compression.fitted_to(config.raw)
-        if source.gguf:
-            _warn_if_quantised_again(source, config.raw["gguf"]["weight_type"], compression)
-        with progress.stage(f"Exporting {source.name}"):
-            export_decoder(folder, output, fp32=fp32, with_mtp=with_mtp, trust_remote_code=options.trust_remote_code)
-    facts |= {name: value for name, value in asdict(compression).items() if value}
-    return facts | (_compress(output, compression, options) if compression.is_integer else {})
-
-
-def _read_dataset(options: ConvertOptions) -> list[FilePrompt] | None:
-    return None if options.dataset is None else read_prompts(options.dataset)
-
-
-def _warn_if_quantised_again(source: Source, weight_type: str, compression: Compression) -> None:
-    if weight_type not in _GGUF_FLOATS and compression.is_integer:
+def add_decoder(plan: DecoderPlan, output: Path, *, may_link: bool, with_mtp: bool = False) -> dict[str, Any]:
+    """Write it to `output`, and return what the manifest says of it. If it `may_link`, no graph is written."""
+    compression = plan.compression
+    if plan.is_quantised and compression.is_integer and plan.keep == "none":
         log.warning(
-            "The %s weights of %s are unpacked and quantised again, to %s. That adds to the file's own loss, "
+            "The weights of %s are quantised again, to %s. That adds to their own loss, "
             "which converting the original model avoids.",
-            weight_type,
-            source.name,
+            plan.origin.source.name,
             compression.weight_format,
         )
+    facts = {name: value for name, value in asdict(compression).items() if value}
+    if plan.route == "copy":
+        facts = {"weight_format": _copy_export(plan, output)}
+    elif plan.route == "build" and not compression.needs_nncf:
+        facts |= _build(plan, output, links=may_link and compression.is_integer)
+    elif compression.is_integer:
+        facts |= _compress_with_nncf(plan, output, with_mtp=with_mtp)
+    else:
+        _export(plan, output, fp32=compression.weight_format == "fp32", with_mtp=with_mtp)
+    if not may_link:
+        add_openvino_tokenizer(output)
+    source, lora = plan.origin.source, plan.origin.lora
+    return source.describe() | ({"lora": lora.name} if lora else {}) | facts
 
 
-def _compress(folder: Path, compression: Compression, options: ConvertOptions) -> dict[str, Any]:
-    with progress.stage(f"Compressing the weights to {compression.weight_format}"):
-        check = LossCheck(Bundle.open(folder)) if compression.weight_format == "int4" else None
-        calibrates = compression.awq or compression.scale_estimation
-        samples = trial.calibration_texts(Bundle.open(folder), _read_dataset(options)) if calibrates else []
-        compress_decoder(folder, compression, samples)
-        return {"loss": check.measure(Bundle.open(folder))} if check else {}
+def write_original(plan: DecoderPlan, output: Path) -> None:
+    """With the weights as they are stored, or as near as the exporter comes to that."""
+    if plan.route == "build":
+        _write_built(plan, plan.origin.checkpoint(), None, output)
+    else:
+        _export(plan, output, fp32=False, with_mtp=False)
 
 
-def _copy_export(source: Source, folder: Path, output: Path, options: ConvertOptions) -> str:
+def _build(plan: DecoderPlan, output: Path, *, links: bool) -> dict[str, Any]:
+    checkpoint = plan.origin.checkpoint()
+    _write_built(plan, checkpoint, plan.compression, output, links=links)
+    if plan.runs_as_stored:
+        return {"weight_format": checkpoint.stored_format}
+    return _loss(plan, output, StoredOriginal(checkpoint))
+
+
+def _write_built(
+    plan: DecoderPlan, checkpoint: Checkpoint, compression: Compression | None, output: Path, *, links: bool = False
+) -> None:
+    name = plan.origin.source.name
+    tensors = description.compressed_tensors(checkpoint.config, checkpoint.tensors, compression, plan.keep, name)
+    output.mkdir()
+    copy_tokenizer(plan.origin, output)
+    write_configs(checkpoint.config, output)
+    if links:
+        description.write_link(output, checkpoint.config, Link.to(plan.origin, checkpoint, plan.compression, plan.keep))
+    else:
+        description.write_export(output, checkpoint.config, tensors, f"Converting {name}")
+
+
+def _compress_with_nncf(plan: DecoderPlan, output: Path, *, with_mtp: bool) -> dict[str, Any]:
+    compression = plan.compression
+    with staging.scratch() as scratch:
+        floats = scratch / "floats"
+        if plan.route == "build":
+            _write_built(plan, plan.origin.checkpoint(), Compression("fp16"), floats)
+        else:
+            _export(plan, floats, fp32=False, with_mtp=with_mtp)
+        with progress.stage(f"Compressing the weights to {compression.weight_format}"):
+            dataset = None if plan.options.dataset is None else read_prompts(plan.options.dataset)
+            samples = trial.calibration_texts(Bundle.open(floats), dataset) if compression.needs_data else []
+            compress_export(floats, output, compression, samples)
+        return _loss(plan, output, ExportedOriginal(floats))
+
+
+def _loss(plan: DecoderPlan, output: Path, original: Original) -> dict[str, Any]:
+    loss = measure_loss(Bundle.open(output), original) if plan.compression.weight_format == "int4" else None
+    return {"loss": loss} if loss else {}
+
+
+def _export(plan: DecoderPlan, output: Path, *, fp32: bool, with_mtp: bool) -> None:
+    trusts = plan.options.trust_remote_code
+    with _for_transformers(plan, fp32=fp32) as folder, progress.stage(f"Exporting {plan.origin.source.name}"):
+        export_decoder(folder, output, fp32=fp32, with_mtp=with_mtp, trust_remote_code=trusts)
+    copy_tokenizer(plan.origin, output)
+
+
+@contextmanager
+def _for_transformers(plan: DecoderPlan, *, fp32: bool) -> Iterator[Path]:
+    """A folder of plain safetensors. What transformers cannot read by itself is unpacked for a while."""
+    origin = plan.origin
+    if not (origin.source.is_gguf or origin.lora or plan.is_quantised):
+        folder = origin.source.weights(with_code=plan.options.trust_remote_code)
+        origin.checkpoint()  # for its messages about damaged files, which are clearer than the exporter's
+        yield folder
+        return
+    with staging.scratch() as scratch:
+        with progress.stage(f"Unpacking {origin.source.name}"):
+            write_checkpoint(origin.checkpoint(), scratch, fp32=fp32)
+            copy_tokenizer(origin, scratch)
+        yield scratch
+
+
+def _copy_export(plan: DecoderPlan, output: Path) -> str:
     """Returns its weight format."""
+    options = plan.options
+    folder = plan.origin.source.weights()
     verify_weights(folder)
     stored = stored_weights(read_graph(folder))
     asked = Compression(options.weight_format or stored.name, False, options.group_size, options.ratio)
@@ -98,12 +140,13 @@ def _copy_export(source: Source, folder: Path, output: Path, options: ConvertOpt
             f"{folder} is exported already, with {stored.name} weights, and is taken as it is. "
             "Leave the weight options out, or convert from the original model."
         )
-    if options.device.upper().startswith("NPU") and stored.asymmetric_int4:
+    if options.is_for_npu and stored.asymmetric_int4:
         raise DeviceError(
             f"{folder} has asymmetric int4 weights, which the NPU cannot run. Convert the original model."
         )
-    with progress.stage(f"Copying {source.name}, which is exported already"):
+    with progress.stage(f"Copying {plan.origin.source.name}, which is exported already"):
         output.mkdir()
         for file in filter(Path.is_file, folder.iterdir()):
             shutil.copyfile(file, output / file.name)
+    description.drop_link(output)
     return stored.name

@@ -1,108 +1,124 @@
-"""A bundle's draft, of any kind: checked before the target's long export, and written after it."""
+"""A bundle's draft, of any kind: checked before the target's download, and written after the target."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ovspec.bundles import description, room
 from ovspec.bundles.bundle import Bundle
 from ovspec.bundles.config import ModelConfig, head_kind
+from ovspec.bundles.description import Link
 from ovspec.bundles.layout import is_exported, mtp_graph
+from ovspec.bundles.origin import Origin
 from ovspec.bundles.sources import Source
-from ovspec.conversion.decoder import add_decoder, check_decoder
+from ovspec.conversion import heads
+from ovspec.conversion.decoder import add_decoder
+from ovspec.conversion.decoder_plan import DecoderPlan, plan_decoder
 from ovspec.conversion.mtp import check_has_mtp, move_mtp, no_mtp_head
 from ovspec.conversion.settings import Conversion, ConvertOptions
 from ovspec.errors import InputError, ModelError
+from ovspec.loaders.heads.checkpoints import EMBEDDING, HeadCheckpoint
+from ovspec.loaders.heads.eagle3_config import to_json
+from ovspec.quantisation.compression import Compression
 from ovspec.text.tokenizer import Tokenizer, shared_tokenizer
 from ovspec.utils import progress
-from ovspec.utils.files import read_optional_json
+from ovspec.utils.files import read_optional_json, write_json
 
 # Given a bundle's folder with the target in it, and the target's weight format. Returns the manifest's new keys.
 WriteDraft = Callable[[Path, str], dict[str, Any]]
 
 
-def prepare_draft(conversion: Conversion) -> WriteDraft:
+def prepare_draft(conversion: Conversion, target: DecoderPlan, output: Path) -> WriteDraft:
     """Whatever can refuse the draft does so here."""
     kind, draft = conversion.draft_kind, conversion.draft
+    source = target.origin.source
     if kind == "mtp":
-        check_has_mtp(conversion.target)
+        check_has_mtp(source)
     if draft is None:
         return partial(_write_mtp, conversion)
     if kind == "model":
-        return _prepare_model(conversion, draft)
+        return _prepare_model(conversion, target, draft, output)
     stated = head_kind(read_optional_json(draft.small_files() / "config.json"))
     if stated not in (kind, None):
         raise ModelError(f"{draft.name} is a draft of another kind. Give it with --{stated}, in place of --{kind}.")
-    return _prepare_eagle3(conversion, draft) if kind == "eagle3" else _prepare_dflash(conversion, draft)
+    prepare = _prepare_eagle3 if kind == "eagle3" else _prepare_dflash
+    return prepare(conversion, ModelConfig(source.small_files()), draft)
 
 
-def _prepare_model(conversion: Conversion, draft: Source) -> WriteDraft:
-    device = conversion.options.device
-    target = conversion.target.small_files()
-    tokenizer = shared_tokenizer(target)
-    num_tokens = min(len(tokenizer.vocabulary()), ModelConfig(target).vocab_size)
-    embeds_all = ModelConfig(draft.small_files()).vocab_size >= num_tokens
-    if not (embeds_all and tokenizer.has_tokens_of(Tokenizer(draft.small_files()))):
+def _prepare_model(conversion: Conversion, target: DecoderPlan, draft: Source, output: Path) -> WriteDraft:
+    options = ConvertOptions(device=conversion.options.device)
+    plan = plan_decoder(Origin(draft), options, "for_npu" if conversion.is_for_npu else "all")
+    target_files = target.origin.source.small_files()
+    draft_files = plan.origin.source.small_files()
+    tokenizer = shared_tokenizer(target_files)
+    num_tokens = min(len(tokenizer.vocabulary()), ModelConfig(target_files).vocab_size)
+    embeds_all = ModelConfig(draft_files).vocab_size >= num_tokens
+    if not (embeds_all and tokenizer.has_tokens_of(Tokenizer(draft_files))):
         raise ModelError(
             f"{draft.name} and {conversion.target.name} have different tokenizers. Use models of one family."
         )
-    check_decoder(draft, ConvertOptions(device=device))
+    room.check_disk_to_convert(output, target.disk_bytes() + plan.disk_bytes())
 
     def write(folder: Path, weight_format: str) -> dict[str, Any]:
-        keeps_its_own = weight_format != "fp32" or is_exported(draft.small_files())
-        options = ConvertOptions(weight_format=None if keeps_its_own else "fp32", device=device)
-        return {"draft": {"kind": "model"} | add_decoder(draft, folder / "draft", options)}
+        chosen = replace(plan, compression=Compression("fp32"), keep="none") if weight_format == "fp32" else plan
+        return {"draft": {"kind": "model"} | add_decoder(chosen, folder / "draft", may_link=conversion.may_link)}
 
     return write
 
 
-def _prepare_eagle3(conversion: Conversion, draft: Source) -> WriteDraft:
+def _prepare_eagle3(conversion: Conversion, target: ModelConfig, draft: Source) -> WriteDraft:
     options = conversion.options
-    target = ModelConfig(conversion.target.small_files())
-    source = draft.fetch()
-    with progress.stage("Reading the head"):
-        from ovspec.conversion.head import add_head, read_head
-
-        checkpoint = read_head(source, target, options.hidden_layers)
-    own_embedding = _uses_own_embedding(options, checkpoint.embedding is not None)
-    if options.head_embedding == "target" and checkpoint.head.config.hidden_size != target.hidden_size:
+    head = heads.read_eagle3(draft.fetch(), target, options.hidden_layers)
+    own_embedding = _uses_own_embedding(options, head)
+    if options.head_embedding == "target" and head.config.hidden_size != target.hidden_size:
         raise InputError(
             "This head's width is not the target's, so it needs its own embedding. Leave --head-embedding out."
         )
 
     def write(folder: Path, weight_format: str) -> dict[str, Any]:
-        with progress.stage("Fitting and exporting the head"):
-            exported = Bundle.open(folder / "target")
-            facts = add_head(checkpoint, exported, folder / "draft", weight_format, options.rope_theta, own_embedding)
-        described = {"kind": "eagle3"} | draft.describe(source) | facts
-        return {"hidden_layers": checkpoint.head.config.taps, "draft": described}
+        with progress.stage("Fitting the head"):
+            bundle = Bundle.open(folder / "target")
+            fitted, facts = heads.fit_eagle3(head, bundle, options.rope_theta, own_embedding=own_embedding)
+        described = _write_head(conversion, fitted, folder / "draft", weight_format)
+        write_json(folder / "draft" / "config.json", to_json(fitted.config))
+        return {"hidden_layers": head.config.taps, "draft": described | facts}
 
     return write
 
 
-def _prepare_dflash(conversion: Conversion, draft: Source) -> WriteDraft:
-    options = conversion.options
-    source = draft.fetch()
-    with progress.stage("Reading the draft"):
-        from ovspec.conversion.dflash import add_dflash
-        from ovspec.conversion.export.dflash_checkpoint import read_dflash
-
-        checkpoint = read_dflash(source, ModelConfig(conversion.target.small_files()), options.hidden_layers)
-    own_embedding = _uses_own_embedding(options, checkpoint.embedding is not None)
+def _prepare_dflash(conversion: Conversion, target: ModelConfig, draft: Source) -> WriteDraft:
+    head = heads.read_dflash(draft.fetch(), target, conversion.options.hidden_layers)
+    own_embedding = _uses_own_embedding(conversion.options, head)
 
     def write(folder: Path, weight_format: str) -> dict[str, Any]:
-        with progress.stage("Fitting and exporting the draft"):
-            exported = Bundle.open(folder / "target")
-            facts = add_dflash(checkpoint, exported, folder / "draft", weight_format, own_embedding)
-        return {"hidden_layers": checkpoint.taps, "draft": {"kind": "dflash"} | draft.describe(source) | facts}
+        with progress.stage("Fitting the draft"):
+            fitted, facts = heads.fit_dflash(head, Bundle.open(folder / "target"), own_embedding=own_embedding)
+        described = _write_head(conversion, fitted, folder / "draft", weight_format)
+        return {"hidden_layers": head.config.taps, "draft": described | facts}
 
     return write
 
 
-def _uses_own_embedding(options: ConvertOptions, has_one: bool) -> bool:
-    if options.head_embedding == "own" and not has_one:
+def _uses_own_embedding(options: ConvertOptions, head: HeadCheckpoint) -> bool:
+    if options.head_embedding == "own" and EMBEDDING not in head.tensors:
         raise InputError("This head stores no embedding of its own. Leave --head-embedding out.")
     return options.head_embedding == "own"
+
+
+def _write_head(conversion: Conversion, head: HeadCheckpoint, output: Path, target_format: str) -> dict[str, Any]:
+    source = conversion.draft
+    assert source is not None
+    compression = Compression("fp32") if target_format == "fp32" else Compression("int8", sym=True)
+    checkpoint = head.untyped
+    output.mkdir()
+    if conversion.may_link and compression.is_integer and not is_exported(source.fetch()):
+        description.write_link(output, checkpoint.config, Link.to(Origin(source), checkpoint, compression, "none"))
+    else:
+        tensors = description.compressed_tensors(checkpoint.config, checkpoint.tensors, compression, "none", "The head")
+        description.write_export(output, checkpoint.config, tensors, f"Converting {source.name}")
+    return {"kind": conversion.draft_kind} | source.describe()
 
 
 def _write_mtp(conversion: Conversion, folder: Path, weight_format: str) -> dict[str, Any]:

@@ -1,15 +1,27 @@
-"""The short form of `ovspec eval` that ends an int4 conversion: the export before and after it is compressed."""
+"""The short form of `ovspec eval` that ends an int4 conversion."""
 
 import logging
+from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
 
+import numpy as np
+
+from ovspec.architectures.registry import build_decoder
+from ovspec.bundles import room
 from ovspec.bundles.bundle import Bundle
 from ovspec.conversion.divergence import LARGE_DIVERGENCE, Divergence, EngineScorer, with_answers
-from ovspec.conversion.export.compression import Compression
 from ovspec.conversion.trial import trial_engine
+from ovspec.graph.reference import Reference, Rows
+from ovspec.loaders.checkpoint import Checkpoint
 from ovspec.pipelines.options import RunOptions
-from ovspec.text.passages import read_passages
+from ovspec.quantisation.compression import Compression
+from ovspec.text.passages import Passage, read_passages
 from ovspec.text.prompt_file import evaluation_prompts
+from ovspec.utils import progress
+from ovspec.utils.memory import available_memory
 
 log = logging.getLogger("ovspec")
 
@@ -19,21 +31,53 @@ _FINEST_GROUP = 32
 _SUGGESTED_RATIO = 0.6
 
 
-class LossCheck:
-    def __init__(self, uncompressed: Bundle) -> None:
-        with closing(trial_engine(uncompressed, RunOptions(drafter="none"))) as engine:
-            scorer = EngineScorer(engine)
-            prompts = read_passages(evaluation_prompts()[:_PROMPTS], engine.tokenizer, engine.max_context)
-            passages = with_answers(prompts, scorer, _ANSWER_TOKENS, engine.max_context)
-            self._baseline = [(passage, scorer.logits(passage)) for passage in passages]
+class Original(Protocol):
+    def logits(self, passages: Sequence[Passage]) -> Iterator[np.ndarray]:
+        """For each, a row for each token that is to be predicted."""
 
-    def measure(self, compressed: Bundle) -> dict[str, float]:
-        divergence = Divergence()
-        with closing(trial_engine(compressed, RunOptions(drafter="none"))) as engine:
-            for passage, reference_logits in self._baseline:
-                divergence.add(passage, EngineScorer(engine).logits(passage), reference_logits)
-        figures = divergence.figures()
-        return {name: round(figures[name], 4) for name in ("kl_divergence", "top1_agreement", "tokens")}
+
+@dataclass(frozen=True)
+class StoredOriginal:
+    """A checkpoint that ovspec builds. All the passages share one reading of its weights, and little memory."""
+
+    checkpoint: Checkpoint
+
+    def logits(self, passages: Sequence[Passage]) -> Iterator[np.ndarray]:
+        model = build_decoder(self.checkpoint.config, self.checkpoint.tensors)
+        reference = Reference(model)
+        rows = Rows.of_texts([passage.tokens[:-1] for passage in passages])
+        (normed,) = reference.run(rows, [model.normed])
+        is_scored = np.concatenate([np.arange(1, len(one.tokens)) >= one.start for one in passages])
+        (logits,) = reference.run(None, [model.logits], {model.normed: normed[is_scored]})
+        return iter(np.split(logits, np.cumsum([len(one.tokens) - one.start for one in passages])[:-1]))
+
+
+@dataclass(frozen=True)
+class ExportedOriginal:
+    folder: Path
+
+    def logits(self, passages: Sequence[Passage]) -> Iterator[np.ndarray]:
+        with closing(trial_engine(Bundle.open(self.folder), RunOptions(drafter="none"))) as engine:
+            yield from map(EngineScorer(engine).logits, passages)
+
+
+def measure_loss(compressed: Bundle, original: Original) -> dict[str, float] | None:
+    """On the compressed model's own answers. None if it does not fit in the memory that is free."""
+    size = room.parameter_count(compressed.config.raw) * room.BYTES_PER_WEIGHT["int4"]
+    if size > available_memory():
+        log.info("Too little memory is free to measure what int4 cost. `ovspec eval` does that.")
+        return None
+    with closing(trial_engine(compressed, RunOptions(drafter="none"))) as engine:
+        scorer = EngineScorer(engine)
+        prompts = read_passages(evaluation_prompts()[:_PROMPTS], engine.tokenizer, engine.max_context)
+        passages = list(with_answers(prompts, scorer, _ANSWER_TOKENS, engine.max_context))
+        own_logits = [scorer.logits(passage) for passage in passages]
+    divergence = Divergence()
+    with progress.stage("Comparing it with the original"):
+        for passage, own, theirs in zip(passages, own_logits, original.logits(passages), strict=True):
+            divergence.add(passage, own, theirs)
+    figures = divergence.figures()
+    return {name: round(figures[name], 4) for name in ("kl_divergence", "top1_agreement", "tokens")}
 
 
 def report_loss(figures: dict[str, float], compression: Compression) -> None:

@@ -3,10 +3,15 @@
 import gc
 from pathlib import Path
 
+import openvino as ov
+
 from ovspec.bundles.config import ModelConfig
 from ovspec.bundles.layout import GRAPH, MTP_GRAPH, is_exported, mtp_graph
 from ovspec.bundles.sources import Source
+from ovspec.conversion.nncf_compression import compress_graph
 from ovspec.errors import ModelError
+from ovspec.quantisation.compression import Compression
+from ovspec.transforms.move_fc import find_fc
 from ovspec.transforms.reading import read_graph
 from ovspec.transforms.weight_format import stored_weights
 
@@ -26,16 +31,21 @@ def no_mtp_head(source: Source) -> ModelError:
 
 
 def move_mtp(target: Path, output: Path, weight_format: str) -> None:
-    from ovspec.conversion.export.tracing import save_head
-
     file = target / MTP_GRAPH
-    if stored_weights(read_graph(file)).name.startswith("int"):
-        output.mkdir()
+    output.mkdir()
+    if weight_format == "fp32" or stored_weights(read_graph(file)).name.startswith("int"):
         for suffix in (".xml", ".bin"):
             file.with_suffix(suffix).rename((output / GRAPH).with_suffix(suffix))
         return
-    save_head(read_graph(file), output, weight_format)
+    _compress(file, output / GRAPH)
     drop_mtp(target)
+
+
+def _compress(file: Path, output: Path) -> None:
+    """`fc` stays in floats: its inputs have outliers."""
+    model = read_graph(file)
+    fc = find_fc(model).get_friendly_name()
+    ov.save_model(compress_graph(model, Compression("int8", sym=True), skipped=[fc]), output)
 
 
 def drop_mtp(target: Path) -> None:

@@ -15,6 +15,7 @@ from ovspec.pipelines.options import RunOptions
 from ovspec.transforms.reading import read_graph
 from ovspec.transforms.weight_format import stored_weights
 from ovspec.utils import progress
+from ovspec.utils.extras import require_converter
 from ovspec.utils.files import PathLike
 from ovspec.utils.validation import check_type
 
@@ -32,19 +33,21 @@ def locate(
     if model is not None:
         folder = cache.model_named(model) or Path(model).expanduser()
         if str(model).strip() and Bundle.is_runnable(folder):
+            if run.lora:
+                raise InputError(f"{model} is converted already. Give --lora with the original model.")
             is_bare_export = not (folder / MANIFEST).is_file()
             return (is_bare_export and cache.preferred(Source.find(folder).identity)) or folder
     name = catalog.starter().name if model is None else model
     pair, device = None if Path(name).is_dir() else catalog.find(str(name)), convert_device(run)
     head: dict[str, Any] = {pair.kind: True} if pair and with_head and pair.kind != "mtp" else {}
-    options = ConvertOptions(weight_format=run.weight_format, device=device, **head)
-    conversion = replace(Conversion.plan(pair.target if pair else name, options), takes_any_mtp=True)
-    if model is not None and (preferred := cache.preferred(conversion.target.identity)):
+    options = ConvertOptions(weight_format=run.weight_format, device=device, lora=run.lora, **head)
+    conversion = replace(Conversion.plan(pair.target if pair else name, options), run=run)
+    if model is not None and (preferred := cache.preferred(conversion.origin.identity)):
         if not (obstacle := _obstacle(Bundle.open(preferred), run, pair)):
             return preferred
         if explains:
             progress.log.warning("Your bundle %s is not used, nor any draft in it, since %s.", preferred.name, obstacle)
-    return conversion.cache_path if conversion.cache_path.is_dir() else conversion
+    return conversion.cached() or conversion
 
 
 def _obstacle(bundle: Bundle, run: RunOptions, pair: catalog.Pair | None) -> str | None:
@@ -54,8 +57,8 @@ def _obstacle(bundle: Bundle, run: RunOptions, pair: catalog.Pair | None) -> str
     stored = weight_format(bundle)
     if run.weight_format not in (None, stored):
         return f"its weights are {stored}, and --weight-format asks for {run.weight_format}"
-    may_be_asymmetric = stored == "int4" and not bundle.manifest.get("sym") and run.device.startswith("NPU")
-    if may_be_asymmetric and stored_weights(read_graph(bundle.target)).asymmetric_int4:
+    may_be_asymmetric = stored not in ("fp32", "fp16", "int8") and not bundle.manifest.get("sym")
+    if may_be_asymmetric and run.device.startswith("NPU") and stored_weights(read_graph(bundle.target)).asymmetric_int4:
         return "the NPU cannot run its asymmetric int4 weights (convert it again with --device NPU)"
     return None
 
@@ -63,6 +66,7 @@ def _obstacle(bundle: Bundle, run: RunOptions, pair: catalog.Pair | None) -> str
 def open_model(model: PathLike | None, run: RunOptions, *, with_head: bool = True) -> Bundle:
     found = locate(model, run, with_head=with_head, explains=True)
     if isinstance(found, Conversion):
+        require_converter()
         from ovspec.conversion.convert import convert_into_cache
 
         found = convert_into_cache(found)
@@ -81,7 +85,8 @@ def small_files(model: PathLike | None, run: RunOptions) -> Path:
     found = locate(model, run)
     if isinstance(found, Path):
         return Bundle.open(found).target
-    return found.target.small_files()
+    require_converter()
+    return found.origin.with_its_base().source.small_files()
 
 
 def weight_format(bundle: Bundle) -> str:

@@ -11,15 +11,21 @@ from pydantic import InstanceOf, NonNegativeInt, PositiveInt
 
 from ovspec.bundles import cache, catalog
 from ovspec.bundles.manifest import MANIFEST, WeightFormat
+from ovspec.bundles.origin import Origin
 from ovspec.bundles.sources import Source
-from ovspec.conversion.export.compression import Compression
 from ovspec.errors import InputError, ModelError
+from ovspec.pipelines.options import RunOptions
+from ovspec.quantisation.compression import Compression, Keep
 from ovspec.utils.files import PathLike, digest, read_json, read_optional_json, read_text
 from ovspec.utils.options import Options, described, number
 from ovspec.utils.validation import check_choice
 
 HiddenLayers = Annotated[Sequence[NonNegativeInt] | None, described("a list of layer numbers")]
 
+# In a cached bundle's name, for weights that came quantised.
+AS_STORED, REQUANTISED = "stored", "requantised-"
+
+_LONGEST_STEM = 48
 _Path = str | InstanceOf[os.PathLike[str]]
 _GROUP_SIZE = described("-1, or a whole number of 1 or more")
 # The kinds of draft that each of these options describes.
@@ -35,6 +41,7 @@ class ConvertOptions(Options):
     dflash: Annotated[bool | _Path, described("True, or a draft's folder or name")] = False
     mtp: bool = False
     draft_model: Annotated[_Path | None, described("a model's folder or name")] = None
+    lora: Annotated[_Path | None, described("an adapter's folder or name")] = None
     weight_format: WeightFormat | None = None
     sym: bool = False
     group_size: Annotated[Literal[-1] | PositiveInt | None, _GROUP_SIZE] = None
@@ -64,25 +71,33 @@ class ConvertOptions(Options):
         return {kind: draft for kind, draft in given.items() if draft}
 
     @property
+    def is_for_npu(self) -> bool:
+        return self.device.upper().startswith("NPU")
+
+    @property
     def compression(self) -> Compression:
-        for_npu = self.device.upper().startswith("NPU")
-        weights = self.weight_format or ("int4" if for_npu else "int8")
-        sym = self.sym or (for_npu and weights.startswith("int"))
+        """For float weights that fit in memory so."""
+        weights = self.weight_format or ("int4" if self.is_for_npu else "int8")
+        sym = self.sym or (self.is_for_npu and weights.startswith("int"))
         return Compression(weights, sym, self.group_size, self.ratio, self.awq, self.scale_estimation)
 
 
 @dataclass(frozen=True)
 class Conversion:
-    target: Source
+    origin: Origin
     draft: Source | None
     options: ConvertOptions
     draft_kind: str | None
-    takes_any_mtp: bool = False  # without a draft, the target's own MTP head if it turns out to have one
+    run: RunOptions | None = None  # if it is made on the fly, for a run with these options
 
     @classmethod
     def plan(cls, model: PathLike, options: ConvertOptions) -> "Conversion":
         pair = None if Path(model).is_dir() else catalog.find(str(model))
-        target = find_source(pair.target if pair else model)
+        lora = Source.find(options.lora) if options.lora else None
+        origin = Origin(find_source(pair.target if pair else model), lora)
+        if origin.source.local:  # one on the hub shows only later whether it is an adapter
+            origin = origin.with_its_base()
+        target = origin.source
         kind, draft = next(iter(options.drafts.items()), (None, None))
         if pair and not kind and str(model).lower() != pair.target.lower():  # it was named by its head, or as a pair
             kind, draft = pair.kind, True
@@ -98,20 +113,50 @@ class Conversion:
                 f"{model} is a bundle already, and converting it would lose its draft. Copy the folder, or name a new "
                 "draft with --eagle3, --dflash or --draft-model."
             )
-        return cls(target, find_source(draft) if draft and kind != "mtp" else None, options, kind)
+        return cls(origin, find_source(draft) if draft and kind != "mtp" else None, options, kind)
+
+    @property
+    def target(self) -> Source:
+        return self.origin.source
 
     @property
     def wants_mtp(self) -> bool:
-        return self.draft_kind == "mtp" or (self.takes_any_mtp and not self.draft_kind)
+        """On the fly, a target with no other draft gets its own MTP head, if it turns out to have one."""
+        return self.draft_kind == "mtp" or (self.run is not None and not self.draft_kind)
 
     @property
-    def cache_path(self) -> Path:
-        options, compression = self.options, self.options.compression
+    def is_for_npu(self) -> bool:
+        return self.options.is_for_npu or bool(self.run and self.run.device.startswith("NPU"))
+
+    @property
+    def may_link(self) -> bool:
+        """Whether it is for a run on the kernels, which need no graph."""
+        return bool(self.run and self.run.device == "CPU" and not self.run.openvino_flag(is_draft=False))
+
+    @property
+    def keep(self) -> Keep:
+        """Weights that are quantised already keep their values, unless the user or the NPU asks for others."""
+        if self.options.weight_format or self.options.sym:
+            return "none"
+        return "for_npu" if self.is_for_npu else "all"
+
+    def cache_path(self, label: str) -> Path:
+        """The `label` says what the weights became, which only the model's own config can tell."""
+        options = self.options
         head = options.hidden_layers, options.rope_theta, options.head_embedding
         dataset = [read_text(options.dataset)] if options.dataset else []
-        settings = digest(self.target.identity, self.draft and self.draft.identity, compression, head, *dataset)
-        stem = re.sub(r"[^\w.-]", "_", self.target.short_name).lstrip(".")[:48]
-        return cache.models() / "-".join(filter(None, (stem, compression.weight_format, self.draft_kind, settings[:8])))
+        sources = self.origin.identity, self.draft and self.draft.identity
+        # A GGUF file that an earlier release converted was quantised again, and is not to be found under its old name.
+        settings = digest(*sources, options.compression, head, *dataset, *([AS_STORED] if self.target.is_gguf else []))
+        stem = re.sub(r"[^\w.-]", "_", self.target.short_name).lstrip(".")[:_LONGEST_STEM]
+        return cache.models() / "-".join(filter(None, (stem, label, self.draft_kind, settings[:8])))
+
+    def cached(self) -> Path | None:
+        """Its bundle, if the cache has one. This touches no network."""
+        asked = self.options.compression.weight_format
+        formats = [asked] if self.options.weight_format else [asked, "int4"]  # for a model too large for int8
+        labels = formats + ([AS_STORED] if self.keep == "all" else [REQUANTISED + name for name in formats])
+        return next((path for path in map(self.cache_path, labels) if path.is_dir()), None)
 
 
 def _from_catalog(draft: str, kind: str | None) -> str:

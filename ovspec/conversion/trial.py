@@ -3,10 +3,13 @@
 import heapq
 import random
 from collections import abc
+from contextlib import closing
+from dataclasses import dataclass
 
 import numpy as np
 
 from ovspec.bundles.bundle import Bundle
+from ovspec.bundles.description import read_description
 from ovspec.conversion.divergence import EngineScorer, with_answers
 from ovspec.errors import ModelError
 from ovspec.pipelines.engine import EngineCore
@@ -28,9 +31,18 @@ _LONGEST_CALIBRATION_TEXT = 512
 _SAMPLE = "the river rose, and then it fell."
 
 
+@dataclass(frozen=True)
+class Sample:
+    """A prompt and its greedy answer."""
+
+    tokens: list[int]
+    answer_start: int
+    features: np.ndarray  # the taps of every token but the last
+
+
 def trial_engine(bundle: Bundle, options: RunOptions, taps: tuple[int, ...] = ()) -> EngineCore:
-    # The kernels would leave a packed copy in the cache, of a bundle that may be meant for another machine.
-    options = options.replace(kernels="openvino")
+    if read_description(bundle.target) is None:  # the kernels would have to import it, and compare with OpenVINO
+        options = options.replace(kernels="openvino")
     return load_engine(bundle, options, one_user=False, raw_taps=taps)
 
 
@@ -57,18 +69,18 @@ def first_token(bundle: Bundle) -> None:
     engine.result(engine.add("Hello", raw=True, max_new_tokens=1))
 
 
-def answers_with_features(bundle: Bundle, taps: abc.Sequence[int]) -> list[tuple[list[int], int, np.ndarray]]:
-    """For each prompt: all its tokens, where the answer starts, and the taps of every token but the last."""
-    engine = trial_engine(bundle, RunOptions(drafter="none"), tuple(taps))
-    sequences = _start(engine)
-    for sequence in sequences:
-        sequence.wants_features = True
-    answers = []
-    for sequence in sequences:
-        engine.result(sequence)
-        assert sequence.features is not None
-        answers.append((sequence.tokens, sequence.prompt_length, sequence.features[:, : -bundle.config.hidden_size]))
-    return answers
+def samples(bundle: Bundle, taps: abc.Sequence[int]) -> list[Sample]:
+    with closing(trial_engine(bundle, RunOptions(drafter="none"), tuple(taps))) as engine:
+        sequences = _start(engine)
+        for sequence in sequences:
+            sequence.wants_features = True
+        found = []
+        for sequence in sequences:
+            engine.result(sequence)
+            assert sequence.features is not None
+            features = sequence.features[:, : -bundle.config.hidden_size]  # without what the LM head reads
+            found.append(Sample(sequence.tokens, sequence.prompt_length, features))
+    return found
 
 
 def calibration_texts(bundle: Bundle, dataset: list[FilePrompt] | None) -> list[list[int]]:

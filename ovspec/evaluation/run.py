@@ -1,5 +1,6 @@
 """Compares a model with its reference, token by token, and finds the answers that part earliest."""
 
+import gc
 import heapq
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -7,14 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ovspec.backends.loading import checked_devices
-from ovspec.bundles import catalog, staging
+from ovspec.bundles import catalog, room, staging
 from ovspec.bundles.bundle import Bundle
 from ovspec.bundles.config import ModelConfig
 from ovspec.bundles.layout import is_exported
-from ovspec.bundles.sources import Source, check_weights, require_export_libraries
+from ovspec.bundles.origin import Origin
+from ovspec.bundles.sources import Source
+from ovspec.conversion.decoder import write_original
+from ovspec.conversion.decoder_plan import DecoderPlan, plan_decoder
 from ovspec.conversion.divergence import Divergence, EngineScorer, Scorer, with_answers
 from ovspec.conversion.resolve import locate, open_model, small_files
-from ovspec.conversion.settings import find_source
+from ovspec.conversion.settings import ConvertOptions, find_source
 from ovspec.errors import InputError, ModelError
 from ovspec.pipelines.loading import load_engine
 from ovspec.pipelines.options import RunOptions
@@ -56,19 +60,20 @@ def evaluate(
     checked_devices(run)
     described = small_files(model, run)
     tokenizer = shared_tokenizer(described)
-    source = _named_reference(reference) if reference else None
+    origin = Origin(_named_reference(reference)) if reference else None
     # Reading them all once finds any bad entry before the long work.
     total = sum(1 for _ in read_passages(entries, tokenizer, ModelConfig(described).max_context))
     if not total:
         raise InputError(f"{entries[0].origin} is too short to measure on. Give more text.")
     is_converted = isinstance(locate(model, run), Path)
     bundle = open_model(model, run, with_head=is_converted)
-    source = source or _original_of(model, bundle)
+    plan = plan_decoder(origin or _original_of(model, bundle, run), ConvertOptions(weight_format="fp16"), "all")
+    source = plan.origin.source
     original = source.small_files()
     if not tokenizer.has_tokens_of(Tokenizer(original)):
         raise ModelError(f"{source.name} has another tokenizer than the model. Give --reference the model's original.")
 
-    with _engine_scorer(bundle, run) as own, _reference_scorer(source, run, tokenizer) as theirs:
+    with _engine_scorer(bundle, run) as own, _reference_scorer(plan, run) as theirs:
         max_context = min(own.max_context, ModelConfig(original).max_context)
         passages = with_answers(read_passages(entries, tokenizer, max_context), theirs, _ANSWER_TOKENS, max_context)
         divergence = Divergence()
@@ -87,29 +92,37 @@ def _named_reference(name: PathLike) -> Source:
     return find_source(pair.target if pair else name)
 
 
-def _original_of(model: PathLike | None, bundle: Bundle) -> Source:
+def _original_of(model: PathLike | None, bundle: Bundle, run: RunOptions) -> Origin:
     """What was named, if that had to be converted. Otherwise what the bundle records."""
-    recorded = str(bundle.manifest.get("source") or "")
+    lora = Source.find(run.lora) if run.lora else None
     if model is not None and Path(model).expanduser().exists() and not Bundle.is_runnable(Path(model).expanduser()):
-        return Source.find(model)
-    if "/" in recorded:
-        return _original_on_hub(Source.find(recorded), bundle)
+        return Origin(Source.find(model), lora)
+    source = _recorded(str(bundle.manifest.get("source") or ""), bundle)
+    if source.is_remote:
+        _check_on_hub(source, bundle)
+    if recorded_lora := bundle.manifest.get("lora"):
+        lora = lora or _recorded(recorded_lora, bundle)
+    return Origin(source, lora)
+
+
+def _recorded(name: str, bundle: Bundle) -> Source:
+    if "/" in name:
+        return Source.find(name)
     # A bundle holds no path, so a local original is known only by its name.
-    for place in (bundle.path.parent / recorded, Path(recorded)):
-        if recorded and place.exists() and not Bundle.is_runnable(place):
+    for place in (bundle.path.parent / name, Path(name)):
+        if name and place.exists() and not Bundle.is_runnable(place):
             progress.log.info("Taking %s for the original, by its name. --reference names another.", place.resolve())
             return Source.find(place)
-    known = f"It was made from {recorded!r}, which is not beside it." if recorded else "It does not say which that is."
+    known = f"It was made from {name!r}, which is not beside it." if name else "It does not say which that is."
     raise InputError(f"Name the original of {bundle.path} with --reference. {known}")
 
 
-def _original_on_hub(source: Source, bundle: Bundle) -> Source:
+def _check_on_hub(source: Source, bundle: Bundle) -> None:
     folder = source.small_files()
     if is_exported(folder):  # the model would be compared with itself
         raise InputError(f"{source.name} is an OpenVINO export already. Name its original with --reference.")
-    if bundle.manifest.get("revision") not in (None, folder.name):
+    if not source.is_gguf and bundle.manifest.get("revision") not in (None, folder.name):
         progress.log.warning("%s has changed since it was converted, and its newest files are used.", source.name)
-    return source
 
 
 @contextmanager
@@ -119,20 +132,21 @@ def _engine_scorer(bundle: Bundle, run: RunOptions) -> Iterator[EngineScorer]:
 
 
 @contextmanager
-def _reference_scorer(source: Source, run: RunOptions, tokenizer: Tokenizer) -> Iterator[Scorer]:
-    with staging.scratch() as scratch, source.whole(scratch / "unpacked", fp32=False) as folder:
-        if is_exported(folder):
-            with _engine_scorer(Bundle.open(folder), run) as scorer:
-                yield scorer
-            return
-        require_export_libraries()
-        check_weights(folder)
-        with progress.stage(f"Loading {source.name} in PyTorch"):
-            from ovspec.evaluation.original import OriginalScorer
-
-            original = OriginalScorer(folder, tokenizer.eos_ids)
-        with closing(original):
-            yield original
+def _reference_scorer(original: DecoderPlan, run: RunOptions) -> Iterator[Scorer]:
+    source = original.origin.source
+    if original.route == "copy":
+        with _engine_scorer(Bundle.open(source.weights()), run) as scorer:
+            yield scorer
+        return
+    size = room.parameter_count(ModelConfig(source.small_files()).raw) * room.BYTES_PER_WEIGHT["fp16"]
+    room.check_memory(size, "The original model")
+    with staging.scratch() as scratch:  # the system's temporary folder may be in memory
+        room.check_disk(scratch, size, "The original model", "Free some space, or move the cache with OVSPEC_CACHE.")
+        write_original(original, scratch / "original")
+        with _engine_scorer(Bundle.open(scratch / "original"), RunOptions(drafter="none", exact=True)) as scorer:
+            yield scorer
+        del scorer
+        gc.collect()  # Windows cannot delete a file that is still mapped
 
 
 def _parting(

@@ -95,7 +95,7 @@ class Reference:
 
     def _attend(self, op: ops.Attention, inputs: list[np.ndarray], rows: Rows) -> np.ndarray:
         queries, keys, values = inputs
-        cached = (keys, values, rows.positions)
+        cached: tuple[np.ndarray, ...] = (keys, values, rows.positions)
         if op in self._cache:
             cached = tuple(np.concatenate(pair) for pair in zip(self._cache[op], cached, strict=True))
         if self.keeps_cache:

@@ -83,7 +83,7 @@ class Quantised:
 
     def floats(self) -> np.ndarray:
         groups = self.levels().reshape(len(self.codes), -1, self.grid.group_size).astype(np.float32)
-        groups -= self.grid.zero_point if self.zero_points is None else self.zero_points[..., None]
+        groups -= (self.grid.zero_point or 0) if self.zero_points is None else self.zero_points[..., None]
         groups *= self.float_scales()[..., None]
         if (offsets := self.float_offsets()) is not None:
             groups -= offsets[..., None]

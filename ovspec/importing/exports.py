@@ -5,6 +5,7 @@ The layout of the heads is taken on trust, so compare the result with OpenVINO b
 """
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import openvino as ov
 from ovspec.architectures.dflash import BlockAttention
 from ovspec.bundles.bundle import Bundle
 from ovspec.bundles.config import ModelConfig
+from ovspec.bundles.description import read_model
 from ovspec.graph import ops
 from ovspec.graph.model import Head, Model
 from ovspec.graph.ops import Value
@@ -23,6 +25,7 @@ from ovspec.importing.translator import Translator
 from ovspec.importing.weights import read_matrix, stored_constant
 from ovspec.transforms import graph
 from ovspec.transforms.draft_vocabulary import read_target_ids
+from ovspec.transforms.reading import read_graph
 
 
 def import_decoder(model: ov.Model, config: ModelConfig) -> Model:
@@ -57,6 +60,14 @@ def import_head(model: ov.Model, bundle: Bundle) -> Model:
     target_ids = read_target_ids(model) if graph.has_output(model, "d2t") else None
     head = Head("dflash" if is_dflash else "eagle3", features, hidden, target_ids)
     return _checked(translator.builder.finish(normed, logits, head), len(masks))
+
+
+def shared_weights(folder: Path) -> dict[str, Weight]:
+    """What a head can borrow from the target in this folder, whether ovspec has built that or not."""
+    if built := read_model(folder):
+        assert isinstance(built.embedding, Weight) and isinstance(built.lm_head.weight, Weight)
+        return {"embedding": built.embedding, "lm_head": built.lm_head.weight}
+    return import_shared(read_graph(folder))
 
 
 def import_shared(model: ov.Model) -> dict[str, Weight]:

@@ -76,7 +76,7 @@ def _group_rows(value: ov.Output, codes_shape: list[int], dtype: type) -> _ReadR
     if has_one_each and _is_constant(value) and _type(value) in (("f16",) if dtype is np.float16 else ("u8", "u4")):
         return _mapped_rows(value)
     floats = graph.read_weight(value)
-    values = floats.astype(dtype)
+    values: np.ndarray = floats.astype(dtype)
     require(np.array_equal(floats, values, equal_nan=True), value)
     by_group = np.broadcast_to(values if has_one_each else values.ravel(), group_shape)
     return by_group.reshape(codes_shape[0], -1).__getitem__

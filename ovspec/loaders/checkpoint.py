@@ -52,6 +52,13 @@ def _without_quantisation(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def is_quantised(config: Mapping[str, Any]) -> bool:
+    """From a `config.json`, or the one that stands for a GGUF file."""
+    if "gguf" in config:
+        return config["gguf"]["weight_type"] not in ("F32", "F16", "BF16")
+    return any(config.get(key) for key in QUANTISATION_KEYS)
+
+
 def open_checkpoint(path: Path) -> Checkpoint:
     """A folder in transformers' layout, or a GGUF file. Little more than headers is read."""
     if not path.is_dir():

@@ -1,10 +1,11 @@
 """The run options: those of the back ends, and how to speculate."""
 
+import os
 import sys
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import InstanceOf, NonNegativeInt, PositiveInt
 
 from ovspec.backends.options import BackendOptions
 from ovspec.bundles.manifest import WeightFormat
@@ -24,6 +25,7 @@ class RunOptions(BackendOptions):
     draft_schedule: Annotated[Mapping[PositiveInt, NonNegativeInt] | None, _SCHEDULE] = None
     draft_shape: Literal["auto", "chain", "tree"] = "auto"
     weight_format: WeightFormat | None = None
+    lora: Annotated[str | InstanceOf[os.PathLike[str]] | None, described("an adapter's folder or name")] = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "RunOptions":

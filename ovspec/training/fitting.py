@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ovspec.bundles.bundle import Bundle
-from ovspec.conversion.export.acceptance import POOR_TOKENS_PER_PASS
-from ovspec.conversion.export.checkpoint import Checkpoint, write_checkpoint
+from ovspec.conversion.acceptance import POOR_TOKENS_PER_PASS
 from ovspec.training import report
+from ovspec.training.checkpoint import Checkpoint, write_checkpoint
 from ovspec.training.objective import Objective
 from ovspec.training.settings import RunFolder, TrainOptions
 from ovspec.training.shards import Shards, endless, epoch

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ovspec.conversion.export.acceptance import Acceptance, Tally
-from ovspec.conversion.export.checkpoint import Checkpoint
+from ovspec.conversion.acceptance import Acceptance, Tally
+from ovspec.training.checkpoint import Checkpoint
 
 _STEP_DECAY = 0.8
 _PROMPT_WEIGHT = 0.2

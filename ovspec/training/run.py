@@ -10,7 +10,6 @@ from typing import Any
 from ovspec.bundles import room, staging
 from ovspec.bundles.bundle import Bundle
 from ovspec.bundles.config import ModelConfig
-from ovspec.bundles.sources import require_export_libraries
 from ovspec.conversion.resolve import open_model, small_files
 from ovspec.conversion.settings import find_source
 from ovspec.errors import InferenceError, InputError, OvspecError, last_line
@@ -23,6 +22,7 @@ from ovspec.text.tokenizer import shared_tokenizer
 from ovspec.training.conversations import Conversations
 from ovspec.training.settings import RunFolder, TrainOptions
 from ovspec.transforms.tap_layers import check_taps, default_taps
+from ovspec.utils.extras import require_extra
 from ovspec.utils.files import PathLike, folder_size, write_json
 
 log = logging.getLogger("ovspec")
@@ -38,7 +38,7 @@ def train(
     model: PathLike, output: PathLike, *, resume: bool = False, on_progress: Progress | None = None, **options: Any
 ) -> Path:
     """Train an Eagle3 head for `model` into `output`. `on_progress` gets the share done and a line of text."""
-    require_export_libraries()
+    require_extra("train", "Training")
     given = TrainOptions.known(options)
     for name in given.keys() & {"prompts", "from_head"}:  # so that a resume finds them from any folder
         given[name] = str(Path(given[name]).resolve() if Path(given[name]).exists() else given[name])
@@ -72,14 +72,15 @@ def _run(model: PathLike, folder: RunFolder, options: TrainOptions, report: Prog
     prompts = _read_prompts(options.prompts, described, config) if folder.record["stage"] == "writing" else []
     budget = _check_disk(folder, options, config)
 
-    from ovspec.conversion.head import read_head
+    from ovspec.conversion.heads import read_eagle3
+    from ovspec.training.checkpoint import Checkpoint
     from ovspec.training.fitting import fit_head
     from ovspec.training.shards import Shards
     from ovspec.training.writer import write_conversations
 
-    start = (
-        read_head(find_source(options.from_head).fetch(), config, options.hidden_layers) if options.from_head else None
-    )
+    start = None
+    if options.from_head:
+        start = Checkpoint.load(read_eagle3(find_source(options.from_head).fetch(), config, options.hidden_layers))
     taps = tuple((start and start.head.config.taps) or options.hidden_layers or default_taps(config.layers))
     check_taps(taps, config.layers)
     bundle: Bundle = open_model(model, plain, with_head=False)

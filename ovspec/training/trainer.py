@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ovspec.architectures.eagle3 import HeadConfig
 from ovspec.architectures.rope import gather_rope
-from ovspec.conversion.export.checkpoint import Checkpoint
-from ovspec.conversion.export.head import Eagle3Head
 from ovspec.errors import InferenceError
+from ovspec.training.checkpoint import Checkpoint
+from ovspec.training.head import Eagle3Head
 from ovspec.training.muon import Muon
 from ovspec.training.objective import Batch, Objective
 from ovspec.utils.files import replacing

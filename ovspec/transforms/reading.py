@@ -4,6 +4,7 @@ from pathlib import Path
 
 import openvino as ov
 
+from ovspec.bundles.description import ensure_graph
 from ovspec.bundles.layout import graph_files
 from ovspec.errors import ModelError, last_line
 from ovspec.transforms.text_inputs import join_embedding, use_text_inputs
@@ -11,6 +12,7 @@ from ovspec.utils.core import core
 
 
 def read_graph(folder: Path) -> ov.Model:
+    ensure_graph(folder)
     try:
         model, *embedding = [core().read_model(file) for file in graph_files(folder)]
     except RuntimeError as error:

@@ -36,7 +36,19 @@ def available_memory(*, swap: bool = False) -> int:
         bounds.append(limit.free + free_swap)
         if swap and limit.free_with_swap is not None:
             bounds.append(limit.free_with_swap)
-    return max(0, min(bounds))
+    return max(0, min([*bounds, *_room_under_ulimit()]))
+
+
+def _room_under_ulimit() -> Iterator[int]:
+    """What `ulimit -v` and `ulimit -d` leave, on the systems that have them."""
+    process = psutil.Process()
+    if not hasattr(process, "rlimit"):
+        return
+    usage = process.memory_info()
+    for resource, used in ((psutil.RLIMIT_AS, usage.vms), (psutil.RLIMIT_DATA, usage.data)):
+        limit, _ = process.rlimit(resource)
+        if limit != psutil.RLIM_INFINITY:
+            yield limit - used
 
 
 def _limits() -> Iterator[_Limit]:

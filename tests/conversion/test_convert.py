@@ -119,10 +119,12 @@ def test_too_little_room_is_refused_before_any_work(zoo, tmp_path, monkeypatch):
         patch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
         with pytest.raises(InputError, match=r"needs about .* of disk"):
             ovspec.convert(zoo.source("llama"), tmp_path / "out")
+    traced = support.write_model(tmp_path / "olmo2", "olmo2")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(10**18))
     monkeypatch.setattr(room, "parameter_count", lambda _: 10**15)
     with pytest.raises(InputError, match=r"needs about .* of memory"):
-        ovspec.convert(zoo.source("llama"), tmp_path / "out")
-    assert not any(tmp_path.iterdir())
+        ovspec.convert(traced, tmp_path / "out")
+    assert list(tmp_path.iterdir()) == [traced]
 
 
 def test_a_full_disk_keeps_the_old_bundle(target, tmp_path, monkeypatch):
@@ -167,7 +169,7 @@ def test_a_source_folder_is_converted_once(zoo, tmp_path, monkeypatch, logged):
     monkeypatch.setenv("OVSPEC_CACHE", str(tmp_path))
     for _ in range(2):
         ovspec.Pipeline(zoo.source("llama"), weight_format="fp16", drafter="none")
-    assert logged.text.count("Exporting") == 1
+    assert logged.text.count("Converting") == 1
 
 
 def test_the_npu_gets_symmetric_int4_with_a_group_that_divides(zoo, tmp_path):

@@ -15,7 +15,9 @@ from gguf_files import write_gguf
 from ovspec import ModelError
 from ovspec.bundles.sources import Source
 from ovspec.evaluation.run import evaluate
+from ovspec.loaders.checkpoint import open_checkpoint
 from ovspec.loaders.gguf.tokenizer import write_tokenizer
+from ovspec.loaders.safetensors import write_checkpoint
 from ovspec.pipelines.options import RunOptions
 from ovspec.text.prompt_file import evaluation_prompts
 from ovspec.text.tokenizer import Tokenizer
@@ -39,6 +41,14 @@ GGUF_FAMILIES = {
 }
 
 
+def unpacked(file):
+    """In transformers, as the exporter gets it."""
+    folder = file.with_suffix("")
+    folder.mkdir()
+    write_checkpoint(open_checkpoint(file), folder, fp32=True)
+    return support.reference_model(folder)
+
+
 @pytest.mark.parametrize("kind", GGUF_FAMILIES)
 def test_a_gguf_file_unpacks_to_its_original(kind, tmp_path):
     source = support.write_model(tmp_path / "source", kind, **GGUF_FAMILIES[kind])
@@ -46,8 +56,7 @@ def test_a_gguf_file_unpacks_to_its_original(kind, tmp_path):
     prompt = list(range(10, 60))
     wanted = support.reference_greedy(support.reference_model(source), prompt, 12)
     file = write_gguf(source, tmp_path / "model.gguf")
-    with Source.find(file).whole(tmp_path / "unpacked", fp32=True) as folder:
-        assert support.reference_greedy(support.reference_model(folder), prompt, 12) == wanted
+    assert support.reference_greedy(unpacked(file), prompt, 12) == wanted
     if kind == "llama":
         pipe = ovspec.Pipeline(file, weight_format="fp32", exact=True)
         assert pipe.generate(prompt, max_new_tokens=12).token_ids == wanted
@@ -66,8 +75,8 @@ YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_pos
 )
 def test_a_gguf_files_rarer_settings_take_effect(kind, settings, tmp_path):
     source, tokens = support.write_model(tmp_path / "source", kind, **settings), torch.arange(10, 60)[None]
-    with Source.find(write_gguf(source, tmp_path / "model.gguf")).whole(tmp_path / "unpacked", fp32=True) as folder:
-        found, wanted = (support.reference_model(model)(tokens).logits for model in (folder, source))
+    found = unpacked(write_gguf(source, tmp_path / "model.gguf"))(tokens).logits
+    wanted = support.reference_model(source)(tokens).logits
     assert (found - wanted).abs().max() < 1e-3
 
 

@@ -12,7 +12,7 @@ from drafting import backend_for
 from ovspec.backends.devices import Device
 from ovspec.backends.loading import graphs_for
 from ovspec.bundles.bundle import Bundle
-from ovspec.conversion.trial import answers_with_features
+from ovspec.conversion.trial import samples
 from ovspec.transforms import graph
 from ovspec.transforms.draft_vocabulary import take_target_ids
 from ovspec.transforms.expose_state import expose_state
@@ -72,8 +72,7 @@ def evaluate_node(node, arguments):
 
 @pytest.fixture(scope="module")
 def texts(starter):
-    answers = answers_with_features(Bundle.open(starter), (2, 15, 27))
-    return [(tokens, features) for tokens, _, features in answers]
+    return [(sample.tokens, sample.features) for sample in samples(Bundle.open(starter), (2, 15, 27))]
 
 
 @pytest.fixture(scope="module", params=["starter", "huge fc"])

@@ -17,12 +17,12 @@ from ovspec.backends.kernels.packing import Packer
 from ovspec.backends.kernels.store import Entry, Save
 from ovspec.backends.kernels.threads import ThreadPool, default_thread_count
 from ovspec.bundles.bundle import Bundle
-from ovspec.bundles.checksums import graph_key
 from ovspec.bundles.config import ModelConfig
+from ovspec.bundles.description import ensure_graph, model_key, read_model
 from ovspec.errors import InferenceError, last_line
 from ovspec.graph.model import Model
 from ovspec.graph.weights import Weight
-from ovspec.importing.exports import import_decoder, import_head, import_shared
+from ovspec.importing.exports import import_decoder, import_head, shared_weights
 from ovspec.importing.patterns import NotImportedError
 from ovspec.transforms.attach_head import complete_head
 from ovspec.transforms.reading import read_graph
@@ -56,17 +56,19 @@ def load_head(bundle: Bundle, library: Library, target: Packed | None) -> Packed
     assert bundle.draft is not None
     is_alone = target is None
     masks = bundle.draft_windows, bundle.draft_info.get("attention")
-    entry = Entry(library, bundle.draft, graph_key(bundle.draft), graph_key(bundle.target), masks, is_alone)
+    entry = Entry(library, bundle.draft, model_key(bundle.draft), model_key(bundle.target), masks, is_alone)
     return entry.load(
         lambda save: _pack(_read_head(bundle, is_alone), library, save, target), lambda packed: Binding(packed, target)
     )
 
 
 def _decoder_entry(folder: Path, config: ModelConfig, library: Library) -> Entry:
-    return Entry(library, folder, graph_key(folder), config.windows, config.max_context)
+    return Entry(library, folder, model_key(folder), config.windows, config.max_context)
 
 
 def _read_decoder(folder: Path, config: ModelConfig) -> _Source:
+    if built := read_model(folder):
+        return _Source(built)
     original = read_graph(folder)
     with _importing():
         model = import_decoder(original, config)
@@ -77,12 +79,14 @@ def _read_decoder(folder: Path, config: ModelConfig) -> _Source:
 
 def _read_head(bundle: Bundle, is_alone: bool) -> _Source:
     assert bundle.draft is not None
-    original = read_graph(bundle.draft)
     with _importing():
+        borrowed = shared_weights(bundle.target) if is_alone else {}
+        if built := read_model(bundle.draft):
+            return _Source(built, borrowed=borrowed)
+        original = read_graph(bundle.draft)
         model = import_head(original, bundle)
-        target = read_graph(bundle.target)
-        borrowed = import_shared(target) if is_alone else {}
-    complete_head(target, original)
+    ensure_graph(bundle.target)
+    complete_head(read_graph(bundle.target), original)
     return _Source(model, original, borrowed)
 
 

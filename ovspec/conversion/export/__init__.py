@@ -1,1 +1,1 @@
-"""Checkpoint readers, the head's one definition, IR export and weight compression."""
+"""optimum-intel, as the exporter of every family that ovspec does not build. It needs the `export` extra."""

@@ -1,9 +1,6 @@
-"""Exports a Hugging Face decoder, the target or a small draft model, through optimum-intel and NNCF."""
+"""Exports a decoder of a family that ovspec does not build itself, through optimum-intel."""
 
 import gc
-import logging
-import shutil
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +8,14 @@ import openvino as ov
 
 from ovspec.bundles.config import ModelConfig
 from ovspec.bundles.layout import GRAPH, MTP_GRAPH
-from ovspec.conversion.export.compression import Compression, compress
 from ovspec.conversion.export.exportable import TEXT_TASK, export_task
 from ovspec.errors import ModelError, last_line
 from ovspec.transforms.reading import read_graph
 from ovspec.utils.quiet import quietly
 
-log = logging.getLogger("ovspec")
-
 
 def export_decoder(source: Path, output: Path, *, fp32: bool, with_mtp: bool, trust_remote_code: bool) -> None:
-    """An ordinary stateful export with its tokenizer, in fp32 or fp16."""
+    """An ordinary stateful export, in fp32 or fp16."""
     config = ModelConfig(source)
     task = export_task(config, source)
     with quietly():
@@ -47,7 +41,6 @@ def export_decoder(source: Path, output: Path, *, fp32: bool, with_mtp: bool, tr
                 trust_remote_code=trust_remote_code,
                 convert_tokenizer=False,
             )
-            _keep_tokenizer(source, output)
         except (OSError, MemoryError):
             raise
         except Exception as error:  # transformers and optimum raise many kinds
@@ -74,40 +67,3 @@ def _keep_text_part(folder: Path) -> None:
     gc.collect()  # Windows cannot delete a file that is still mapped
     for file in parts:
         file.unlink()
-
-
-def _keep_tokenizer(source: Path, output: Path) -> None:
-    """transformers rebuilds a tokenizer as the class that its config names, which corrupts one of another kind."""
-    from optimum.exporters.openvino.convert import export_tokenizer
-    from transformers import PreTrainedTokenizerFast
-
-    for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"):
-        if (source / name).is_file():
-            shutil.copyfile(source / name, output / name)
-    try:
-        export_tokenizer(PreTrainedTokenizerFast.from_pretrained(source), output, task=TEXT_TASK)
-    except Exception as error:  # ovspec does not read these files, and the converter raises many kinds
-        log.warning("The bundle has no tokenizer for other OpenVINO tools: %s", last_line(error))
-
-
-def compress_decoder(folder: Path, compression: Compression, samples: Sequence[list[int]] = ()) -> None:
-    compressed = folder / "compressed.xml"
-    with quietly():
-        model = compress(ov.Core().read_model(folder / GRAPH), compression, samples)
-    _drop_cache_precision(model)
-    ov.save_model(model, compressed, compress_to_fp16=False)
-    del model
-    gc.collect()  # Windows cannot replace a file that is still mapped
-    for suffix in (".xml", ".bin"):
-        compressed.with_suffix(suffix).replace((folder / GRAPH).with_suffix(suffix))
-
-
-def _drop_cache_precision(model: ov.Model) -> None:
-    """optimum-intel sets it for float weights alone."""
-    if not model.has_rt_info(["runtime_options", "KV_CACHE_PRECISION"]):
-        return
-    kept = ["runtime_options", "ACTIVATIONS_SCALE_FACTOR"]
-    scale = model.get_rt_info(kept).astype(str) if model.has_rt_info(kept) else None
-    del model.get_rt_info()["runtime_options"]
-    if scale:
-        model.set_rt_info(scale, kept)

@@ -2,8 +2,10 @@
 
 import dataclasses
 import itertools
+import re
 
 import numpy as np
+import openvino as ov
 import pytest
 import torch
 
@@ -11,11 +13,21 @@ import ovspec
 import support
 from drafting import DraftSpy
 from ovspec import ModelError
-from ovspec.conversion.export.checkpoint import read_checkpoint, write_checkpoint
+from ovspec.loaders.checkpoint import read_tensors
+from ovspec.loaders.heads.checkpoints import eagle3_checkpoint
 from ovspec.loaders.heads.eagle3_config import parse_head_config, to_json
+from ovspec.training.checkpoint import Checkpoint, write_checkpoint
+from ovspec.transforms.reading import read_graph
+from ovspec.utils.files import read_json
 from support import VOCAB, WIDTH, head_config, head_tensors, write_head
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
+
+
+def read_checkpoint(folder):
+    stored = eagle3_checkpoint(parse_head_config(read_json(folder / "config.json")), read_tensors(folder))
+    stored.build()
+    return Checkpoint.load(stored)
 
 
 def renamed(tensors):
@@ -156,7 +168,7 @@ def test_a_written_checkpoint_reads_back(tmp_path, name):
     ("config", "tensors", "message"),
     [
         (None, head_tensors() | weights(made_up__weight=4), "made_up.weight"),
-        (None, without(head_tensors(), "fc.weight"), "lacks the tensors fc.weight"),
+        (None, without(head_tensors(), "fc.weight"), "lacks the tensor fc.weight"),
         (None, without(head_tensors(), "d2t", "t2d"), "no d2t"),
         (None, head_tensors() | {"fc.weight": torch.zeros(WIDTH, 3 * WIDTH, dtype=torch.int8)}, "quantised"),
         (None, head_tensors() | {"norm.weight": torch.full((WIDTH,), torch.nan)}, "NaN"),
@@ -167,9 +179,19 @@ def test_a_written_checkpoint_reads_back(tmp_path, name):
         (head_config(intermediate_size=100), None, "shape"),
     ],
 )
-def test_what_cannot_be_used_is_refused_by_name(tmp_path, config, tensors, message):
+def test_what_cannot_be_used_is_refused_by_name(zoo, tmp_path, config, tensors, message):
     with pytest.raises(ModelError, match=message):
-        read_checkpoint(write_head(tmp_path, config, tensors))
+        ovspec.convert(zoo.target("llama", "fp32"), tmp_path / "b", eagle3=write_head(tmp_path / "h", config, tensors))
+
+
+def test_the_keys_that_transformers_writes_into_any_config_are_no_obstacle(zoo, tmp_path):
+    inert = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}, "max_length": 20, "top_k": 50, "num_beams": 1}
+    inert |= {"tie_encoder_decoder": False, "problem_type": None, "temperature": 1.0, "name_or_path": "a/b"}
+    head = write_head(tmp_path / "head", head_config(**inert))
+    assert (
+        "eagle3"
+        in ovspec.Pipeline(ovspec.convert(zoo.target("llama", "fp32"), tmp_path / "b", eagle3=head)).description
+    )
 
 
 def test_a_pickle_cannot_run_code(tmp_path):
@@ -183,16 +205,12 @@ def test_a_pickle_cannot_run_code(tmp_path):
 
 
 def test_an_export_with_optimum_intels_interface_is_read(zoo, tmp_path):
-    """Its own exporter needs remote code, so the same interface, with a random embedding, is traced here."""
-    import openvino as ov
-
-    from ovspec.conversion.export.head_ir import head_graph
-
-    checkpoint = read_checkpoint(write_head(tmp_path / "head"))
-    checkpoint.embedding = torch.randn(VOCAB, WIDTH)
-    model = head_graph(checkpoint)
+    """Its own exporter needs remote code, so a graph of ours gets its names, and its random embedding."""
+    head = write_head(tmp_path / "head", tensors=head_tensors() | {"embed_tokens.weight": torch.randn(VOCAB, WIDTH)})
+    own = ovspec.convert(zoo.target("llama", "fp32"), tmp_path / "own", eagle3=head, head_embedding="own")
+    model = read_graph(own / "draft")
     for node in model.get_ops():
-        node.set_friendly_name(node.get_friendly_name().replace("__module.head.", "__module.model."))
+        node.set_friendly_name(re.sub(r"^([\w.]+):", r"__module.model.\1/", node.get_friendly_name()))
     ov.save_model(model, tmp_path / "head" / "openvino_model.xml", compress_to_fp16=False)
     (tmp_path / "head" / "model.safetensors").unlink()
     bundle = ovspec.convert(zoo.target("llama", "fp32"), tmp_path / "bundle", eagle3=tmp_path / "head")

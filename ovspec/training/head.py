@@ -1,4 +1,4 @@
-"""The Eagle3 head in PyTorch: the one definition, which training fits and export traces."""
+"""The Eagle3 head in PyTorch, which training needs for its gradients. `architectures/eagle3.py` is what runs."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -6,8 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import LlamaConfig
-from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from ovspec.architectures.eagle3 import HeadConfig
 
@@ -22,8 +20,6 @@ class HeadOutput(NamedTuple):
 
 
 class RMSNorm(nn.Module):
-    """Spelled out as Llama's is, which is the form that OpenVINO's plugins fuse."""
-
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(width))
@@ -47,29 +43,25 @@ class Attention(nn.Module):
         self.o_proj = nn.Linear(config.heads * size, width, bias=bias)
         self.q_norm = RMSNorm(size, config.rms_norm_eps) if config.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(size, config.rms_norm_eps) if config.qk_norm else nn.Identity()
-        rotary = _rotary_embedding(config)
-        self.register_buffer("inv_freq", rotary.inv_freq[None, :, None].clone(), persistent=False)
-        self.rope_gain = float(rotary.attention_scaling)
+        rotation = config.layer.rope_parameters.rotation(size, config.max_positions)
+        self.register_buffer("inv_freq", torch.tensor(rotation.frequencies)[None, :, None], persistent=False)
+        self.rope_gain = rotation.gain
 
     def forward(self, x: Tensor, positions: Tensor, mask: Tensor, past: KeysValues | None) -> tuple[Tensor, KeysValues]:
-        mixed, cache = self.mix(x, self.angles(positions), mask, past)
-        return self.o_proj(mixed), cache
-
-    def mix(self, x: Tensor, angles: Angles, mask: Tensor, past: KeysValues | None) -> tuple[Tensor, KeysValues]:
-        """All but the output projection."""
         config = self.config
         batch, rows = x.shape[:2]
         query = self.q_norm(self.q_proj(x).view(batch, rows, config.heads, config.head_dim)).transpose(1, 2)
         key = self.k_norm(self.k_proj(x).view(batch, rows, config.kv_heads, config.head_dim)).transpose(1, 2)
         value = self.v_proj(x).view(batch, rows, config.kv_heads, config.head_dim).transpose(1, 2)
-        cos, sin = angles
+        cos, sin = self._angles(positions)
         query, key = (part * cos + self._rotate_half(part) * sin for part in (query, key))
         if past is not None:
             key, value = torch.cat([past[0], key], 2), torch.cat([past[1], value], 2)
         mixed = functional.scaled_dot_product_attention(query, self._per_head(key), self._per_head(value), mask)
-        return mixed.transpose(1, 2).reshape(batch, rows, config.heads * config.head_dim), (key, value)
+        joined = mixed.transpose(1, 2).reshape(batch, rows, config.heads * config.head_dim)
+        return self.o_proj(joined), (key, value)
 
-    def angles(self, positions: Tensor) -> Angles:
+    def _angles(self, positions: Tensor) -> Angles:
         with torch.autocast(positions.device.type, enabled=False):
             angles = (self.inv_freq @ positions[:, None, :].float()).transpose(1, 2)
         angles = torch.cat([angles, angles], -1)
@@ -89,15 +81,6 @@ class Attention(nn.Module):
         batch, _, rows, _ = x.shape
         repeated = x[:, :, None].expand(batch, config.kv_heads, config.heads // config.kv_heads, rows, config.head_dim)
         return repeated.reshape(batch, config.heads, rows, config.head_dim)
-
-
-def _rotary_embedding(config: HeadConfig) -> LlamaRotaryEmbedding:
-    rope = dict(config.rope)
-    if rope["rope_type"] == "mrope":  # on text, its three axes hold the same position
-        rope = {"rope_type": "default", "rope_theta": rope["rope_theta"]}
-    sizes = {"hidden_size": config.head_dim, "head_dim": config.head_dim, "num_attention_heads": 1}
-    settings = sizes | {"max_position_embeddings": config.max_positions, "rope_parameters": rope}
-    return LlamaRotaryEmbedding(LlamaConfig.from_dict(settings))
 
 
 class MLP(nn.Module):

@@ -1,0 +1,53 @@
+"""Short names for the nodes that the lowering writes everywhere."""
+
+import numpy as np
+import openvino as ov
+from openvino import opset13 as ops
+
+FP16_LOWEST = np.float32(-65504)  # in a mask. Minus infinity would make NaN of a row of padding
+
+_TO_THE_END = 2**63 - 1
+
+
+def ints(*values: int) -> ov.Node:
+    return ops.constant(np.array(values, np.int64))
+
+
+def scalar(value: int) -> ov.Node:
+    return ops.constant(np.array(value, np.int64))
+
+
+def floats(values: float | np.ndarray, rank: int) -> ov.Node:
+    """For the last axis of a tensor of that rank."""
+    return ops.constant(np.array(values, np.float32).reshape(*[1] * (rank - 1), -1))
+
+
+def rank_of(x: ov.Node) -> int:
+    return len(x.get_output_partial_shape(0))
+
+
+def times(x: ov.Node, factor: float | np.ndarray) -> ov.Node:
+    return ops.multiply(x, floats(factor, rank_of(x)))
+
+
+def softcap(x: ov.Node, cap: float) -> ov.Node:
+    return times(ops.tanh(ops.divide(x, floats(cap, rank_of(x)))), cap)
+
+
+def columns(x: ov.Node, start: int, stop: int = _TO_THE_END) -> ov.Node:
+    return ops.slice(x, ints(start), ints(stop), ints(1), ints(rank_of(x) - 1))
+
+
+def size_of(x: ov.Node, axis: int) -> ov.Node:
+    """As a vector of one number."""
+    return ops.gather(ops.shape_of(x), ints(axis), scalar(0))
+
+
+def rows_from(x: ov.Node, start: ov.Node) -> ov.Node:
+    return ops.slice(x, start, ints(_TO_THE_END), ints(1), ints(1))
+
+
+def new_input(name: str, element_type: ov.Type, shape: list[int]) -> ov.op.Parameter:
+    created = ops.parameter(ov.PartialShape(shape), element_type, name=name)
+    created.output(0).set_names({name})
+    return created
