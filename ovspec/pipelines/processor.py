@@ -44,7 +44,7 @@ class Processor:
         max_new_tokens = self._answer_length(len(tokens), options.max_new_tokens, default_length)
         guide = self._grammars.start(options, tokens) if options.is_guided else None
         sampler = Sampler(options, len(tokens), guide, tokenizer.eos_ids)
-        text = TextStream(tokenizer, options, tokens, self._call_reader(options), guide.is_complete if guide else None)
+        text = TextStream(tokenizer, options, tokens, self._call_reader(options), guide)
         return Sequence(tokens, max_new_tokens, options, sampler, text, tokenizer.eos_ids, self._prediction(options))
 
     def _call_reader(self, options: DecodingOptions) -> CallReader | None:

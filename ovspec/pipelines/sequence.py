@@ -135,7 +135,13 @@ class Sequence:
         self._is_torn = True
         last = last or Chunk("", None)
         held = self._text.flush()
-        last = replace(last, text=last.text + held.text, content=last.content + held.content)
+        last = replace(
+            last,
+            text=last.text + held.text,
+            reasoning=last.reasoning + held.reasoning,
+            content=last.content + held.content,
+            tool_calls=last.tool_calls + held.calls,
+        )
         chunks = [*self._written, last]
         if reason == "stop" and self._text.tool_calls:
             reason = "tool_calls"

@@ -1,179 +1,132 @@
-"""Guided decoding with llguidance: which tokens a JSON schema, regex or Lark grammar allows next."""
+"""Compiles a request's JSON schema, regex, grammar and tools with llguidance, and starts guides from them."""
 
-import re
+import json
+import threading
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from enum import Enum, auto
 from functools import cached_property, partial
 
-import numpy as np
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from ovspec.errors import InputError, ModelError, last_line
+from ovspec.errors import InputError
 from ovspec.sampling import grammar_limits as limits
 from ovspec.sampling.grammar_sources import answer_grammar, answer_kind, reply_grammar
 from ovspec.sampling.guide import Guide
+from ovspec.sampling.matcher_guide import Compiled, MatcherGuide, error_of
 from ovspec.sampling.options import DecodingOptions
-from ovspec.text.tokenizer import THINK_END, THINK_START, Tokenizer
+from ovspec.sampling.vocabulary import control_tokens, grammar_vocabulary
+from ovspec.text.tokenizer import Tokenizer
+from ovspec.text.tools.format import ToolFormat
 from ovspec.text.tools.harmony import Harmony
-from ovspec.text.tools.registry import choose_format
+from ovspec.text.tools.lark import Lark
+from ovspec.text.tools.registry import FORMATS, choose_format
+from ovspec.text.tools.tags import Tags
 
-_LEAD = "\x02"  # merges with no other character
-
-
-class _Phase(Enum):
-    MAY_THINK = auto()
-    THINKING = auto()
-    ANSWERING = auto()
-
-
-class _TokenList:
-    """What llguidance asks of a tokenizer that has no `tokenizer.json`."""
-
-    bos_token_id = None
-
-    def __init__(self, tokenizer: Tokenizer, tokens: list[bytes], size: int) -> None:
-        self.tokens = tokens + [b""] * (size - len(tokens))
-        self.eos_token_id = min(tokenizer.eos_ids, default=0)
-        # As it does with a `tokenizer.json`, it should never take a tag's token for text.
-        added = tokenizer.codec.added_tokens().items()
-        self.special_token_ids = [i for i, token in added if token.special or re.fullmatch("<.*>", token.content)]
-        self._codec = tokenizer.codec
-
-    def __call__(self, text: str) -> list[int]:
-        """After a first character, since some tokenizers would put a space before a text's first word."""
-        if not isinstance(text, str):
-            raise TypeError("It takes text.")  # which is how llguidance finds that out
-        lead = self._codec.encode_as_text(_LEAD)
-        tokens = self._codec.encode_as_text(_LEAD + text)
-        return tokens[len(lead) :] if tokens[: len(lead)] == lead else self._codec.encode_as_text(text)
+_NUM_KEPT = 8  # compiled grammars: a request's choices share one, and an agent sends the same tools at every turn
+# llguidance's defaults stop an object of 500 optional properties, and only once the answer has begun.
+_PARSER_LIMITS = LLParserLimits(
+    max_items_in_row=100_000, step_max_items=1_000_000, initial_lexer_fuel=10_000_000, step_lexer_fuel=2_000_000
+)
+_TRIAL_LIMITS = LLParserLimits(precompute_large_lexemes=False)
 
 
 class Grammars:
-    """Starts guides for one model."""
+    """Starts guides for one model. Any thread may call it."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
-        self.tokenizer, self.vocab_size = tokenizer, vocab_size
-        self.think_start, self.think_end = tokenizer.token_id(THINK_START), tokenizer.token_id(THINK_END)
+        self.tokenizer = tokenizer
+        self.vocab_size = vocab_size
+        self._compiled: OrderedDict[str, Compiled] = OrderedDict()
+        self._lock = threading.Lock()
 
     @cached_property
     def vocabulary(self) -> LLTokenizer:
-        size = max(self.vocab_size, max(self.tokenizer.vocabulary().values()) + 1)
-        tokens = self.tokenizer.codec.for_grammars()
-        source = tokens if isinstance(tokens, str) else TokenizerWrapper(_TokenList(self.tokenizer, tokens, size))
-        try:
-            return LLTokenizer(source, n_vocab=size, eos_token=sorted(self.tokenizer.eos_ids))
-        except ValueError as error:
-            raise ModelError(f"This model's tokenizer cannot be used with a grammar: {last_line(error)}") from None
+        return grammar_vocabulary(self.tokenizer, self.vocab_size)
 
     def start(self, options: DecodingOptions, prompt: Sequence[int]) -> Guide:
+        has_header = not options.raw and self.tokenizer.opens_header(prompt)
+        key = _key(options, has_header)
+        with self._lock:
+            compiled = self._compiled.pop(key, None)
+        compiled = compiled or self._compile_all(options, has_header)
+        with self._lock:
+            self._compiled[key] = compiled
+            if len(self._compiled) > _NUM_KEPT:
+                self._compiled.popitem(last=False)
+        return MatcherGuide(compiled, prompt)
+
+    def _compile_all(self, options: DecodingOptions, has_header: bool) -> Compiled:
+        compiled = partial(Compiled, self.tokenizer, self.vocabulary, self.vocab_size)
         answer = None
         if options.constrains_answer:
             answer = self._compile(answer_kind(options), partial(answer_grammar, options))
-        has_header = not options.raw and self.tokenizer.opens_header(prompt)
-        if options.tool_use or has_header:
-            self._check_channels(options, has_header)
-            matcher = self._compile_reply(options)
-        else:
-            assert answer is not None
-            matcher = answer.deep_copy()
-        phase = _Phase.ANSWERING
-        if self.think_start is not None and self.think_end is not None and not self.tokenizer.ends_thought(prompt):
-            phase = _Phase.THINKING if self.tokenizer.opens_thought(prompt) else _Phase.MAY_THINK
-        return _MatcherGuide(self, matcher, answer, phase)
+        if answer and not (options.tool_use or has_header):
+            return compiled(reply=answer, answer=answer)
+        tool_format = self._tool_format(options, has_header)
+        return compiled(
+            reply=self._compile_reply(options, tool_format),
+            answer=answer,
+            usual=self._compile("set of tools", partial(self._source, options, tool_format, is_usual=True)),
+            opener=tool_format.opener if options.tool_use else "",
+        )
 
-    def _check_channels(self, options: DecodingOptions, has_header: bool) -> None:
-        is_harmony = isinstance(choose_format(options.tool_format, self.tokenizer.template), Harmony)
-        if options.tool_use and is_harmony != has_header:
+    def _tool_format(self, options: DecodingOptions, has_header: bool) -> ToolFormat:
+        if not options.tool_use:
+            return FORMATS[Harmony.name]
+        tool_format = choose_format(options.tool_format, self.tokenizer.template)
+        if isinstance(tool_format, Harmony) != has_header:
             raise InputError(
                 "The harmony tool format is for a new turn of a model with channels, such as gpt-oss, which takes no "
                 "other format. Leave out tool_format, continue_final_message and add_generation_prompt."
             )
+        return tool_format
 
-    def _compile_reply(self, options: DecodingOptions) -> LLMatcher:
+    def _compile_reply(self, options: DecodingOptions, tool_format: ToolFormat) -> LLMatcher:
         try:
-            return self._compile("set of tools", partial(reply_grammar, options, self.tokenizer))
+            return self._compile("set of tools", partial(self._source, options, tool_format))
         except InputError:
             # An agent may send dozens, so find the one to blame.
             for tool in options.tool_use.allowed if options.tool_use else ():
-                alone = options.replace(tools=[tool.to_openai()], tool_choice="required")
-                self._compile(f"schema of the tool {tool.name}", partial(reply_grammar, alone, self.tokenizer))
+                alone = options.replace(tool_choice={"type": "function", "name": tool.name})
+                self._compile(f"schema of the tool {tool.name}", partial(self._source, alone, tool_format))
             raise
 
+    def _source(self, options: DecodingOptions, tool_format: ToolFormat, *, is_usual: bool = False) -> str:
+        tokenizer = self.tokenizer
+        tags = Tags(tool_format.tags, tokenizer.token_id)
+        markers = tokenizer.thought_markers.texts if tokenizer.thought_markers else {}
+        stray = control_tokens(tokenizer) - {*tags.texts, *tokenizer.eos_ids, *markers}
+        return reply_grammar(options, tool_format, Lark(tags, stray, self._compiles, is_usual=is_usual))
+
+    def _compiles(self, lark: str) -> bool:
+        matcher = LLMatcher(self.vocabulary, f"{limits.NO_FORCING}\n{lark}", log_level=0, limits=_TRIAL_LIMITS)
+        return not matcher.is_error()
+
     def _compile(self, kind: str, source: Callable[[], str]) -> LLMatcher:
-        vocabulary = self.vocabulary
         try:
-            matcher = limits.on_a_deep_stack(lambda: _new_matcher(vocabulary, source()))
+            matcher = limits.on_a_deep_stack(lambda: self._new_matcher(source()))
+        except InputError:
+            raise
         except (ValueError, TypeError, RecursionError) as error:
             raise InputError(f"The {kind} cannot be used: {error}") from None
         if matcher.is_error():
-            raise InputError(f"The {kind} cannot be used: {_reason(matcher)}")
+            raise InputError(f"The {kind} cannot be used: {error_of(matcher)}")
+        return matcher
+
+    def _new_matcher(self, source: str) -> LLMatcher:
+        matcher = LLMatcher(self.vocabulary, source, log_level=0, limits=_PARSER_LIMITS)
+        matcher.compute_bitmask()  # a grammar that matches nothing shows only now
         return matcher
 
 
-def _new_matcher(vocabulary: LLTokenizer, source: str) -> LLMatcher:
-    matcher = LLMatcher(vocabulary, source, log_level=0)
-    matcher.compute_bitmask()  # a grammar that matches nothing shows only now
-    return matcher
-
-
-def _reason(matcher: LLMatcher) -> str:
-    return " ".join(matcher.get_error().partition("<state>")[0].split())[:400]
-
-
-class _MatcherGuide:
-    def __init__(self, grammars: Grammars, matcher: LLMatcher, answer: LLMatcher | None, phase: _Phase) -> None:
-        """`answer` is at the start of the caller's own grammar, which `matcher` may hold beside tool calls."""
-        self._grammars = grammars
-        self._matcher = matcher
-        self._answer = answer
-        self._phase = phase
-        self._allowed: np.ndarray | None = None
-
-    def is_complete(self, answer: str) -> bool:
-        if self._answer is None:
-            return True
-        matcher = self._answer.deep_copy()
-        return matcher.consume_tokens(self._grammars.vocabulary.tokenize_str(answer)) and matcher.is_accepting()
-
-    def after(self, token: int) -> Guide:
-        twin = _MatcherGuide(self._grammars, self._matcher.deep_copy(), self._answer, self._phase)
-        twin.advance(token)
-        return twin
-
-    def allows(self, token: int) -> bool:
-        if self._phase is _Phase.THINKING:
-            return token not in self._grammars.tokenizer.eos_ids
-        return self._matcher.validate_tokens([token]) == 1  # far quicker than the whole mask
-
-    def allowed(self) -> np.ndarray:
-        if self._allowed is None:
-            self._allowed = self._find_allowed()
-        return self._allowed
-
-    def _find_allowed(self) -> np.ndarray:
-        grammars = self._grammars
-        if self._phase is _Phase.THINKING:
-            allowed = np.ones(grammars.vocab_size, bool)
-            allowed[list(grammars.tokenizer.eos_ids)] = False  # the answer is still owed
-            return allowed
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        # A failed matcher allows EOS alone, which would pass for success.
-        if self._matcher.is_error():
-            raise InputError(f"The grammar cannot go on from this text: {_reason(self._matcher)}")
-        allowed = np.unpackbits(bits, count=grammars.vocab_size, bitorder="little").view(bool)
-        if self._phase is _Phase.MAY_THINK:
-            allowed[grammars.think_start] = True
-        return allowed
-
-    def forced(self) -> list[int]:
-        return self._matcher.compute_ff_tokens() if self._phase is _Phase.ANSWERING else []
-
-    def advance(self, token: int) -> None:
-        self._allowed = None
-        if self._phase is _Phase.THINKING:
-            self._phase = _Phase.ANSWERING if token == self._grammars.think_end else _Phase.THINKING
-        elif self._phase is _Phase.MAY_THINK and token == self._grammars.think_start:
-            self._phase = _Phase.THINKING
-        else:
-            self._phase = _Phase.ANSWERING
-            self._matcher.consume_token(token)
+def _key(options: DecodingOptions, has_header: bool) -> str:
+    """All that a compiled grammar depends on."""
+    answer = [options.json_schema, options.regex, options.grammar]
+    tools = None
+    if use := options.tool_use:
+        allowed = [[tool.name, tool.parameters, tool.is_strict] for tool in use.allowed]
+        tools = [allowed, use.is_required, use.is_parallel, options.tool_format]
+    try:
+        return json.dumps([answer, tools, has_header], default=dict)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"The JSON schema cannot be used: it cannot be written as JSON ({error}).") from None

@@ -5,10 +5,13 @@ import threading
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
-from urllib.parse import unquote
+
+from ovspec.text.tools.references import DEFINITIONS
 
 MAX_CHARACTERS = 256_000
 MAX_DEPTH = 200  # of objects and lists through every $ref, of rules within rules, or of brackets
+MAX_PROPERTIES = 1000  # optional ones, in one object of an answer. The parser's work grows with their square
+NO_FORCING = '%llguidance {"no_forcing": true}'
 # For what the depth check cannot see, such as a schema inside a Lark grammar. Only the part in use takes memory.
 _STACK_BYTES = 200 * 2**20
 
@@ -26,13 +29,15 @@ def check_size(text: str) -> None:
 
 
 def check_schema_depth(schema: dict[str, Any]) -> None:
+    """Of a schema with plain references."""
     nodes: dict[Hashable, Any] = {id(schema): schema}
 
     def children(key: Hashable) -> Iterable[Hashable]:
         node = nodes[key]
         values = node
         if isinstance(node, dict):
-            values = [*node.values(), _resolve(schema, node.get("$ref"))]
+            reference = str(node.get("$ref")).removeprefix(DEFINITIONS)
+            values = [*node.values(), schema.get("$defs", {}).get(reference)]
         found = {id(value): value for value in values if isinstance(value, dict | list)}
         nodes.update(found.items())
         return found
@@ -40,25 +45,16 @@ def check_schema_depth(schema: dict[str, Any]) -> None:
     _check_depth(id(schema), children)
 
 
-def _resolve(schema: dict[str, Any], reference: object) -> Any:
-    """What a JSON pointer within the schema names, or None."""
-    if not isinstance(reference, str) or "#/" not in reference:
-        return None
-    node: Any = schema
-    for part in unquote(reference.partition("#/")[2]).split("/"):
-        name = part.replace("~1", "/").replace("~0", "~")
-        try:
-            node = node[int(name)] if isinstance(node, list) else node[name]
-        except (LookupError, TypeError, ValueError):
-            return None
-    return node
+def lark_rules(grammar: str) -> dict[str, str]:
+    """The bodies of its rules and terminals, by name."""
+    _, *parts = _LARK_RULE.split(grammar)
+    return dict(zip(parts[0::2], parts[1::2], strict=True))
 
 
 def check_lark_depth(grammar: str) -> None:
     bare = _LARK_LITERAL.sub('""', grammar)
-    _, *parts = _LARK_RULE.split(bare)
-    bodies: dict[Hashable, str] = dict(zip(parts[0::2], parts[1::2], strict=True))
-    _check_depth("start", lambda rule: bodies.keys() & re.findall(r"[\w-]+", bodies.get(rule, "")))
+    bodies = lark_rules(bare)
+    _check_depth("start", lambda rule: bodies.keys() & re.findall(r"[\w-]+", bodies.get(str(rule), "")))
     depth = 0
     for bracket in re.findall(r"\\.|[][(){}]", bare):
         depth = depth + 1 if bracket in "([{" else max(depth - (bracket in ")]}"), 0)

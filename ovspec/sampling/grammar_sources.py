@@ -7,18 +7,17 @@ from typing import Any
 from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
+from ovspec.sampling import forced_runs
 from ovspec.sampling import grammar_limits as limits
 from ovspec.sampling.json_schema import read_schema
 from ovspec.sampling.options import DecodingOptions
-from ovspec.text.tokenizer import Tokenizer
+from ovspec.text.tools.format import ToolFormat
 from ovspec.text.tools.harmony import Harmony
 from ovspec.text.tools.lark import Lark
-from ovspec.text.tools.registry import choose_format
 
 # Free whitespace lets a small model pad for ever, and fixed separators can be drafted for nothing.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# A tool's schema is often not its caller's to change. Where oneOf's branches overlap, a value may fit several.
-_TOOL_STYLE = _JSON_STYLE | {"coerce_one_of": True}
+_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_NO_SKIPPING: Any = {"lenient": False}  # a schema's `x-guidance` could have keywords skipped in silence
 _GBNF_ROOT = re.compile(r"^[ \t]*root\s*::=", re.MULTILINE)
 
 
@@ -28,41 +27,53 @@ def answer_kind(options: DecodingOptions) -> str:
 
 def answer_grammar(options: DecodingOptions) -> str:
     """The caller's schema, regex or grammar."""
-    return json.dumps({"grammars": [_answer(options)]})
+    answer, longest_run = _answer(options)
+    if longest_run <= forced_runs.LONGEST:
+        return json.dumps({"grammars": [answer]})
+    return _joined("start: @answer", answer, longest_run)
 
 
-def reply_grammar(options: DecodingOptions, tokenizer: Tokenizer) -> str:
+def reply_grammar(options: DecodingOptions, tool_format: ToolFormat, lark: Lark) -> str:
     """The caller's grammar, or free text, inside what the model's format puts around it: tool calls, or channels."""
-    lark = Lark(tokenizer)
-    answer = "@answer" if options.constrains_answer else None
+    answer, longest_run = _answer(options) if options.constrains_answer else (None, 0)
+    reference = "@answer" if answer else None
     if use := options.tool_use:
-        start = choose_format(options.tool_format, tokenizer.template).grammar(lark, use, answer)
+        for tool in use.allowed:
+            limits.check_size(json.dumps(tool.parameters, ensure_ascii=False))
+            limits.check_schema_depth(tool.schema.root)
+            longest_run = max(longest_run, forced_runs.in_schema(tool.schema.root))
+        start = tool_format.grammar(lark, use, reference)
     else:
-        start = Harmony().grammar(lark, None, answer)
-    grammars = [{"lark_grammar": lark.source(start)}]
-    grammars += [_schema(schema, _TOOL_STYLE) | {"name": name} for name, schema in lark.schemas.items()]
+        assert isinstance(tool_format, Harmony)
+        start = tool_format.grammar(lark, None, reference)
+    return _joined(lark.source(start), answer, longest_run)
+
+
+def _joined(lark: str, answer: dict[str, Any] | None, longest_run: int) -> str:
+    grammars = [{"lark_grammar": lark if longest_run <= forced_runs.LONGEST else f"{limits.NO_FORCING}\n{lark}"}]
     if answer:
-        grammars.append(_answer(options) | {"name": "answer"})
+        grammars.append(answer | {"name": "answer"})
     return json.dumps({"grammars": grammars})
 
 
-def _answer(options: DecodingOptions) -> dict[str, Any]:
+def _answer(options: DecodingOptions) -> tuple[dict[str, Any], int]:
+    """With a bound on the text that it can force in one run."""
     if options.regex is not None:
         limits.check_size(options.regex)  # its parser limits the depth itself
-        return json.loads(LLMatcher.grammar_from_regex(options.regex))["grammars"][0]
+        return _only_grammar(LLMatcher.grammar_from_regex(options.regex)), forced_runs.in_regex(options.regex)
     if options.grammar is not None:
         limits.check_size(options.grammar)
         lark = _from_gbnf(options.grammar) if _GBNF_ROOT.search(options.grammar) else options.grammar
         limits.check_lark_depth(lark)
-        return {"lark_grammar": lark}
+        return {"lark_grammar": lark}, forced_runs.in_lark(limits.lark_rules(lark))
     assert options.json_schema is not None
-    return _schema(options.json_schema, _JSON_STYLE)
+    schema = read_schema(options.json_schema)
+    grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), _JSON_STYLE, _NO_SKIPPING)
+    return _only_grammar(grammar), forced_runs.in_schema(schema)
 
 
-def _schema(schema: Any, style: dict[str, Any]) -> dict[str, Any]:
-    text = json.dumps(read_schema(schema))
-    grammar = LLMatcher.grammar_from_json_schema(text, defaults=style)  # type: ignore[arg-type]
-    return json.loads(grammar)["grammars"][0]
+def _only_grammar(source: str) -> dict[str, Any]:
+    return json.loads(source)["grammars"][0]
 
 
 def _from_gbnf(grammar: str) -> str:

@@ -4,8 +4,10 @@ from typing import Protocol
 
 import numpy as np
 
+from ovspec.text.text_stream import GrammarView
 
-class Guide(Protocol):
+
+class Guide(GrammarView, Protocol):
     """A place in a grammar. It only moves forward: drafts walk copies, so nothing is rolled back."""
 
     def allowed(self) -> np.ndarray:
@@ -14,12 +16,9 @@ class Guide(Protocol):
     def allows(self, token: int) -> bool: ...
 
     def forced(self) -> list[int]:
-        """The tokens that the grammar leaves no choice about."""
+        """The tokens that the grammar leaves no choice about, or in a tool call, none but their spelling."""
 
     def advance(self, token: int) -> None: ...
 
     def after(self, token: int) -> "Guide":
         """A copy that has advanced by `token`."""
-
-    def is_complete(self, answer: str) -> bool:
-        """Whether the grammar would take this text as the whole answer."""

@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from ovspec.sampling import grammar_limits as limits
+from ovspec.text.tools.references import map_parts, with_plain_references
+from ovspec.text.tools.schema import says_nothing
+from ovspec.text.tools.values import STRING_FORMATS
 from ovspec.utils.files import parse_json_object
 
 # Where OpenAI's response formats and tools, and Anthropic's tools, keep a schema, and what stands beside it there.
@@ -20,18 +23,15 @@ _KEYWORDS = frozenset(
     maxLength minimum maximum exclusiveMinimum exclusiveMaximum multipleOf $ref
     """.split()  # noqa: SIM905
 )
-# Keywords that hold further schemas, directly or by name.
-_SCHEMAS = frozenset({"items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"})
-_SCHEMAS_BY_NAME = frozenset({"properties", "patternProperties", "$defs", "definitions"})
-# Those that llguidance enforces. To JSON Schema, any other is a remark.
-_FORMATS = frozenset({"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"})
+# llguidance reads bounds as 64-bit floats, and fails on those from 2**63 on.
+_WIDEST_BOUND = 2**63 - 1024
 
 
 def read_schema(given: Mapping[str, Any] | str) -> dict[str, Any]:
-    """Unwrapped, and within the limits. Raises `ValueError`."""
+    """Unwrapped, with plain references, and within the limits. Raises `ValueError`."""
     text = given if isinstance(given, str) else json.dumps(dict(given), ensure_ascii=False)
     limits.check_size(text)
-    schema = parse_json_object(text, "It")
+    schema = parse_json_object(text, "The JSON schema cannot be used: it")
     while inner := _wrapped(schema):
         schema = schema[inner]
     unknown = [key for key in schema if key not in _ANNOTATIONS and not key.startswith(("$", "x-"))]
@@ -40,28 +40,43 @@ def read_schema(given: Mapping[str, Any] | str) -> dict[str, Any]:
             f"it has {unknown[0]!r} but no keyword of JSON Schema, so it would allow anything. "
             'Write it like {"type": "object", "properties": {"name": {"type": "string"}}}.'
         )
+    schema, dangling = with_plain_references(schema)
+    if dangling:
+        raise ValueError(f"its $ref {dangling[0]!r} leads to no schema. Point it at one under $defs.")
     limits.check_schema_depth(schema)
-    _drop_remarks(schema)
+    return _enforceable(schema)
+
+
+def _enforceable(given: dict[str, Any]) -> dict[str, Any]:
+    """No answer fits the result without fitting `given`. llguidance refuses any other keyword by its name."""
+    schema = {key: value for key, value in map_parts(given, _enforceable).items() if not says_nothing(key, value)}
+    if isinstance(schema.get("format"), str) and schema["format"] not in STRING_FORMATS:
+        del schema["format"]
+    if schema.pop("uniqueItems", False) and schema.get("maxItems") not in (0, 1):
+        raise ValueError(
+            "no grammar can enforce its uniqueItems. Leave that out (in pydantic, use a list and not a set), "
+            "and drop any repeats afterwards."
+        )
+    for keyword in ("minimum", "exclusiveMinimum"):
+        if isinstance(schema.get(keyword), int | float):
+            schema[keyword] = max(schema[keyword], -_WIDEST_BOUND)
+    for keyword in ("maximum", "exclusiveMaximum"):
+        if isinstance(schema.get(keyword), int | float):
+            schema[keyword] = min(schema[keyword], _WIDEST_BOUND)
+    _check_width(schema)
     return schema
 
 
-def _drop_remarks(schema: Any) -> None:
-    """Keywords that schema generators add and that no grammar can enforce, though their senders do not need it to."""
-    if isinstance(schema, list):
-        for item in schema:
-            _drop_remarks(item)
-    if not isinstance(schema, dict):
+def _check_width(schema: dict[str, Any]) -> None:
+    properties = schema.get("properties")
+    required = schema.get("required")
+    if not isinstance(properties, dict):
         return
-    schema.pop("uniqueItems", None)  # pydantic's mark for a set, which drops the repeats itself
-    if schema.get("propertyNames") == {"type": "string"}:
-        del schema["propertyNames"]
-    if isinstance(schema.get("format"), str) and schema["format"] not in _FORMATS:
-        del schema["format"]
-    for keyword, value in schema.items():
-        if keyword in _SCHEMAS_BY_NAME and isinstance(value, dict):
-            _drop_remarks(list(value.values()))
-        elif keyword in _SCHEMAS:
-            _drop_remarks(value)
+    num_optional = len(properties.keys() - set(map(str, required if isinstance(required, list) else ())))
+    if num_optional > limits.MAX_PROPERTIES:
+        raise ValueError(
+            f"one object has {num_optional} optional properties, and the limit is {limits.MAX_PROPERTIES}."
+        )
 
 
 def _wrapped(schema: dict[str, Any]) -> str | None:

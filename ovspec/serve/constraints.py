@@ -5,7 +5,7 @@ from typing import Any
 
 from ovspec.serve.errors import ApiError
 from ovspec.serve.fields import Fields
-from ovspec.text.tools.lark import one_of, quoted
+from ovspec.text.tools.patterns import one_of, quoted
 
 MAX_SCHEMA_BYTES = 64_000
 

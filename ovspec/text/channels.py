@@ -31,7 +31,7 @@ class Channels:
         elif tag == "<|message|>":
             addressed = _RECIPIENT.search(self._header)
             self.recipient = addressed[1] if addressed else None
-            self._is_thinking = "analysis" in self._header.split()
+            self._is_thinking = "analysis" in self._header.split() and not addressed
             self._header = None
         else:
             self._header += " " if tag else text

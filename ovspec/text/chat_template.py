@@ -94,10 +94,10 @@ class ChatTemplate:
         _check_tools_shown(switches.get("tools"), text)
         return text
 
-    def sample(self, messages: Sequence[Message], ending: Ending) -> str:
+    def sample(self, messages: Sequence[Message], ending: Ending, switches: Mapping[str, Any] | None = None) -> str:
         """For learning the template's ways: nothing is rephrased, and a refusal gives no text."""
         try:
-            return self._render(messages, {}, ending)
+            return self._render(messages, switches or {}, ending)
         except (InputError, TooMuchWorkError):
             return ""
 

@@ -1,8 +1,6 @@
 """Stop strings. Text that may yet become one is held back."""
 
-from collections.abc import Callable, Mapping, Sequence
-
-from ovspec.text.tokenizer import THINK_END, THINK_START
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 _FIRST_MARK = 0xD800  # lone surrogates, which no decoded text has
 
@@ -10,7 +8,9 @@ _FIRST_MARK = 0xD800  # lone surrogates, which no decoded text has
 def partial_match_start(text: str, wanted: Sequence[str]) -> int:
     """Where the longest end of `text` begins that may yet become one of `wanted`: at its length, if none may."""
     first = max(len(text) - max(map(len, wanted), default=0), 0)
-    starts = (i for i in range(first, len(text)) if any(whole.startswith(text[i:]) for whole in wanted))
+    initials = {whole[0] for whole in wanted}
+    candidates = (i for i in range(first, len(text)) if text[i] in initials)
+    starts = (i for i in candidates if any(whole.startswith(text[i:]) for whole in wanted))
     return next(starts, len(text))
 
 
@@ -19,7 +19,8 @@ class Stops:
         self,
         stops: Sequence[str],
         hidden_tokens: Mapping[int, str],
-        is_complete: Callable[[str], bool] | None,
+        thought_markers: Collection[str],
+        is_complete: Callable[[str, str], bool] | None,
         *,
         keeps_stop: bool,
     ) -> None:
@@ -28,7 +29,7 @@ class Stops:
         self.is_armed = True
         self._keeps_stop = keeps_stop
         self._is_complete = is_complete
-        self._answer = ""  # what has been released of it
+        self._unchecked: list[str] = []  # what has been released of the answer since `is_complete` was last asked
         self._held = ""
         # A special token has no text. Where a stop names one, a mark stands for it until the text is released.
         named = {token: text for token, text in hidden_tokens.items() if any(text in s for s in stops)}
@@ -41,7 +42,7 @@ class Stops:
             for token, text in named.items():
                 marked = marked.replace(text, self._marks[token])
             self._all += {stop, marked}
-            if THINK_START in stop or THINK_END in stop:
+            if any(marker in stop for marker in thought_markers):
                 self._with_tags += {stop, marked}
 
     def add(self, token: int, before_answer: str, answer: str, *, is_answering: bool) -> tuple[str, str]:
@@ -73,10 +74,12 @@ class Stops:
             self._held = text[end:]
         released = text[:end].translate(self._without_marks)
         if is_answer and self._is_complete:
-            self._answer += released
+            self._unchecked.append(released)
         return released
 
     def _may_end(self, unreleased: str) -> bool:
         if not self.is_armed or self._is_complete is None:
             return self.is_armed
-        return self._is_complete(self._answer + unreleased.translate(self._without_marks))
+        released = "".join(self._unchecked)
+        self._unchecked.clear()
+        return self._is_complete(released, unreleased.translate(self._without_marks))

@@ -1,6 +1,7 @@
 """An answer's tokens to its reasoning, content and tool calls, holding back whatever is not yet certain."""
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from ovspec.text.channels import Channels
@@ -40,6 +41,29 @@ class TextOptions(Protocol):
     def continues_prompt(self) -> bool: ...
 
 
+class GrammarView(Protocol):
+    """What the answer's grammar knows. It has advanced by each token before the stream gets that."""
+
+    @property
+    def num_call_tokens(self) -> int:
+        """How many of an open thought's last tokens may be tool calls."""
+
+    @property
+    def ends_in_call(self) -> bool:
+        """Whether they are complete ones."""
+
+    def is_complete(self, settled: str, unsettled: str) -> bool:
+        """Whether the answer may end after these texts. `settled` goes on from the last one, and is remembered."""
+
+
+class _Decoded(NamedTuple):
+    token: int
+    before_answer: str  # reasoning and its markers, as far as they belong in the text
+    reasoning: str
+    answer: str
+    is_answering: bool
+
+
 def detokenizer_for(tokenizer: Tokenizer, options: TextOptions, prompt: Sequence[int]) -> Detokenizer:
     context = prompt if options.continues_prompt else ()
     return Detokenizer(tokenizer, context, skip_special_tokens=options.skip_special_tokens)
@@ -56,13 +80,21 @@ class TextStream:
         options: TextOptions,
         prompt: Sequence[int] = (),
         calls: CallReader | None = None,
-        is_complete: Callable[[str], bool] | None = None,
+        grammar: GrammarView | None = None,
     ) -> None:
         self._detokenizer = detokenizer_for(tokenizer, options, prompt)
         self._reasoning = splitter_for(tokenizer, prompt, is_raw=options.raw)
         self._calls = calls
-        hidden_tokens = tokenizer.special_tokens if options.skip_special_tokens else {}
-        self._stops = Stops(options.stop, hidden_tokens, is_complete, keeps_stop=options.include_stop_str_in_output)
+        self._grammar = grammar
+        self._markers = tokenizer.thought_markers.texts if tokenizer.thought_markers else {}
+        self._held: deque[_Decoded] = deque()  # the end of an open thought, while it may be calls
+        self._stops = Stops(
+            options.stop,
+            tokenizer.special_tokens if options.skip_special_tokens else {},
+            self._markers.values(),
+            grammar.is_complete if grammar else None,
+            keeps_stop=options.include_stop_str_in_output,
+        )
 
     @property
     def is_stopped(self) -> bool:
@@ -75,18 +107,48 @@ class TextStream:
     def add(self, token: int, *, may_stop: bool = True) -> Piece:
         text = self._detokenizer.add(token)
         reasoning, answer = self._reasoning.split(token, text)
-        before = text.removesuffix(answer) if self._reasoning.is_inline else ""
         is_answering = self._reasoning.is_answering
-        deltas: list[ToolCallDelta] = []
-        if self._calls and is_answering:
-            answer, deltas = self._calls.add(token, answer, self._reasoning.recipient)
+        before = text.removesuffix(answer) if self._reasoning.is_inline else ""
+        if not (text or is_answering):  # a marker is shown even if it is a special token
+            before = self._markers.get(token, "")
+        self._held.append(_Decoded(token, before, reasoning, answer, is_answering))
         self._stops.is_armed = may_stop
-        before, content = self._stops.add(token, before, answer, is_answering=is_answering)
-        return Piece(before + content, reasoning, content, tuple(deltas))
+        return self._release(keep=self._grammar.num_call_tokens if self._grammar else 0)
 
     def flush(self) -> Piece:
         """What was held back. A character that the end cut in half is dropped."""
+        last = self._release_calls() if self._grammar and self._grammar.ends_in_call else self._release(keep=0)
         text = self._stops.flush()
         if self._calls and not self.is_stopped:
             text += self._calls.flush()
-        return Piece(text, "", text if self._reasoning.is_answering else "")
+        return _joined(last, Piece(text, "", text if self._reasoning.is_answering else ""))
+
+    def _release(self, keep: int) -> Piece:
+        piece = Piece()
+        while len(self._held) > keep and not self.is_stopped:
+            token, before, reasoning, answer, is_answering = self._held.popleft()
+            deltas: list[ToolCallDelta] = []
+            if self._calls and is_answering:
+                answer, deltas = self._calls.add(token, answer, self._reasoning.recipient)
+            before, content = self._stops.add(token, before, answer, is_answering=is_answering)
+            piece = _joined(piece, Piece(before + content, reasoning, content, tuple(deltas)))
+        return piece
+
+    def _release_calls(self) -> Piece:
+        """The thought was never closed, so the calls at its end are meant."""
+        assert self._calls is not None
+        piece = Piece(self._stops.flush())
+        while self._held:
+            held = self._held.popleft()
+            reasoning, deltas = self._calls.add(held.token, held.reasoning)
+            piece = _joined(piece, Piece(reasoning, reasoning, "", tuple(deltas)))
+        return piece
+
+
+def _joined(first: Piece, second: Piece) -> Piece:
+    return Piece(
+        first.text + second.text,
+        first.reasoning + second.reasoning,
+        first.content + second.content,
+        first.calls + second.calls,
+    )

@@ -12,16 +12,24 @@ from ovspec.errors import InputError, ModelError
 from ovspec.text.chat_template import ChatTemplate, Ending
 from ovspec.text.codec import OPENVINO_FILES, Codec, JsonCodec
 from ovspec.text.messages import Message
+from ovspec.text.thoughts import Phase, ThoughtMarkers, find_markers
 from ovspec.text.turn_ends import turn_end_ids
 from ovspec.utils.files import read_optional_json
 from ovspec.utils.identity import stamp
 
-THINK_START, THINK_END = "<think>", "</think>"
+_SECRET = secrets.token_hex(8)
+_WRITTEN_TAG = re.compile(f"{_SECRET}([0-9a-f]+?){_SECRET}")
+_ABOUT_THOUGHTS_OR_TOOLS = re.compile(r"<\W*(think|tool_call).*>")
 
 # Ordinary text has far fewer characters for each token. Any that has more is counted before it is encoded whole.
 _USUAL_TOKEN_LENGTH = 8
 _COUNTED_PIECE = 20_000  # characters
 _SPLIT_TOKENS = 4  # the most that cutting a text in two is taken to add
+
+
+def as_tag(tag: str) -> str:
+    """For a message that ovspec writes in the template's stead: `encode_chat` takes this for the tag's token."""
+    return f"{_SECRET}{tag.encode().hex()}{_SECRET}"
 
 
 class Tokenizer:
@@ -99,12 +107,25 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         return self.codec.decode(token_ids, skip_special_tokens=skip_special_tokens)
 
-    def opens_thought(self, prompt: Sequence[int]) -> bool:
-        """Whether the template has already begun the model's reasoning for it."""
-        return self.decode(prompt[-4:], skip_special_tokens=False).rstrip().endswith(THINK_START)
+    @cached_property
+    def thought_markers(self) -> ThoughtMarkers | None:
+        """None for a model that does not think, or does so on a channel."""
+        added = {token.content: token_id for token_id, token in self._added.items()}
+        return find_markers(self.template, added) if self.template else None
 
-    def ends_thought(self, prompt: Sequence[int]) -> bool:
-        return self.decode(prompt[-4:], skip_special_tokens=False).rstrip().endswith(THINK_END)
+    def phase_after(self, prompt: Sequence[int]) -> Phase:
+        """Whether the model may begin a thought next, is inside one, or has none to come."""
+        if self.thought_markers is None:
+            return Phase.ANSWERING
+        return self.thought_markers.phase_after(prompt, {*self.special_tokens, *self.eos_ids})
+
+    def breaks_line_after(self, prompt: Sequence[int]) -> bool:
+        """Whether the model is to write a line break next, and then perhaps a thought."""
+        markers = self.thought_markers
+        if not (markers and markers.after_line_break):
+            return False
+        ending = self.decode(prompt[-len(markers.after_line_break) :], skip_special_tokens=False)
+        return ending.endswith(markers.after_line_break)
 
     def opens_header(self, prompt: Sequence[int]) -> bool:
         """Whether the model is to write a message's header next, as gpt-oss does."""
@@ -131,7 +152,8 @@ class Tokenizer:
         """A conversation's ids. Only the template can write control tokens: in a message they stay text."""
         if self.template is None:
             raise InputError("This model has no chat template, so it takes plain text only, with no messages.")
-        marker = secrets.token_hex(8)
+        thoughts = self.thought_markers
+        marker = f"m{secrets.token_hex(8)}"  # with a letter, so that it is never read as a part of an id
         hidden: dict[str, str] = {}  # control tokens, by what stands in for them
 
         def stand_in(match: re.Match[str]) -> str:
@@ -143,7 +165,7 @@ class Tokenizer:
             return re.sub(rf"{marker}\d+{marker}", lambda match: hidden[match[0]], text)
 
         def stand_in_unless_thought(match: re.Match[str]) -> str:
-            return match[0] if match[0] in (THINK_START, THINK_END) else stand_in(match)
+            return match[0] if thoughts and match[0] in thoughts.texts.values() else stand_in(match)
 
         def hide_in_message(message: Message) -> Message:
             if message.get("role") != "assistant" or not isinstance(message.get("content"), str):
@@ -159,7 +181,13 @@ class Tokenizer:
                 return [hide(item) for item in value]
             return self._control_tokens.sub(stand_in, value) if isinstance(value, str) else value
 
-        text = self.template.render(list(map(hide_in_message, messages)), hide(switches or {}), ending)
+        shown = list(map(hide_in_message, messages))
+        if thoughts and ending == "open_turn":
+            shown[-1] = {**shown[-1], "content": thoughts.with_open_start(shown[-1]["content"], as_tag)}
+        text = self.template.render(shown, hide(switches or {}), ending)
+        if thoughts and ending == "open_turn":
+            text = thoughts.without_empty_thought_before(text, as_tag(thoughts.start_text))
+        text = _WRITTEN_TAG.sub(lambda match: bytes.fromhex(match[1]).decode(), text)
         if max_tokens:  # as it is rendered, since a template adds text to each message, and may drop some
             self.check_size(restore(text), max_tokens)
         if not hidden:
@@ -177,11 +205,13 @@ class Tokenizer:
     def _control_tokens(self) -> re.Pattern[str]:
         # Some models mark their turn tokens as ordinary; the template's use of them gives them away.
         source = self.template.source if self.template else ""
+        markers = self.thought_markers.texts if self.thought_markers else {}
         tokens = [
             token.content
-            for token in self._added.values()
+            for token_id, token in self._added.items()
             if token.special
-            or token.content in (THINK_START, THINK_END)
+            or token_id in markers
+            or _ABOUT_THOUGHTS_OR_TOOLS.fullmatch(token.content)
             or (token.content.strip() and token.content in source)
         ]
         return _any_of(tokens)

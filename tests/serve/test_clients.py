@@ -74,10 +74,15 @@ def test_responses_and_their_events_fit_the_clients_own_models(server, fields):
     assert (events[-1].type, events[-1].response.output_text) == (f"response.{whole.status}", whole.output_text)
 
 
-def test_structured_output_with_pydantics_sets(server):
+def test_structured_output_with_pydantics_lists_and_sets(server):
     class Colours(pydantic.BaseModel):
-        names: set[pydantic.constr(max_length=8)] = pydantic.Field(min_length=1, max_length=2)
+        names: list[pydantic.constr(max_length=8)] = pydantic.Field(min_length=1, max_length=2)
 
+    class Distinct(pydantic.BaseModel):
+        names: set[str]
+
+    with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+        server.client.responses.parse(model="any", input="Name colours.", text_format=Distinct)
     assert server.client.responses.parse(model="any", input="Name colours.", text_format=Colours).output_parsed.names
 
 

@@ -4,18 +4,19 @@ import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from ovspec.errors import InputError
 from ovspec.text.messages import plain_json
-from ovspec.text.tools.references import followed
+from ovspec.text.tools.references import with_root_followed
+from ovspec.text.tools.schema import ToolSchema
 
 NAME = r"[A-Za-z0-9_.:/-]+"  # needs no escape in any format
 MAX_TOOLS = 128
 _LONGEST_NAME = 128
-_OBJECT_KEYWORDS = frozenset({"type", "properties", "additionalProperties", "anyOf", "oneOf", "allOf"})
+_OBJECT_KEYWORDS = frozenset({"type", "properties", "additionalProperties", "anyOf", "oneOf", "allOf", "$ref"})
 _TOOL_SHAPE = '{"type": "function", "function": {"name": ..., "description": ..., "parameters": {...}}}'
 
 
@@ -51,23 +52,15 @@ class Tool:
     name: str
     description: str
     parameters: dict[str, Any]
+    is_strict: bool = False  # its calls must fit every keyword of its schema
 
     def to_openai(self) -> dict[str, Any]:
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}
         return {"type": "function", "function": function}
 
-    @property
-    def schema(self) -> dict[str, Any]:
-        """A function takes no argument that it does not name, unless it says so."""
-        return {"type": "object"} | self.parameters | self._closed()
-
-    def _closed(self) -> dict[str, Any]:
-        properties = self.parameters.get("properties")
-        if not isinstance(properties, dict) or "additionalProperties" in self.parameters:
-            return {}
-        required = self.parameters.get("required")
-        names_all = not isinstance(required, list) or all(str(name) in properties for name in required)
-        return {"additionalProperties": False} if names_all else {}
+    @cached_property
+    def schema(self) -> ToolSchema:
+        return ToolSchema(self.name, self.parameters, is_strict=self.is_strict)
 
 
 @dataclass(frozen=True)
@@ -117,22 +110,23 @@ def _parse_tool(given: Any, number: int) -> Tool:
     parameters = function.get("parameters") or function.get("input_schema") or {"type": "object", "properties": {}}
     if not isinstance(description, str):
         raise InputError(f"The description of the tool {name} must be text.")
-    return Tool(name, description, _parse_parameters(parameters, f"The parameters of the tool {name}"))
+    schema = _parse_parameters(parameters, f"The parameters of the tool {name}")
+    return Tool(name, description, schema, is_strict=bool(function.get("strict") or given.get("strict")))
 
 
 def _parse_parameters(given: Any, what: str) -> dict[str, Any]:
     schema = plain_json(given, what) if isinstance(given, Mapping) else {}
     if "$ref" in schema:  # as pydantic writes a model that holds itself
-        with suppress(LookupError, TypeError, ValueError, AttributeError):
-            return _checked_object(followed(schema, schema), what)
-        raise InputError(f"{what} have a $ref that leads to no object's schema. Point it at one under $defs.")
-    return _checked_object(schema, what)
-
-
-def _checked_object(schema: dict[str, Any], what: str) -> dict[str, Any]:
-    if schema.get("type", "object") != "object" or not _OBJECT_KEYWORDS & schema.keys():
+        schema = with_root_followed(schema)
+        if not _describes_object(schema):
+            raise InputError(f"{what} have a $ref that leads to no object's schema. Point it at one under $defs.")
+    if not _describes_object(schema):
         raise InputError(f'{what} must be a JSON schema, like {{"type": "object", "properties": {{...}}}}.')
     return schema
+
+
+def _describes_object(schema: dict[str, Any]) -> bool:
+    return schema.get("type", "object") == "object" and bool(_OBJECT_KEYWORDS & schema.keys())
 
 
 def _parse_choice(choice: str | Mapping[str, Any]) -> tuple[str, list[Any]]:

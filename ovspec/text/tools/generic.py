@@ -1,14 +1,27 @@
-"""For a model whose template has no tools: one JSON list of calls between tags, as SmolLM2 was trained to write."""
+"""For a model with no known format: one JSON list of calls between tags, as SmolLM2 was trained to write."""
 
-from ovspec.text.tools.format import ToolFormat
+from ovspec.text.tools.collector import CallCollector
+from ovspec.text.tools.definitions import ToolUse
+from ovspec.text.tools.hermes import Hermes
+from ovspec.text.tools.json_calls import JsonList
+from ovspec.text.tools.lark import Lark
+from ovspec.text.tools.scanner import Parser, Scanner
 
 
-class Generic(ToolFormat):
+class Generic(JsonList):
+    """Many models that are shown this tag write Hermes's format after it, so that is taken too."""
+
     name = "generic"
+    tags = Hermes.tags
     opener = "<tool_call>"
-    start = "["
-    before_name = '{"name": "'
-    after_name = '", "arguments": '
-    after_arguments = "}"
-    separator = ", "
     end = "]</tool_call>"
+
+    def calls_grammar(self, lark: Lark, use: ToolUse) -> str:
+        return lark.spellings(super().calls_grammar(lark, use), Hermes().calls_grammar(lark, use))
+
+    def read_calls(self, scanner: Scanner, calls: CallCollector) -> Parser[None]:
+        yield from scanner.skip_blanks()
+        if (yield from scanner.peek()) == self.start:
+            yield from super().read_calls(scanner, calls)
+        else:
+            yield from Hermes().read_calls(scanner, calls)

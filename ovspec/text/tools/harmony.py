@@ -1,38 +1,57 @@
 """gpt-oss's format. A reply is several messages on channels, and a call is one that is addressed to a function."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from ovspec.text.tools.definitions import Tool, ToolUse
 from ovspec.text.tools.format import ToolFormat
-from ovspec.text.tools.lark import ANY_TEXT, Lark, one_of
+from ovspec.text.tools.lark import Lark
+from ovspec.text.tools.patterns import ANY_TEXT, one_of, quoted
+from ovspec.text.tools.scanner import Parser, Scanner
 from ovspec.text.tools.typescript import printable
+
+_RECIPIENT = " to=functions."
+_MESSAGE = "<|message|>"
+_MOST_ASIDES = 4  # before a call or the answer
 
 
 class Harmony(ToolFormat):
     """It has no opener: `text.channels` reads each message's header, and tells the reader whom it is for."""
 
     name = "harmony"
-    signs = ("<|channel|>", "<|message|>")
-    before_name = " to=functions."
-    after_name = "<|channel|>commentary json<|message|>"
+    tags = ("<|channel|>", _MESSAGE, "<|constrain|>", "<|start|>", "<|end|>")
+    after_name = f"<|channel|>commentary json{_MESSAGE}"
+    has_one_call_a_message = True
 
     def grammar(self, lark: Lark, use: ToolUse | None, answer: str | None) -> str:
-        thought = _aside(lark, "analysis")
-        final = f"{lark.text('<|channel|>final<|message|>')} {answer or ANY_TEXT}"
-        if use is None:
-            return f"{thought}? {final}"
-        call = self.calls_grammar(lark, use)
-        if use.is_required:
-            return f"{thought}? {call}"
-        announcement = "" if answer else f"{_aside(lark, 'commentary')}?"
-        return f"{thought}? ({announcement} {call} | {final})"
+        # What is said on the commentary channel is content, so it has no place beside a guided answer.
+        is_free = use is not None and not (use.is_required or answer)
+        channel = '("analysis" | "commentary")' if is_free else '"analysis"'
+        header = f"{lark.text('<|channel|>')} {channel} {lark.text(_MESSAGE)}"
+        aside = f"{header} {ANY_TEXT} {lark.text('<|end|><|start|>assistant')}"
+        endings = []
+        if use is not None:
+            endings.append(one_of(self.call_grammar(lark, tool) for tool in use.allowed))
+        if use is None or not use.is_required:
+            content_type = "" if lark.is_usual else f"{_content_type(lark)}?"
+            endings.append(f"{lark.text('<|channel|>final')} {content_type} {lark.text(_MESSAGE)} {answer or ANY_TEXT}")
+        return f"({aside}){{0,{_MOST_ASIDES}}} {one_of(endings)}"
 
     def call_grammar(self, lark: Lark, tool: Tool) -> str:
         """The template writes the recipient before the channel, and the model mostly after it."""
-        recipient = self.before_name + tool.name
-        addresses = (f"{recipient}<|channel|>commentary ", f"<|channel|>commentary{recipient} ")
-        kind = f"{lark.text('<|constrain|>')}? {lark.text('json<|message|>')}"
-        return f"{one_of(map(lark.text, addresses))} {kind} {self.arguments_grammar(lark, tool)}"
+        recipient = f"{quoted(_RECIPIENT)} {quoted(tool.name)}"
+        channel = lark.rule(f'{lark.text("<|channel|>")} ("commentary" | "analysis")')
+        header = f"({recipient} {channel} | {channel} {recipient}) {_content_type(lark)}?"
+        return f"{header} {lark.text(_MESSAGE)} {lark.blanks()} {self.arguments(lark, tool)}"
+
+    def openers(self, tools: Sequence[Tool]) -> dict[str, str]:
+        return {}
+
+    def find_calls(self, turn: str) -> str:
+        return turn.partition(_RECIPIENT)[2]
+
+    def read_after_name(self, scanner: Scanner) -> Parser[None]:
+        yield from scanner.until(_MESSAGE)
 
     def listed(self, tool: Tool) -> dict[str, Any]:
         return printable(tool).to_openai()
@@ -41,9 +60,9 @@ class Harmony(ToolFormat):
         return [_with_thinking(message) for message in super().for_template(messages)]
 
 
-def _aside(lark: Lark, channel: str) -> str:
-    """A message after which the model goes on."""
-    return f"({lark.text(f'<|channel|>{channel}<|message|>')} {ANY_TEXT} {lark.text('<|end|><|start|>assistant')})"
+def _content_type(lark: Lark) -> str:
+    constrain = lark.text("<|constrain|>")
+    return lark.rule(f'(" " | " "? {constrain} " "?) ("json" | "JSON" | "code")')
 
 
 def _with_thinking(message: dict[str, Any]) -> dict[str, Any]:

@@ -1,29 +1,80 @@
-"""Llama 3.1 to 3.3: the whole message is one JSON object, with no tag unless the model chooses to write one."""
+"""Llama 3.1 to 3.3: the whole message is one JSON object, with no tag unless the model chooses to write one.
+
+So an answer in JSON is told from a call only by its start: a declared tool's name, and then the key of the arguments.
+"""
+
+import re
+from collections.abc import Sequence
 
 from ovspec.text.tools.definitions import Tool, ToolUse
-from ovspec.text.tools.format import ToolFormat
-from ovspec.text.tools.lark import ANY_TEXT, Lark, one_of, quoted
+from ovspec.text.tools.json_calls import JsonCalls
+from ovspec.text.tools.lark import Lark
+from ovspec.text.tools.notation import JSON
+from ovspec.text.tools.patterns import ANY_TEXT, one_of, quoted, regex
+from ovspec.text.tools.scanner import as_json
+from ovspec.text.tools.values import punctuation
+
+_TAG = "<|python_tag|>"
+_BLANKS = r"[ \t\r\n]*"
+_TYPE = '"type":"function",'
 
 
-class Llama(ToolFormat):
+class Llama(JsonCalls):
     name = "llama3"
-    signs = ("<|start_header_id|>", '"parameters"')
-    announcement = "<|python_tag|>"
-    before_name = '{"name": "'
+    tags = (_TAG,)
+    argument_keys = ("parameters", "arguments")
+    other_members = (("type", quoted('"function"')),)
     after_name = '", "parameters": '
-    after_arguments = "}"
-    opens_only_at_start = True
+    separator = "; "
+    has_one_call_a_message = True
 
     def grammar(self, lark: Lark, use: ToolUse, answer: str | None) -> str:
-        tag = "" if lark.tokenizer.token_id(self.announcement) is None else f"{lark.text(self.announcement)}?"
-        if use.is_required:
-            return f"{tag} {self.calls_grammar(lark, use)}"
-        if answer:
-            return f"{tag} {one_of(self._call_beside_json(lark, tool) for tool in use.allowed)} | {answer}"
-        other_text = lark.terminal(f"{ANY_TEXT} & ~({quoted(self.before_name)} {ANY_TEXT})")
-        return f"{tag} {self.calls_grammar(lark, use)} | {other_text}"
+        is_free = not (use.is_required or answer)
+        # Free text is one lexeme, which a call's start must match up to where it shuts that out.
+        starts = [
+            lark.terminal(regex(self._start_pattern([tool]))) if is_free else self._start_grammar(lark, tool)
+            for tool in use.allowed
+        ]
+        calls = one_of(
+            f"{start} {lark.blanks(' ')} {self.arguments(lark, tool)}"
+            for start, tool in zip(starts, use.allowed, strict=True)
+        )
+        choices = [f'{calls} {lark.blanks()} "}}" {self.later_calls(lark, use)}']
+        if _TAG in lark.tags.tokens:
+            choices.append(f"{lark.text(_TAG)} {self.calls_grammar(lark, use)}")
+        if is_free:
+            choices.append(lark.terminal(f"{ANY_TEXT} & ~({regex(self._start_pattern(use.allowed))} {ANY_TEXT})"))
+        elif answer and not use.is_required:
+            choices.append(answer)
+        return one_of(choices)
 
-    def _call_beside_json(self, lark: Lark, tool: Tool) -> str:
-        """In JSON's own lexemes. llguidance takes the longest, so one long head would shut out such an answer."""
-        lexemes = ("{", '"name"', ": ", f'"{tool.name}"', ", ", '"parameters"', ": ")
-        return f"{' '.join(map(quoted, lexemes))} {self.arguments_grammar(lark, tool)} {quoted(self.after_arguments)}"
+    def _start_grammar(self, lark: Lark, tool: Tool) -> str:
+        colon = punctuation(lark, JSON.colon)
+        comma = punctuation(lark, JSON.comma)
+
+        def member(key: str, value: str) -> str:
+            return f"{quoted(as_json(key))} {colon} {quoted(as_json(value))} {comma}"
+
+        kind = "" if lark.is_usual else f"({member('type', 'function')})?"
+        last_colon = lark.spellings(f'{lark.blanks()} ":"', '": "')
+        opening = f'{lark.blanks()} "{{" {lark.blanks()}'
+        return f"{opening} {kind} {member('name', tool.name)} {self.argument_key(lark)} {last_colon}"
+
+    def _start_pattern(self, tools: Sequence[Tool]) -> str:
+        """Python and llguidance read it alike."""
+        names = "|".join(tool.name.replace(".", r"\.") for tool in tools)
+        keys = "|".join(self.argument_keys)
+        return rf' \{{ ("type" : "function" , )?"name" : "({names})" , "({keys})" :'.replace(" ", _BLANKS)
+
+    def openers(self, tools: Sequence[Tool]) -> dict[str, str]:
+        return {_TAG: ""}
+
+    def is_untagged_call(self, text: str, tools: Sequence[Tool]) -> bool | None:
+        if re.match(self._start_pattern(tools), text):
+            return True
+        compact = "".join(text.split()).replace(_TYPE, "", 1)
+        starts = (f'{{"name":"{tool.name}","{key}":' for tool in tools for key in self.argument_keys)
+        return None if any(start.startswith(compact) for start in ("{" + _TYPE, *starts)) else False
+
+    def find_calls(self, turn: str) -> str:
+        return turn.lstrip().removeprefix(_TAG)

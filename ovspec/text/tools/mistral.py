@@ -4,51 +4,45 @@ import hashlib
 import re
 from typing import Any
 
-from ovspec.text.tools.definitions import NAME, Tool, ToolUse
+from ovspec.text.tools.definitions import Tool
 from ovspec.text.tools.format import ToolFormat
+from ovspec.text.tools.json_calls import JsonList
 from ovspec.text.tools.lark import Lark
+from ovspec.text.tools.patterns import quoted
+from ovspec.text.tools.scanner import Parser, Scanner
 
 _ID_LENGTH = 9  # the templates refuse any other
 _ID = f"[a-zA-Z0-9]{{{_ID_LENGTH}}}"
+_CALL_ID = "[CALL_ID]"
 
 
 class _Mistral(ToolFormat):
+    tags = ("[TOOL_CALLS]", "[ARGS]", _CALL_ID)
     opener = "[TOOL_CALLS]"
 
     def for_template(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         return [_with_short_ids(message) for message in messages]
 
 
-class MistralList(_Mistral):
+class MistralList(_Mistral, JsonList):
     name = "mistral"
-    signs = ("[TOOL_CALLS]",)
-    start = "["
-    before_name = '{"name": "'
-    after_name = '", "arguments": '
-    after_arguments = "}"
-    separator = ", "
-    end = "]"
-
-    def calls_grammar(self, lark: Lark, use: ToolUse) -> str:
-        return f'" "? {super().calls_grammar(lark, use)}'  # SentencePiece models write the space
-
-    def arguments_grammar(self, lark: Lark, tool: Tool) -> str:
-        return f'{super().arguments_grammar(lark, tool)} /, "id": "{_ID}"/?'
+    other_members = (("id", f'/"{_ID}"/'),)
 
 
 class MistralTagged(_Mistral):
     name = "mistral-args"
-    signs = ("[TOOL_CALLS]", "[ARGS]")
     after_name = "[ARGS]"
     separator = "[TOOL_CALLS]"
 
-    @property
-    def head(self) -> re.Pattern[str]:
-        return re.compile(rf"\[TOOL_CALLS\]({NAME})(?:\[CALL_ID\]{_ID})?\[ARGS\]")
-
     def call_grammar(self, lark: Lark, tool: Tool) -> str:
-        call_id = f"({lark.text('[CALL_ID]')} /{_ID}/)?"
-        return f"{lark.text(tool.name)} {call_id} {lark.text(self.after_name)} {self.arguments_grammar(lark, tool)}"
+        call_id = f"({lark.text(_CALL_ID)} /{_ID}/)?"
+        after_name = lark.spellings(f"{lark.text(self.after_name)} {lark.blanks()}", "")
+        return f"{quoted(tool.name)} {call_id} {after_name} {self.arguments(lark, tool)}"
+
+    def read_after_name(self, scanner: Scanner) -> Parser[None]:
+        if (yield from scanner.take(_CALL_ID)):
+            yield from scanner.span(re.compile("[a-zA-Z0-9]*"))
+        yield from scanner.take(self.after_name)  # which may be left out
 
 
 def _with_short_ids(message: dict[str, Any]) -> dict[str, Any]:

@@ -6,9 +6,11 @@ from typing import Any
 
 from ovspec.text.chat_template import ChatTemplate
 from ovspec.text.rephrasing import escape_tool_tags, with_neighbours_joined, with_results_as_user
+from ovspec.text.tokenizer import as_tag
 from ovspec.text.tools.definitions import Tool, ToolCall
 from ovspec.text.tools.format import ToolFormat
 from ovspec.text.tools.generic import Generic
+from ovspec.text.tools.registry import writes_calls
 
 Messages = list[dict[str, Any]]
 
@@ -33,7 +35,7 @@ def with_tools(
     if isinstance(tool_format, Generic) or "tools" not in template.switches:
         return _with_instructions(_as_plain_turns(messages, tool_format), tools, tool_format), {}
     switches = {"tools": [tool_format.listed(tool) for tool in tools]} if tools else {}
-    if "tool_calls" not in template.source:  # it lists tools, and leaves calls to the content
+    if not writes_calls(template):
         return [_with_written_calls(message, tool_format) for message in messages], switches
     return tool_format.for_template(messages), switches
 
@@ -54,7 +56,7 @@ def _with_written_calls(message: dict[str, Any], tool_format: ToolFormat) -> dic
     if "tool_calls" not in message:
         return message
     calls = [ToolCall(**call["function"]) for call in message["tool_calls"]]
-    return {"role": "assistant", "content": f"{message['content']}\n{tool_format.write(calls)}".lstrip("\n")}
+    return {"role": "assistant", "content": f"{message['content']}\n{tool_format.write(calls, as_tag)}".lstrip("\n")}
 
 
 def _as_plain_turns(messages: Messages, tool_format: ToolFormat) -> Messages:
@@ -67,7 +69,7 @@ def _with_instructions(messages: Messages, tools: list[Tool], tool_format: ToolF
     if not tools:
         return messages
     listed = escape_tool_tags(json.dumps([tool.to_openai() for tool in tools], ensure_ascii=False))
-    instructions = _INSTRUCTIONS.format(tools=listed, example=tool_format.write([_EXAMPLE]))
+    instructions = _INSTRUCTIONS.format(tools=listed, example=tool_format.write([_EXAMPLE], as_tag))
     if messages[0]["role"] != "system":
         return [{"role": "system", "content": f"{_ROLE} {instructions}"}, *messages]
     return [{"role": "system", "content": f"{messages[0]['content']}\n\n{instructions}"}, *messages[1:]]

@@ -1,98 +1,77 @@
 """Takes the calls out of an answer as it streams. It relies on the grammar: whatever follows an opener is calls."""
 
-import json
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from ovspec.text.stops import partial_match_start
 from ovspec.text.tokenizer import Tokenizer
-from ovspec.text.tools.arguments import ArgumentsReader
-from ovspec.text.tools.definitions import Tool, ToolCall, ToolCallDelta, new_call_id
+from ovspec.text.tools.collector import CallCollector
+from ovspec.text.tools.definitions import Tool, ToolCall, ToolCallDelta
 from ovspec.text.tools.format import ToolFormat
-
-
-@dataclass
-class _OpenCall:
-    id: str
-    name: str
-    reader: ArgumentsReader
-    arguments: str = ""
+from ovspec.text.tools.scanner import Scanner
+from ovspec.text.tools.tags import Tags
 
 
 class CallReader:
-    def __init__(self, tool_format: ToolFormat, tools: list[Tool], tokenizer: Tokenizer) -> None:
-        self.calls: list[ToolCall] = []  # those that are complete
+    def __init__(self, tool_format: ToolFormat, tools: Sequence[Tool], tokenizer: Tokenizer) -> None:
         self._format = tool_format
-        self._head = tool_format.head
-        self._tools = {tool.name: tool for tool in tools}
+        self._tools = tools
+        self._tags = Tags(tool_format.tags, tokenizer.token_id)
         self._special_tokens = tokenizer.special_tokens
-        # Where the opener is a token, the same letters in other tokens are just text.
-        self._opening_token = tokenizer.token_id(tool_format.opener)
-        self._announcing_token = tokenizer.token_id(tool_format.announcement)
-        self._opening_texts = [tool_format.opener] if tool_format.opener and self._opening_token is None else []
-        if tool_format.opens_only_at_start:
-            self._opening_texts = [tool_format.before_name + name + tool_format.after_name for name in self._tools]
+        self._openers = tool_format.openers(tools)
+        self._opening_texts = [opener for opener in self._openers if opener not in self._tags.tokens]
+        self._may_be_untagged = True
+        self._held = ""
         self._has_opened = False
-        self._buffer = ""
-        self._call: _OpenCall | None = None
+        self._scanner = Scanner(self._tags)
+        self._collector = CallCollector(tools)
+        self._parser = tool_format.read_calls(self._scanner, self._collector)
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        """Those that are complete."""
+        return self._collector.calls
 
     def add(self, token: int, text: str, recipient: str | None = None) -> tuple[str, list[ToolCallDelta]]:
         """What is now certain of the text and of the calls. In some formats, a header has named the `recipient`."""
+        tag = self._tags.texts.get(token, "")
+        before_tag = text.removesuffix(tag)
         if self._has_opened:
-            self._buffer += text or self._special_tokens.get(token, "")
-            return "", self._read_calls()
-        if recipient in self._tools:
-            self._open(text)
-            return "", [self._begin(recipient), *self._read_calls()]
-        if token == self._opening_token:
-            before = self._buffer + text.removesuffix(self._format.opener)
-            self._open(self._format.opener)
-            return before.rstrip(), []
-        if token == self._announcing_token:
-            return "", []
-        before = self._read_text(text)
-        return before, self._read_calls() if self._has_opened else []
+            return "", self._parse(before_tag + self._tags.marked(tag))
+        if recipient is not None:
+            return "", self._parse(self._tags.marked(recipient + self._format.after_name) + before_tag)
+        if tag in self._openers:
+            return (self._held + before_tag).rstrip(), self._parse(self._openers[tag])
+        if token in self._special_tokens:  # no opener goes on across it
+            self._may_be_untagged = False
+            return self._release(self._held + text, len(self._held + text)), []
+        return self._read_text(self._held + text)
 
     def flush(self) -> str:
         """The text that was held back. A call that the end cut short is dropped."""
-        return "" if self._has_opened else self._buffer
+        return "" if self._has_opened else self._held
 
-    def _open(self, text: str) -> None:
-        self._has_opened = True
-        self._buffer = text
-
-    def _read_text(self, new: str) -> str:
-        text = self._buffer + new
-        openers = self._opening_texts
-        if self._format.opens_only_at_start:
-            openers[:] = [opener for opener in openers if text.startswith(opener) or opener.startswith(text)]
-        for opener in openers:
-            if (start := text.find(opener)) >= 0:
-                self._open(text[start:])
-                return text[:start].rstrip()
+    def _read_text(self, text: str) -> tuple[str, list[ToolCallDelta]]:
+        if self._may_be_untagged:
+            is_call = self._format.is_untagged_call(text, self._tools)
+            if is_call:
+                return "", self._parse(text)
+            if is_call is None:
+                return self._release(text, 0), []
+            self._may_be_untagged = False
+        found = [(start, opener) for opener in self._opening_texts if (start := text.find(opener)) >= 0]
+        if found:
+            start, opener = min(found)
+            return text[:start].rstrip(), self._parse(self._openers[opener] + text[start + len(opener) :])
         # Blanks wait too, since those before a call belong to the format.
-        certain = text[: partial_match_start(text, openers)].rstrip()
-        self._buffer = text[len(certain) :]
-        return certain
+        certain = text[: partial_match_start(text, self._opening_texts)].rstrip()
+        return self._release(text, len(certain)), []
 
-    def _read_calls(self) -> list[ToolCallDelta]:
-        deltas = []
-        while self._buffer:
-            if call := self._call:
-                piece, rest = call.reader.add(self._buffer)
-                self._buffer = rest or ""
-                call.arguments += piece
-                if piece:
-                    deltas.append(ToolCallDelta(len(self.calls), piece))
-                if rest is not None:
-                    self.calls.append(ToolCall(call.name, json.loads(call.arguments), call.id, call.arguments))
-                    self._call = None
-            elif head := self._head.search(self._buffer):
-                self._buffer = self._buffer[head.end() :]
-                deltas.append(self._begin(head[1]))
-            else:
-                break
-        return deltas
+    def _release(self, text: str, end: int) -> str:
+        self._held = text[end:]
+        return text[:end]
 
-    def _begin(self, name: str) -> ToolCallDelta:
-        self._call = _OpenCall(new_call_id(), name, self._format.arguments_reader(self._tools[name]))
-        return ToolCallDelta(len(self.calls), "", self._call.id, name)
+    def _parse(self, text: str) -> list[ToolCallDelta]:
+        self._has_opened = True
+        self._scanner.rest += text
+        next(self._parser, None)
+        return self._collector.take_deltas()

@@ -5,7 +5,7 @@ from itertools import count
 from typing import Any
 
 from ovspec.text.tools.definitions import Tool
-from ovspec.text.tools.parameters import ALL_TYPES, branches_of, refusing_invalid
+from ovspec.text.tools.schema import ANY_TYPE
 
 _MOST_PARTS = 512  # references can multiply a small schema, or lead in a circle
 _MOST_DEPTH = 6
@@ -17,11 +17,11 @@ def printable(tool: Tool) -> Tool:
     def reduced(schema: Any, depth: int) -> dict[str, Any]:
         if depth > _MOST_DEPTH or next(parts) > _MOST_PARTS or not isinstance(schema, dict):
             return {}
-        branches = branches_of(schema, tool.parameters)
+        branches = tool.schema.branches(schema)
         values = [branch for branch in branches if branch["type"] != "null"]
         if len(values) != 1:
             types = list(dict.fromkeys(branch["type"] for branch in branches))
-            return _remarks(schema) | {"type": "any" if set(types) == set(ALL_TYPES) else types}
+            return _remarks(schema) | {"type": types if types and set(types) != set(ANY_TYPE) else "any"}
         (only,) = values
         shown = _remarks(only | schema) | {"type": only["type"], "nullable": len(branches) > 1}
         if only["type"] == "array":
@@ -33,8 +33,11 @@ def printable(tool: Tool) -> Tool:
             shown["type"] = [json.dumps(value, ensure_ascii=False) for value in only["enum"]]
         return shown
 
-    with refusing_invalid(tool):
-        return Tool(tool.name, tool.description, reduced(tool.schema, 0))
+    parameters = {"type": "object"} | tool.schema.root
+    if len(tool.schema.branches(parameters)) > 1:  # it cannot print a union of objects
+        properties = {name: tool.schema.argument(name) for name in tool.schema.argument_names}
+        parameters = {"type": "object", "properties": properties}
+    return Tool(tool.name, tool.description, reduced(parameters, 0))
 
 
 def _remarks(schema: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """Each format's grammar and reader, against what a chat template writes. No model runs here."""
 
-import functools
-import json
 import random
 
 import jsonschema
@@ -12,14 +10,11 @@ from hypothesis import strategies as st
 
 import support
 from ovspec import InputError, ToolCall
-from ovspec.sampling.grammar import Grammars
 from ovspec.sampling.options import DecodingOptions
-from ovspec.text.prompts import encode_prompt
-from ovspec.text.text_stream import TextStream
-from ovspec.text.tools.reader import CallReader
+from ovspec.text.chat_template import ChatTemplate
 from ovspec.text.tools.registry import FORMATS, choose_format
 from support import HELLO
-from tool_models import ADD, FAMILIES, WEATHER, tool, write_tokenizer
+from tool_models import ADD, WEATHER, Family, calling, template_with_call, tool, with_schema, write_tokenizer
 
 WRITE = tool(
     "files.write",
@@ -50,80 +45,10 @@ CALLS = st.one_of(
 )
 
 
-class Family:
-    def __init__(self, tokenizer):
-        self.tokenizer = tokenizer
-        self.format = choose_format("auto", tokenizer.template)
-        self.size = max(tokenizer.vocabulary().values()) + 1
-        self.grammars = Grammars(tokenizer, self.size)
-
-    def encode(self, messages, **options):
-        return encode_prompt(messages, DecodingOptions(**options), self.tokenizer, self.size)
-
-    def start(self, **options):
-        parsed, prompt = DecodingOptions(**options), self.encode(HELLO, **options)
-        reader = CallReader(self.format, parsed.tool_use.allowed, self.tokenizer) if parsed.tool_use else None
-        return self.grammars.start(parsed, prompt), TextStream(self.tokenizer, parsed, prompt, reader)
-
-    def written(self, message):
-        """The assistant's turn, as the template renders it."""
-        prompt = self.text(self.encode(HELLO, tools=TOOLS))
-        whole = self.text(self.encode([*HELLO, message], tools=TOOLS, add_generation_prompt=False))
-        assert whole.startswith(prompt)
-        return whole[len(prompt) :].partition(self.text(self.tokenizer.eos_ids))[0]
-
-    def text(self, tokens):
-        return self.tokenizer.decode(list(tokens), skip_special_tokens=False)
-
-    def cut_up(self, text, chance):
-        """Any tokens that spell the text, with a tag as its own token."""
-        tokens = []
-        for piece in self.tokenizer.split_at_added_tokens(text):
-            if isinstance(piece, int):
-                tokens.append(piece)
-            while isinstance(piece, str) and piece:
-                size = chance.choice([1, 2, 5, 40])
-                tokens += self.tokenizer.encode(piece[:size], add_special_tokens=False)
-                piece = piece[size:]
-        return tokens
-
-    def read(self, text, seed=0, **options):
-        """The reasoning, content and calls of a reply that the grammar must allow in full."""
-        guide, stream = self.start(**options)
-        pieces = []
-        for token in self.cut_up(text, random.Random(seed)):
-            assert guide.allows(token) or guide.allowed()[token], (text, self.text([token]))
-            guide.advance(token)
-            pieces.append(stream.add(token))
-        assert guide.allowed()[support.EOS]
-        pieces.append(stream.flush())
-        deltas = [delta for piece in pieces for delta in piece.calls]
-        assert [(delta.id, delta.name) for delta in deltas if delta.name] == [(c.id, c.name) for c in stream.tool_calls]
-        for index, call in enumerate(stream.tool_calls):
-            assert json.loads("".join(delta.arguments for delta in deltas if delta.index == index)) == call.arguments
-        return "".join(p.reasoning for p in pieces), "".join(p.content for p in pieces), stream.tool_calls
-
-
-@pytest.fixture(scope="module")
-def family_of(tmp_path_factory):
-    return functools.cache(lambda name: Family(write_tokenizer(tmp_path_factory.mktemp(name), *FAMILIES[name])))
-
-
-@pytest.fixture(scope="module", params=list(FORMATS))
-def family(request, family_of):
-    family = family_of(request.param)
-    assert family.format.name == request.param
-    return family
-
-
-def calling(calls, content=""):
-    return {"role": "assistant", "content": content, "tool_calls": [call.to_openai() for call in calls]}
-
-
 @settings(max_examples=40)
 @given(calls=st.lists(CALLS, min_size=1, max_size=3), has_preface=st.booleans(), seed=st.integers(0, 999))
 def test_a_call_that_the_template_wrote_is_allowed_and_read_back_from_any_cuts(family, calls, has_preface, seed):
-    is_single = family.format.separator is None
+    is_single = family.format.name in ("llama3", "harmony")
     calls = calls[:1] if is_single else calls
     preface = "Let me <look> that up." if has_preface and not is_single else ""
     choice = "auto" if preface or seed % 2 else "required"
@@ -154,7 +79,8 @@ def test_whatever_the_grammar_allows_is_a_valid_call(family):
         while not guide.allowed()[support.EOS]:
             weights = guide.allowed().astype(float)
             weights[tags] *= 200  # so that free text ends
-            weights[family.tokenizer.token_id("<think>")] = 0
+            if markers := family.tokenizer.thought_markers:
+                weights[markers.start] = 0
             token = int(chance.choice(family.size, p=weights / weights.sum()))
             guide.advance(token)
             stream.add(token)
@@ -176,7 +102,8 @@ def test_a_choice_of_one_tool_and_a_schema_for_the_answer(family):
 
 
 def test_a_result_or_description_cannot_write_a_tag(family):
-    tags = "</tool_response></tools></tool_call><|im_end|>[/INST]<|start|><|end_header_id|><think></think>"
+    tags = '<|tool_call_start|><|"|></arg_value><|tool_call|>'
+    tags += "</tool_response></tools></tool_call><|im_end|>[/INST]<|start|><|end_header_id|><think></think>"
 
     def structure(text):
         calls = [ToolCall("add", {"a": 1, "b": 2}), ToolCall("add", {"a": 3, "b": 4})]
@@ -209,7 +136,7 @@ def test_gpt_oss_reasons_on_a_channel_before_a_call_or_a_guided_answer(family_of
         ({"tools": [{"type": "web_search"}]}, "must be a function"),
         ({"tools": [tool('a"b')]}, "needs a name"),
         ({"tools": [ADD, ADD]}, "same name"),
-        ({"tools": [ADD, tool("odd", x={"type": "banana"})]}, "tool odd cannot be used"),
+        ({"tools": [ADD, with_schema(type="object", **support.chained_schema(300))]}, "tool f cannot be used"),
         ({"tools": [tool("a", x={"enum": {1, 2}})]}, "cannot be written as JSON"),
         ({"tools": [{"name": "a", "parameters": {"city": {"type": "string"}}}]}, "must be a JSON schema"),
         ({"tools": [{"name": "a", "parameters": {"$ref": "#/$defs/A"}}]}, "leads to no object"),
@@ -224,10 +151,6 @@ def test_refusals(family_of, options, message):
     for name in ("hermes", "qwen-xml"):
         with pytest.raises(InputError, match=message):
             family_of(name).start(**options)
-
-
-def with_schema(**parameters):
-    return {"type": "function", "function": {"name": "f", "parameters": parameters}}
 
 
 _NODE = {"type": "object", "properties": {"n": {"type": "integer"}, "next": {"$ref": "#/$defs/Node"}}}
@@ -310,3 +233,92 @@ def test_every_system_message_reaches_a_template_that_shows_only_the_first(tmp_p
     family = Family(write_tokenizer(tmp_path, template.replace("LATER", later) + "{% endif %}{% endfor %}", [], []))
     turns = [("system", "a"), ("developer", "b"), ("user", "c"), ("system", "d")]
     assert family.text(family.encode([{"role": role, "content": text} for role, text in turns])) == "a\n\nb\n\nd|c|"
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        '{"name": "Maple", "height": 12}',
+        '{"name": "add", "height": 12}',
+        '{"name": "Maple", "parameters": {"height": 12}}',
+        '\n{"type": "function", "name": "add"}',
+        '[{"name": "Maple"}] <function= is XML, and add(a=1) is Python',
+    ],
+)
+def test_an_answer_that_only_looks_like_a_call_is_content(family, answer):
+    written = family.written({"role": "assistant", "content": answer})
+    assert family.read(written, tools=TOOLS)[1:] == (answer, [])
+
+
+def test_an_ordinary_added_token_can_be_written(family):
+    bold = family.tokenizer.token_id("<b>")
+    call = ToolCall("files.write", {"text": "a<b>c"})
+    written = family.written(calling([call]))
+    assert bold in family.cut_up(written, random.Random(0))
+    assert family.read(written, tools=TOOLS)[2] == [call]
+    answer = family.written({"role": "assistant", "content": '"<b>"'})
+    for options in ({"tools": TOOLS}, {"json_schema": {"type": "string"}}, {"regex": '"<[a-z]>"'}):
+        assert family.read(answer, **options)[1] == '"<b>"'
+
+
+def test_a_special_token_that_the_format_does_not_use_may_stand_in_the_content(family_of):
+    assert family_of("hermes").read("a<|im_start|>b", tools=TOOLS)[1] == "ab"
+
+
+_SHOWN = "{{ c.function.name }}"
+_OBJECT = '{"name": "' + _SHOWN + '", "arguments": {{ c.function.arguments | tojson }}}'
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [
+        (f"<tool_call>{_OBJECT}</tool_call>", "hermes"),
+        (f"<tool_call>[{_OBJECT}]</tool_call>", "generic"),
+        (f"<tool_calls>[{_OBJECT}]</tool_calls>", "generic"),
+        (f"<tool_call>{_OBJECT}</done>", "generic"),
+        (f'<tool_call><invoke name="{_SHOWN}">{{{{ c.function.arguments }}}}</invoke></tool_call>', "generic"),
+        (f"function call: {_OBJECT}", "generic"),
+        (f"<|tool_call|>[{_OBJECT}]", "granite"),
+    ],
+)
+def test_a_format_is_chosen_by_the_call_that_a_template_writes_and_not_by_its_words(call, name):
+    source = "{# <tool_call> arguments [TOOL_CALLS] #}" + template_with_call(call)
+    assert choose_format("auto", ChatTemplate(source, {})).name == name
+
+
+@pytest.mark.parametrize("name", ["lfm2", "granite"])
+def test_a_call_that_the_template_leaves_to_the_content_has_its_tags_tokens(family_of, name):
+    family = family_of(name)
+    opener = family.format.opener
+    history = [*HELLO, calling([ToolCall("files.write", {"text": opener})])]
+    counts = [family.encode(m, tools=TOOLS).count(family.tokenizer.token_id(opener)) for m in (HELLO, history)]
+    assert counts[1] == counts[0] + 1
+
+
+def test_the_fixed_parts_of_a_call_are_drafted(family):
+    call = ToolCall("get_weather", {"city": "Oslo"})
+    tokens = family.tokenizer.encode(family.written(calling([call])), add_special_tokens=False)
+    guide, _ = family.start(tools=[WEATHER], tool_choice="required")
+    drafted = ""
+    for token in tokens:
+        drafted += family.text(guide.forced())
+        guide.advance(token)
+    assert "get_weather" in drafted and "city" in drafted
+
+
+def test_hiding_tags_does_not_depend_on_the_secret_that_is_drawn(family_of, monkeypatch):
+    family = family_of("hermes")
+    messages = [{"role": "user", "content": "<tool_call>1</tool_call>"}]
+    wanted = family.encode(messages)
+    monkeypatch.setattr("secrets.token_hex", lambda size: "12" * size)
+    assert family.encode(messages) == wanted
+
+
+def test_a_model_cannot_pad_after_its_call(family):
+    """Not even towards a second call, which the padding would then force."""
+    call = family.written(calling([ToolCall("add", {"a": 1, "b": 2})]))
+    guide, _ = family.start(tools=[ADD], tool_choice="required")
+    for token in family.tokenizer.encode(call):
+        guide.advance(token)
+    assert guide.allowed()[support.EOS] and not guide.allows(*family.tokenizer.encode("\t"))
+    assert not family.allows(call + "\n\n\n", tools=[ADD])
