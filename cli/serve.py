@@ -1,5 +1,6 @@
 """`ovspec serve`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -17,7 +18,9 @@ def serve(
     named: MODEL_ARGUMENT = None,
     host: Annotated[str, Option(metavar="ADDRESS", help="0.0.0.0 opens it to the network.")] = "127.0.0.1",
     port: Annotated[int, Option(metavar="N", min=0, max=65535, help="0 picks a free one.")] = 8000,
-    api_key: Annotated[str | None, Option(metavar="KEY", envvar="OVSPEC_API_KEY", help="Require this key.")] = None,
+    api_key: Annotated[
+        list[str] | None, Option(metavar="KEY", help="Require this key. Repeatable. Or OVSPEC_API_KEY.")
+    ] = None,
     watermark_key: Annotated[
         str | None, Option(metavar="N", help="Mark every answer. Or OVSPEC_WATERMARK_KEY.")
     ] = None,
@@ -37,12 +40,20 @@ def serve(
 
     from .preflight import Preflight
 
-    if api_key is not None and not api_key.strip():
-        raise InputError("--api-key is empty, which would leave the server open. Give a key, or leave it out.")
+    api_keys = _api_keys(api_key)
     (model, run), key = run_keywords(run, named), options.watermark_key(watermark_key)
     Preflight(model, run, {"sampling": sampling, "tool_format": tool_format})
     with server.bind(host, port) as listener:
         engine = open_engine(model, run, one_user=False)
         name = engine.bundle.manifest.get("source") or Path(model or "").resolve().name
-        settings = Settings(name, api_key, key, sampling, cors_origin or (), max_queue, tool_format)
+        settings = Settings(name, api_keys, key, sampling, cors_origin or (), max_queue, tool_format)
         server.serve(engine, settings, listener)
+
+
+def _api_keys(given: list[str] | None) -> list[str]:
+    # typer would split the variable at its spaces, and each word would be a key.
+    from_environment = os.environ.get("OVSPEC_API_KEY")
+    keys = given or ([from_environment] if from_environment else [])
+    if not all(key.strip() for key in keys):
+        raise InputError("--api-key is empty, which would leave the server open. Give a key, or leave it out.")
+    return keys

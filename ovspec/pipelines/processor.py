@@ -7,9 +7,10 @@ from ovspec.bundles.bundle import Bundle
 from ovspec.errors import ContextLengthError, InputError
 from ovspec.pipelines.options import RunOptions
 from ovspec.pipelines.sequence import Sequence
+from ovspec.sampling.guide import Guide
 from ovspec.sampling.options import DecodingOptions
 from ovspec.sampling.sampler import Sampler
-from ovspec.text.prediction import Prediction
+from ovspec.text.prediction import PredictedText, Prediction
 from ovspec.text.prompts import Encoded, Prompt, encode_prompt
 from ovspec.text.text_stream import TextStream
 from ovspec.text.tools.reader import CallReader
@@ -38,14 +39,38 @@ class Processor:
         return Encoded(encode_prompt(prompt, options, bundle.tokenizer, bundle.config.vocab_size, self._max_context))
 
     def prepare(self, prompt: Prompt, options: DecodingOptions, default_length: int = DEFAULT_NEW_TOKENS) -> Sequence:
-        tokenizer = self._bundle.tokenizer
-        tokens = list(self.encode(prompt, options))
+        (sequence,) = self.prepare_choices([prompt], options, 1, default_length)
+        return sequence
+
+    def prepare_choices(
+        self, prompts: list[Prompt], options: DecodingOptions, num_choices: int, default_length: int
+    ) -> list[Sequence]:
+        """`num_choices` for each prompt in turn. All that they have in common is worked out once."""
+        encoded = [self.encode(prompt, options) for prompt in prompts]
         token_list("logit_bias", list(options.logit_bias), self._bundle.config.vocab_size)
-        max_new_tokens = self._answer_length(len(tokens), options.max_new_tokens, default_length)
-        guide = self._grammars.start(options, tokens) if options.is_guided else None
+        predicted = self._predicted_text(options)
+        sequences = []
+        for tokens in encoded:
+            length = self._answer_length(len(tokens), options.max_new_tokens, default_length)
+            guide = self._grammars.start(options, tokens) if options.is_guided else None
+            for index in range(num_choices):
+                own_guide = guide.copy() if guide else None
+                sequences.append(self._sequence(list(tokens), length, options.for_choice(index), own_guide, predicted))
+        return sequences
+
+    def _sequence(
+        self,
+        tokens: list[int],
+        max_new_tokens: int,
+        options: DecodingOptions,
+        guide: Guide | None,
+        predicted: PredictedText | None,
+    ) -> Sequence:
+        tokenizer = self._bundle.tokenizer
         sampler = Sampler(options, len(tokens), guide, tokenizer.eos_ids)
         text = TextStream(tokenizer, options, tokens, self._call_reader(options), guide)
-        return Sequence(tokens, max_new_tokens, options, sampler, text, tokenizer.eos_ids, self._prediction(options))
+        prediction = Prediction(predicted) if predicted else None
+        return Sequence(tokens, max_new_tokens, options, sampler, text, tokenizer.eos_ids, prediction)
 
     def _call_reader(self, options: DecodingOptions) -> CallReader | None:
         if not (use := options.tool_use):
@@ -53,7 +78,7 @@ class Processor:
         tokenizer = self._bundle.tokenizer
         return CallReader(choose_format(options.tool_format, tokenizer.template), use.allowed, tokenizer)
 
-    def _prediction(self, options: DecodingOptions) -> Prediction | None:
+    def _predicted_text(self, options: DecodingOptions) -> PredictedText | None:
         if not options.prediction:
             return None
         if not self._max_drafts:
@@ -62,7 +87,7 @@ class Processor:
             )
         tokenizer = self._bundle.tokenizer
         tokenizer.check_size(options.prediction, self._max_context, "prediction")
-        return Prediction(tokenizer.encode(options.prediction, add_special_tokens=False))
+        return PredictedText(tokenizer.encode(options.prediction, add_special_tokens=False))
 
     def _answer_length(self, prompt_length: int, asked: int | None, default: int) -> int:
         room_in_cache = self._cache_capacity + 1 - prompt_length  # the last token needs no row

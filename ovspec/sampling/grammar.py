@@ -120,13 +120,13 @@ class Grammars:
 
 
 def _key(options: DecodingOptions, has_header: bool) -> str:
-    """All that a compiled grammar depends on."""
+    """All that a compiled grammar depends on, and the scope: a quick start would show that another had sent it."""
     answer = [options.json_schema, options.regex, options.grammar]
     tools = None
     if use := options.tool_use:
         allowed = [[tool.name, tool.parameters, tool.is_strict] for tool in use.allowed]
         tools = [allowed, use.is_required, use.is_parallel, options.tool_format]
     try:
-        return json.dumps([answer, tools, has_header], default=dict)
+        return json.dumps([answer, tools, has_header, options.cache_scope], default=dict)
     except (ValueError, TypeError, RecursionError) as error:
         raise InputError(f"The JSON schema cannot be used: it cannot be written as JSON ({error}).") from None

@@ -20,5 +20,8 @@ class Guide(GrammarView, Protocol):
 
     def advance(self, token: int) -> None: ...
 
+    def copy(self) -> "Guide":
+        """Another at the same place, which moves on its own."""
+
     def after(self, token: int) -> "Guide":
         """A copy that has advanced by `token`."""

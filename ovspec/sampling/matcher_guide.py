@@ -79,9 +79,13 @@ class MatcherGuide:
         ending = [*tokenize(unsettled), self._compiled.vocabulary.eos_token]
         return self._answer.validate_tokens(ending) == len(ending)
 
-    def after(self, token: int) -> Guide:
+    def copy(self) -> Guide:
         twin = copy.copy(self)
         twin.unshare()
+        return twin
+
+    def after(self, token: int) -> Guide:
+        twin = self.copy()
         twin.advance(token)
         return twin
 

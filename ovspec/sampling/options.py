@@ -115,6 +115,12 @@ class DecodingOptions(Options):
                 "Set a temperature above 0, such as 0.8, and no top_k of 1; or drop the key (OVSPEC_WATERMARK_KEY too)."
             )
 
+    def for_choice(self, index: int) -> "DecodingOptions":
+        """Each of a request's choices has its own seed. Nothing is checked or parsed again."""
+        if self.seed is None or index == 0:
+            return self
+        return self.model_copy(update={"seed": (self.seed + index) % 2**64})
+
     @cached_property
     def cache_scope(self) -> str:
         """Whatever is kept of one request may serve only those with the same scope.

@@ -27,7 +27,9 @@ _PREFIXES = ("/v1", "/v3")  # OpenAI's, and OpenVINO Model Server's
 async def _refuse(_request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, error.detail)
-    elif isinstance(error, InputError | ClientDisconnect):
+    elif isinstance(error, InputError):
+        error = ApiError.of(error)
+    elif isinstance(error, ClientDisconnect):
         error = ApiError(400, str(error))
     refusal = error if isinstance(error, ApiError) else ApiError(500, f"The server failed: {last_line(error)}")
     return json_response(refusal.body, refusal.status, {"Retry-After": "1"} if refusal.status == 429 else None)

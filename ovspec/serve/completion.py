@@ -13,9 +13,11 @@ from ovspec.pipelines.sequence import Sequence
 from ovspec.serve import request_log
 from ovspec.serve.errors import ApiError
 from ovspec.serve.events import Writer
-from ovspec.serve.worker import Worker
+from ovspec.serve.worker import Event, Worker
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_KEEP_ALIVE = b": keep-alive\n\n"  # a comment, which clients skip
+KEEP_ALIVE_SECONDS = 3.0  # below the 5 s for which httpx waits by default
 
 
 class Completion(Response):
@@ -60,12 +62,24 @@ class Completion(Response):
         await send({"type": "http.response.body", "body": self._writer.start(), "more_body": True})
         unfinished = len(self._sequences)
         while unfinished:
-            index, news = await self._events.get()
+            index, news = await self._next_event(send)
             if isinstance(news, OvspecError):
                 return await send({"type": "http.response.body", "body": self._writer.failure(ApiError.of(news))})
             unfinished -= bool(news[-1].finish_reason)
             await send({"type": "http.response.body", "body": self._writer.delta(index, news), "more_body": True})
         return await send({"type": "http.response.body", "body": self._writer.end(self._results())})
+
+    async def _next_event(self, send: Send) -> Event:
+        """During a long prefill or a wait in the queue, clients and proxies must see that the stream is alive."""
+        waiting = asyncio.ensure_future(self._events.get())
+        try:
+            while True:
+                await asyncio.wait([waiting], timeout=KEEP_ALIVE_SECONDS)
+                if waiting.done():
+                    return waiting.result()
+                await send({"type": "http.response.body", "body": _KEEP_ALIVE, "more_body": True})
+        finally:
+            waiting.cancel()
 
     def _results(self) -> list[Result]:
         return [sequence.result for sequence in self._sequences if sequence.result]

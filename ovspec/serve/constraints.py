@@ -51,7 +51,7 @@ def _as_options(kind: str, value: Any) -> dict[str, Any]:
 
 def _schema_of(wanted: Any) -> dict[str, Any] | None:
     """OpenAI's shapes, and llama.cpp's, which has `schema` beside the type. Any other key may be a constraint too."""
-    if wanted is None:
+    if wanted in (None, {}):
         return None
     refusal = ApiError(
         400, "The response's format must be of type text, json_object, or json_schema with a schema.", "response_format"

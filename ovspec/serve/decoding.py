@@ -1,12 +1,13 @@
 """The fields that several routes share, as decoding options. Values are read as their senders mean them."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from ovspec.serve.errors import ApiError
 from ovspec.serve.fields import Fields
-from ovspec.utils.validation import check_choice, check_integer, check_type
+from ovspec.utils.validation import check_choice, check_integer, check_type, is_integer
 
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
@@ -17,8 +18,18 @@ _SAME_NAME = (
 )
 _SAME_NAME_IN_CHAT = ("tools", "tool_choice", "parallel_tool_calls", "add_generation_prompt", "continue_final_message")
 _NO_LIMIT = -1
+_UNTIL_CONTEXT_IS_FULL = -2  # llama.cpp's, for the length
+_UNSIGNED_RANDOM_SEED = 2**32 - 1  # -1, as llama.cpp's server reports it and its clients send it back
 # OpenAI's levels, as the three that gpt-oss knows.
-_EFFORTS = {"none": "low", "minimal": "low", "low": "low", "medium": "medium", "high": "high", "xhigh": "high"}
+_EFFORTS = {
+    "none": "low",
+    "minimal": "low",
+    "low": "low",
+    "medium": "medium",
+    "high": "high",
+    "xhigh": "high",
+    "max": "high",
+}
 
 
 @dataclass(frozen=True)
@@ -33,10 +44,12 @@ def take_sampling(fields: Fields, abilities: Abilities, default_length: int | No
     options = {name: fields.take(name) for name in _SAME_NAME}
     if options["top_k"] == _NO_LIMIT:
         options["top_k"] = 0
+    if options["seed"] == _UNSIGNED_RANDOM_SEED:
+        options["seed"] = None
     if options["top_p"] == 0:  # keep nothing but the likeliest token
         options |= {"top_p": None, "temperature": 0}
     limit = fields.take("max_completion_tokens", "max_output_tokens", "max_tokens", "n_predict", default=default_length)
-    if limit == _NO_LIMIT:
+    if limit in (_NO_LIMIT, _UNTIL_CONTEXT_IS_FULL):
         limit = None
     check_integer("max_tokens", limit, 1)
     options |= {
@@ -44,6 +57,7 @@ def take_sampling(fields: Fields, abilities: Abilities, default_length: int | No
         "min_new_tokens": _count(fields, "min_tokens"),
         "max_draft_tokens": _count(fields, "num_assistant_tokens"),
         "repetition_penalty": fields.take("repetition_penalty", "repeat_penalty"),
+        "penalty_window": _take_penalty_window(fields),
         "stop": _take_stops(fields),
         "logit_bias": _take_logit_bias(fields),
         "prediction": fields.take("prediction"),
@@ -58,7 +72,7 @@ def take_chat_options(fields: Fields, abilities: Abilities) -> dict[str, Any]:
     """Tools, and all else that goes to the chat template."""
     options = {name: fields.take(name) for name in _SAME_NAME_IN_CHAT}
     effort = fields.take("reasoning_effort", default=fields.take("reasoning", kind=dict, default={}).get("effort"))
-    check_choice("reasoning_effort", effort, _EFFORTS)
+    check_choice("reasoning_effort", effort or None, _EFFORTS)
     switches: dict[str, Any] = {}
     if effort and "reasoning_effort" in abilities.template_switches:
         switches["reasoning_effort"] = _EFFORTS[effort]
@@ -76,6 +90,12 @@ def _count(fields: Fields, name: str) -> int | None:
     return value
 
 
+def _take_penalty_window(fields: Fields) -> int | None:
+    window = fields.take("repeat_last_n", default=_NO_LIMIT)
+    check_integer("repeat_last_n", window, _NO_LIMIT)
+    return None if window == _NO_LIMIT else window
+
+
 def _take_stops(fields: Fields) -> list[Any]:
     stop = fields.take("stop", default=[])
     stops = [stop] if isinstance(stop, str) else stop
@@ -86,7 +106,11 @@ def _take_stops(fields: Fields) -> list[Any]:
 
 
 def _take_logit_bias(fields: Fields) -> dict[int, Any]:
-    bias = fields.take("logit_bias", kind=dict, default={})
+    """OpenAI's object, or llama.cpp's list of pairs. There, false bans a token."""
+    bias = fields.take("logit_bias", default={})
+    if isinstance(bias, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in bias):
+        bias = {str(token) if is_integer(token) else "": value for token, value in bias}
+    check_type("logit_bias", bias, dict, "an object from token ids to numbers, or a list of such pairs")
     if not all(token.isdecimal() and len(token) < 10 for token in bias):
         raise ApiError(400, "The keys of logit_bias must be token ids.", "logit_bias")
-    return {int(token): value for token, value in bias.items()}
+    return {int(token): -math.inf if value is False else value for token, value in bias.items()}

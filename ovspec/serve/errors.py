@@ -1,6 +1,6 @@
 """Refusals and failures, in OpenAI's shape."""
 
-from ovspec.errors import InputError, OvspecError
+from ovspec.errors import ContextLengthError, InputError, OvspecError
 
 
 class ApiError(Exception):
@@ -8,8 +8,11 @@ class ApiError(Exception):
         super().__init__(message)
         kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
         self.status = status
+        self.code = code
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
     @classmethod
     def of(cls, error: OvspecError) -> "ApiError":
+        if isinstance(error, ContextLengthError):  # agents compact their history on this code
+            return cls(400, str(error), code="context_length_exceeded")
         return cls(400 if isinstance(error, InputError) else 500, str(error))

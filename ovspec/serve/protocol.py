@@ -50,6 +50,8 @@ def parse_completion(fields: Fields, abilities: Abilities) -> CompletionRequest:
     if not isinstance(prompt, str | list) or not prompt:
         raise InputError("prompt must be text, token ids, or a list of either, and not empty.")
     logprobs = fields.take("logprobs")
+    if logprobs is False:  # from clients that send chat's default on both routes
+        logprobs = None
     check_integer("logprobs", logprobs, 0)
     options = take_sampling(fields, abilities, _COMPLETION_TOKENS) | {"raw": True, "logprobs": logprobs}
     prompts = [prompt] if isinstance(prompt, str) or is_integer(prompt[0]) else prompt
@@ -59,8 +61,10 @@ def parse_completion(fields: Fields, abilities: Abilities) -> CompletionRequest:
 def _request(
     kind: Literal["chat", "completion"], fields: Fields, prompts: list[Prompt], options: dict[str, Any]
 ) -> CompletionRequest:
-    choices = fields.take("n", default=1)
+    choices = fields.take("n", "n_cmpl", default=1)
     check_integer("n", choices, 1, MAX_CHOICES)
+    if fields.take("best_of", default=1) not in (1, choices):
+        fields.refuse("best_of")
     if len(prompts) * choices > MAX_CHOICES:
         raise ApiError(400, f"A request may ask for at most {MAX_CHOICES} answers.", "prompt")
     echo = fields.take("echo", kind=bool, default=False)

@@ -103,7 +103,8 @@ class ResponseWriter:
         return self._encode(self._last_events(results[0]))
 
     def failure(self, error: ApiError) -> bytes:
-        reason = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": str(error)}
+        code = error.code or ("server_error" if error.status >= 500 else "invalid_prompt")
+        reason = {"code": code, "message": str(error)}
         return self._encode([{"type": "response.failed", "response": self._response("failed", error=reason)}])
 
     def _encode(self, events: Iterable[Event]) -> bytes:

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import socket
+from collections.abc import Collection
 
 import uvicorn
 
@@ -32,15 +33,15 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def exposure_warning(address: str, api_key: str | None) -> str | None:
-    if api_key or ipaddress.ip_address(address).is_loopback:
+def exposure_warning(address: str, api_keys: Collection[str]) -> str | None:
+    if api_keys or ipaddress.ip_address(address).is_loopback:
         return None
     return f"Listening on {address} without --api-key: anyone who can reach this port can use the model."
 
 
 def serve(engine: EngineCore, settings: Settings, listener: socket.socket) -> None:
     address, port = listener.getsockname()[:2]
-    if warning := exposure_warning(address, settings.api_key):
+    if warning := exposure_warning(address, settings.api_keys):
         log.warning("%s", warning)
     config = uvicorn.Config(
         create_app(engine, settings),

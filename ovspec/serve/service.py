@@ -1,6 +1,7 @@
 """What happens to a request before it reaches the engine: the guards, the queue, and reading it."""
 
 import hmac
+import json
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,11 +27,13 @@ from ovspec.serve.worker import Worker
 
 Parser = Callable[[Fields, Abilities], CompletionRequest]
 
+_USER_FIELDS = ("user", "safety_identifier", "prompt_cache_key")  # OpenAI has split the first into the other two
+
 
 @dataclass(frozen=True)
 class Settings:
     model_name: str
-    api_key: str | None = field(default=None, repr=False)
+    api_keys: Collection[str] = field(default=(), repr=False)  # with none, the server is open
     watermark_key: int | None = field(default=None, repr=False)
     sampling: str = "model"
     cors_origins: Collection[str] = ()
@@ -54,15 +57,22 @@ class Service:
         # CORS only hides the reply. Without this, any web page could still make this machine generate.
         if origin and not {origin, "*"} & set(settings.cors_origins):
             raise ApiError(403, "Requests from web pages are off. Start the server with --cors-origin to allow one.")
+        request.state.api_key = self._api_key_of(request)
+
+    def _api_key_of(self, request: Request) -> str | None:
+        """None on an open server, where a client's key proves nothing."""
+        if not self._settings.api_keys:
+            return None
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        key = (settings.api_key or "").encode("utf-8")
-        if key and not (hmac.compare_digest(given.encode("latin-1"), key) and scheme.lower() == "bearer"):
-            raise ApiError(401, "The API key is wrong or missing.", code="invalid_api_key")
+        for key in self._settings.api_keys:
+            if hmac.compare_digest(given.encode("latin-1"), key.encode("utf-8")) and scheme.lower() == "bearer":
+                return key
+        raise ApiError(401, "The API key is wrong or missing.", code="invalid_api_key")
 
     async def complete(self, request: Request, parse: Parser) -> Response:
         data = await read_body(request)
         self._check_queue(1)
-        parsed, sequences, writer = await run_in_threadpool(self._prepare, data, parse)
+        parsed, sequences, writer = await run_in_threadpool(self._prepare, data, parse, request.state.api_key)
         self._check_queue(len(sequences))
         self._pending += len(sequences)
 
@@ -90,12 +100,15 @@ class Service:
         if self._pending + count > self._settings.max_queue:
             raise ApiError(429, f"The queue of {self._settings.max_queue} answers is full. Try again shortly.")
 
-    def _prepare(self, data: bytes, parse: Parser) -> tuple[CompletionRequest, list[Sequence], Writer]:
+    def _prepare(
+        self, data: bytes, parse: Parser, api_key: str | None
+    ) -> tuple[CompletionRequest, list[Sequence], Writer]:
         body = parse_body(data)
         fields = Fields(body)
+        cache_salt = _take_cache_salt(fields, api_key)
         parsed = parse(fields, self._abilities)
         self._ignored.note(fields.finish())
-        sequences = self._sequences(parsed)
+        sequences = self._sequences(parsed, cache_salt)
         if parsed.kind == "response":
             return parsed, sequences, ResponseWriter(self._settings.model_name, body)
         tokenizer = self._engine.tokenizer
@@ -106,15 +119,20 @@ class Service:
         ]
         return parsed, sequences, ChoicesWriter(self._settings.model_name, parsed, choices)
 
-    def _sequences(self, parsed: CompletionRequest) -> list[Sequence]:
+    def _sequences(self, parsed: CompletionRequest, cache_salt: str) -> list[Sequence]:
         settings = self._settings
         processor = self._engine.processor
-        options = processor.parse(parsed.options | {"sampling": settings.sampling, "tool_format": settings.tool_format})
+        our_options = {"sampling": settings.sampling, "tool_format": settings.tool_format, "cache_salt": cache_salt}
+        options = processor.parse(parsed.options | our_options)
         if settings.watermark_key is not None:
             if parsed.choices > 1:
                 raise ApiError(400, "This server watermarks, so every choice would be the same. Use n=1.", "n")
             options = marked(options, parsed.options, settings.watermark_key)
-        seeds = [None if options.seed is None else (options.seed + i) % 2**64 for i in range(parsed.choices)]
-        choices = [options.replace(seed=seed) for seed in seeds]
-        prompts = [processor.encode(prompt, options) for prompt in parsed.prompts]
-        return [processor.prepare(prompt, choice, self._engine.max_context) for prompt in prompts for choice in choices]
+        return processor.prepare_choices(parsed.prompts, options, parsed.choices, self._engine.max_context)
+
+
+def _take_cache_salt(fields: Fields, api_key: str | None) -> str:
+    """Requests share caches only if they agree in the key and in all of these. So no salt reaches another key's."""
+    salt = fields.take("cache_salt", kind=str)
+    users = [fields.take(name) for name in _USER_FIELDS]
+    return json.dumps([api_key, salt, *users], sort_keys=True)

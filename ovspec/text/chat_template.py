@@ -15,7 +15,7 @@ from typing import Any, Literal
 import jinja2
 from jinja2 import meta
 
-from ovspec.errors import InputError, ModelError
+from ovspec.errors import ContextLengthError, InputError, ModelError
 from ovspec.text.messages import Message
 from ovspec.text.rephrasing import rephrasings
 from ovspec.text.template_sandbox import TemplateSandbox, TooMuchWorkError, render_within_limit
@@ -88,7 +88,7 @@ class ChatTemplate:
             else:
                 text = self._render(phrased, switches, ending)
         except TooMuchWorkError:
-            raise InputError(
+            raise ContextLengthError(
                 f"The model's chat template takes too long over these {len(messages)} messages. Drop the oldest."
             ) from None
         _check_tools_shown(switches.get("tools"), text)

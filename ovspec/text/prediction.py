@@ -14,17 +14,25 @@ class Place(NamedTuple):
     run: int  # tokens before it that the answer has matched
 
 
-class Prediction:
+class PredictedText:
+    """A request's choices share it."""
+
     def __init__(self, tokens: list[int]) -> None:
         self.tokens = tokens
+        self.positions: dict[tuple[int, ...], list[int]] = defaultdict(list)  # that follow each n-gram
+        for size in _NGRAMS:
+            for end in range(size, len(tokens) + 1):
+                self.positions[tuple(tokens[end - size : end])].append(end)
+
+
+class Prediction:
+    def __init__(self, text: PredictedText) -> None:
+        self.tokens = text.tokens
         self.place = Place(0, 0)
         self._last_sure = 0  # position
         self._recent: deque[int] = deque(maxlen=_SURE_RUN)
         self._used: set[int] = set()
-        self._positions: dict[tuple[int, ...], list[int]] = defaultdict(list)  # that follow each n-gram
-        for size in _NGRAMS:
-            for end in range(size, len(tokens) + 1):
-                self._positions[tuple(tokens[end - size : end])].append(end)
+        self._positions = text.positions
 
     @property
     def num_accepted(self) -> int:

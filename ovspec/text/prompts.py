@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
-from ovspec.errors import InputError
+from ovspec.errors import ContextLengthError, InputError
 from ovspec.text.chat_template import Ending
 from ovspec.text.messages import Message, parse_messages
 from ovspec.text.tokenizer import Tokenizer
@@ -100,7 +100,7 @@ def with_tools_shown(
 
 def _check_fits(prompt_length: int, max_context: int) -> None:
     if prompt_length >= max_context:
-        raise InputError(
+        raise ContextLengthError(
             f"The prompt has {prompt_length} tokens, which leaves no room to answer in a context of {max_context}. "
             "Shorten it, or raise --max-context if the model allows more."
         )

@@ -8,7 +8,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from ovspec.errors import InputError, ModelError
+from ovspec.errors import ContextLengthError, InputError, ModelError
 from ovspec.text.chat_template import ChatTemplate, Ending
 from ovspec.text.codec import OPENVINO_FILES, Codec, JsonCodec
 from ovspec.text.messages import Message
@@ -87,7 +87,9 @@ class Tokenizer:
             for start in range(0, len(text), _COUNTED_PIECE)
         )
         if len(text) > max_tokens * self._longest_token or any(total > max_tokens for total in accumulate(counts)):
-            raise InputError(
+            # A client shortens its history on the first, which would not help a prediction.
+            kind = ContextLengthError if name == "prompt" else InputError
+            raise kind(
                 f"The {name} has {len(text)} characters, which leaves no room to answer in a context of {max_tokens} "
                 "tokens. Shorten it, or raise --max-context if the model allows more."
             )

@@ -136,7 +136,7 @@ def test_an_internal_failure_is_a_500(zoo, monkeypatch):
 
     engine = ovspec.Engine(zoo.bundle("qwen3"), drafter="none")._core
     with TestClient(create_app(engine, Settings("tiny")), raise_server_exceptions=False) as client:
-        for owner, name in ((Sampler, "pick"), (engine.processor, "prepare")):
+        for owner, name in ((Sampler, "pick"), (engine.processor, "prepare_choices")):
             monkeypatch.setattr(owner, name, exhausted)
             response = client.post("/v1/chat/completions", json={"messages": HELLO, "temperature": 1})
             assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
@@ -172,9 +172,9 @@ def test_guards(server):
     assert server.send("/v1/completions", {"prompt": "x"}, Origin="http://page.invalid")[0] == 403
     assert server.send("/v1/completions", b"", **{"Content-Length": "5000000"})[0] == 413
     assert (
-        exposure_warning("192.0.2.1", None)
-        and not exposure_warning("192.0.2.1", "key")
-        and not exposure_warning("::1", None)
+        exposure_warning("192.0.2.1", [])
+        and not exposure_warning("192.0.2.1", ["key"])
+        and not exposure_warning("::1", [])
     )
 
 
