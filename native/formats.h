@@ -38,6 +38,9 @@ typedef struct {
     Floats offsets[TILE_VECTORS];
 } Affine;
 
+// Without these, a group's offset is its scale times the matrix's one zero point.
+INLINE bool has_group_offsets(const Matrix *matrix) { return matrix->has_zero_points || matrix->has_offsets; }
+
 INLINE int64_t super_header_bytes(const Matrix *matrix) {
     return matrix->scale_format == SCALES_I8 ? (1 + matrix->has_offsets) * TILE_HALF_BYTES : 0;
 }

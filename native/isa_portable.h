@@ -7,6 +7,7 @@ enum { BYTE_ROWS = 1, PACKED_ROWS = 1 };
 // An FP16 number's bits, moved to a float's places, give a float that is smaller by this factor.
 static const float HALF_BIAS = 0x1p112F;
 enum { HALF_SHIFT = 13, HALF_SIGN = 0x8000, HALF_INFINITY = 0x7C00, HALF_NAN = 0x7E00, SIGN_SHIFT = 16 };
+enum { HALF_SMALLEST_NORMAL = 0x0400, FLOAT_INFINITY = 0x7F800000 };
 static const float SMALLEST_NORMAL_HALF = 0x1p-14F;
 static const float SMALLEST_HALF = 0x1p-24F;
 static const float HALF_OVERFLOW = 65520.0F;
@@ -15,17 +16,6 @@ typedef union {
     float value;
     uint32_t bits;
 } FloatBits;
-
-static inline float from_half(Half half) {
-    uint32_t magnitude = half & (HALF_SIGN - 1);
-    float value = (FloatBits){.bits = magnitude << HALF_SHIFT}.value * HALF_BIAS;
-    if (magnitude >= HALF_INFINITY) {
-        value = magnitude == HALF_INFINITY ? __builtin_inff() : __builtin_nanf("");
-    } else if (value < SMALLEST_NORMAL_HALF) {
-        value = (float)magnitude * SMALLEST_HALF;
-    }
-    return half & HALF_SIGN ? -value : value;
-}
 
 static inline Half to_half(float value) {
     uint32_t sign = ((FloatBits){value}.bits >> SIGN_SHIFT) & HALF_SIGN;
@@ -45,11 +35,15 @@ static inline Half to_half(float value) {
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return (a * b) + c; }
 
 INLINE Floats load_halves(const Half *from) {
-    Floats values = {0};
-    for (int lane = 0; lane < LANES; lane++) {
-        values[lane] = from_half(from[lane]);
-    }
-    return values;
+    typedef Half LaneHalves VECTOR(LANES * sizeof(Half));
+    Ints halves = __builtin_convertvector(*(const LaneHalves *)from, Ints);
+    Ints magnitudes = halves & (HALF_SIGN - 1);
+    Ints normal = (Ints)((Floats)(magnitudes << HALF_SHIFT) * HALF_BIAS);
+    Ints subnormal = (Ints)(__builtin_convertvector(magnitudes, Floats) * SMALLEST_HALF);
+    Ints is_subnormal = magnitudes < HALF_SMALLEST_NORMAL;
+    Ints values = (is_subnormal & subnormal) | (~is_subnormal & normal);
+    values |= (magnitudes >= HALF_INFINITY) & FLOAT_INFINITY;
+    return (Floats)((Bits)values | ((Bits)(halves & HALF_SIGN) << SIGN_SHIFT));
 }
 
 INLINE void store_halves(Half *to, Floats values) {
@@ -74,13 +68,13 @@ INLINE Bits look_up(const uint8_t *table, Bits codes) {
 
 // In each lane: four unsigned bytes of weights times four signed bytes of inputs.
 INLINE Ints dot_bytes(Ints sums, Bits weights, Ints inputs) {
-    const int top_byte = 24;
-    for (int shift = 0; shift <= top_byte; shift += __CHAR_BIT__) {
-        Ints weight = (Ints)((weights << shift) >> top_byte);
-        Ints input = (Ints)((Bits)inputs << shift) >> top_byte;
-        sums += weight * input;
-    }
-    return sums;
+    typedef int16_t Words VECTOR(VECTOR_BYTES);  // one such product fits in a word
+    const int byte = __CHAR_BIT__;
+    const int word = 2 * byte;
+    Bits even = (Bits)(((Words)weights & UINT8_MAX) * ((Words)((Bits)inputs << byte) >> byte));
+    Bits odd = (Bits)(((Words)(weights >> byte) & UINT8_MAX) * ((Words)inputs >> byte));
+    Ints low = ((Ints)(even << word) >> word) + ((Ints)(odd << word) >> word);
+    return sums + low + ((Ints)even >> word) + ((Ints)odd >> word);
 }
 
 INLINE Ints dot_small_bytes(Ints sums, Bits weights, Ints inputs) { return dot_bytes(sums, weights, inputs); }

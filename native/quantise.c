@@ -1,5 +1,7 @@
 #include "quantise.h"
 
+#include "formats.h"
+
 // One INPUT_STEP of values, whatever the width of the registers.
 typedef float StepFloats VECTOR(INPUT_STEP * sizeof(float));
 typedef int32_t StepInts VECTOR(INPUT_STEP * sizeof(int32_t));
@@ -22,8 +24,8 @@ INLINE float find_peak(const float *values, int64_t count) {
 }
 
 INLINE uint8_t *store_step(uint8_t *to, const StepInts *values, bool is_wide) {
-    if (is_wide) {  // a quad of weights is split into its even and its odd bytes, so the inputs are stored in that
-                    // order
+    // A quad of weights is then split into its even and its odd bytes, so the inputs are stored in that order.
+    if (is_wide) {
         StepWords words = __builtin_convertvector(*values, StepWords);
         // NOLINTNEXTLINE(readability-magic-numbers)
         *(StepWords *)to = __builtin_shufflevector(words, words, 0, 2, 1, 3, 4, 6, 5, 7, 8, 10, 9, 11, 12, 14, 13, 15);
@@ -67,7 +69,7 @@ void quantise_row(uint8_t *to, const float *from, const LinearOp *op, float *scr
         }
         Floats folded = {0};
         UNROLL for (int i = 0; i < INPUT_STEP; i += LANES) { folded += load((const float *)&sums + i); }
-        *(float *)to = sum_lanes(folded);
+        *(float *)to = sum_lanes(folded) * (has_group_offsets(&shape) ? 1.0F : -shape.zero_point);
         to += sizeof(float);
     }
 }

@@ -2,6 +2,8 @@
 //
 //   group = its blocks, then the float sum of its values, which takes the weights' zero point and offset out
 //   block = `block_size` integers, then their float scale
+//
+// Where the matrix has one zero point and no offsets, the sum is stored times minus that zero point.
 #pragma once
 
 #include "pass.h"

@@ -10,10 +10,14 @@ typedef struct {
     int rows;
     int bits;
     bool has_table;
+    bool has_small_groups;
 } Version;
 
 typedef Ints Dots[MAX_TILE_ROWS][TILE_VECTORS];
 typedef Floats Sums[MAX_TILE_ROWS][TILE_VECTORS];
+
+#define FOR_EACH_SUM(row, v) \
+    UNROLL for (int row = 0; row < version.rows; row++) UNROLL for (int v = 0; v < TILE_VECTORS; v++)
 
 typedef struct {
     Tile tile;
@@ -25,12 +29,12 @@ typedef struct {
 
 INLINE const void *input_of(const Cursor *at, int row) { return at->inputs + (row * at->stride); }
 
-// Moves on by so many bytes of weights, and prefetches as many cache lines.
+// Moves on by so many bytes of weights, and prefetches as many cache lines. The last may be half a line.
 INLINE void advance(Cursor *at, const int bytes) {
     UNROLL for (int line = 0; line * CACHE_LINE < bytes; line++) {
-        __builtin_prefetch(at->tile.ahead + (line * at->tile.pace));
+        __builtin_prefetch(at->tile.ahead);
+        at->tile.ahead += (uint64_t)at->tile.pace / (CACHE_LINE / min(bytes - (line * CACHE_LINE), CACHE_LINE));
     }
-    at->tile.ahead += (uint64_t)at->tile.pace * bytes / CACHE_LINE;
     at->tile.weights += bytes;
 }
 
@@ -68,87 +72,119 @@ INLINE void add_step(Dots dots, Cursor *at, Version version) {
     advance(at, version.bits * VECTOR_BYTES);
 }
 
-// Integer sums over one block, which join the group's at the block's scale.
-INLINE void add_block(Sums group, Cursor *at, Version version) {
+// The integer sums over one block.
+INLINE void multiply_block(Dots dots, Cursor *at, Version version) {
     int64_t size = at->matrix->block_size;
-    Dots dots;
-    UNROLL for (int row = 0; row < version.rows; row++) {
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) { dots[row][v] = (Ints){0}; }
-    }
-    if (HAS_WIDE_INPUTS && has_byte_levels(version.bits, version.has_table)) {
+    FOR_EACH_SUM(row, v) { dots[row][v] = (Ints){0}; }
+    if (HAS_WIDE_INPUTS && has_byte_levels(version.bits, version.has_table) && !version.has_small_groups) {
         for (int64_t done = 0; done < size; done += INPUT_STEP) {
             add_step(dots, at, version);
         }
-    } else {  // a block of bytes has one step or two, and a loop that short costs a tenth of the time
+    } else {  // the block has one step or two, and a loop that short costs a tenth of the time
         add_step(dots, at, version);
         if (size > INPUT_STEP) {
             add_step(dots, at, version);
         }
     }
-    UNROLL for (int row = 0; row < version.rows; row++) {
-        Floats scale = splat(*(const float *)input_of(at, row));
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-            Ints total = has_nibble_levels(version) ? finish_nibbles(dots[row][v]) : dots[row][v];
-            group[row][v] = multiply_add(to_floats(total), scale, group[row][v]);
-        }
+    if (has_nibble_levels(version)) {
+        FOR_EACH_SUM(row, v) { dots[row][v] = finish_nibbles(dots[row][v]); }
     }
-    at->inputs += sizeof(float);
 }
 
-INLINE void add_group(float sums[][TILE], Cursor *at, Version version) {
-    const Matrix *matrix = at->matrix;
-    Sums group;
-    UNROLL for (int row = 0; row < version.rows; row++) {
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) { group[row][v] = splat(0.0F); }
-    }
-    for (int64_t done = 0; done < matrix->group_size; done += matrix->block_size) {
-        add_block(group, at, version);
-    }
+INLINE Floats input_float(const Cursor *at, int row, int index) {
+    return splat(((const float *)input_of(at, row))[index]);
+}
 
+// Reads the scales and offsets that end a group.
+INLINE Affine end_group(Cursor *at) {
     Affine affine;
-    const uint8_t *end = read_affine(&affine, matrix, at->tile.weights, at->header);
-    UNROLL for (int row = 0; row < version.rows; row++) {
-        Floats input_sum = splat(*(const float *)input_of(at, row));
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-            float *sum = sums[row] + (v * LANES);
-            Floats scaled = multiply_add(group[row][v], affine.scales[v], load(sum));
-            store(sum, multiply_add(-affine.offsets[v], input_sum, scaled));
-        }
-    }
-    at->inputs += sizeof(float);
+    const uint8_t *end = read_affine(&affine, at->matrix, at->tile.weights, at->header);
     UNROLL for (int line = 0; line < 2 * TILE_HALF_BYTES / CACHE_LINE; line++) {
         __builtin_prefetch(at->tile.ahead + (line * at->tile.pace));
     }
     at->tile.ahead += (uint64_t)at->tile.pace * (end - at->tile.weights) / CACHE_LINE;
     at->tile.weights = end;
+    return affine;
 }
 
-INLINE void multiply_rows(float sums[][TILE], Cursor at, Version version) {
-    const Matrix *matrix = at.matrix;
-    UNROLL for (int row = 0; row < version.rows; row++) {
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) { store(sums[row] + (v * LANES), splat(0.0F)); }
+// A group of one block, as in every GGUF type. It ends in as few float operations as it can, since they are a fifth
+// of its work.
+INLINE void add_small_group(Sums sums, Cursor *at, Version version) {
+    Dots dots;
+    multiply_block(dots, at, version);
+    Affine affine = end_group(at);
+    if (has_group_offsets(at->matrix)) {
+        FOR_EACH_SUM(row, v) {
+            Floats product = to_floats(dots[row][v]) * input_float(at, row, 0);
+            Floats scaled = multiply_add(product, affine.scales[v], sums[row][v]);
+            sums[row][v] = multiply_add(-affine.offsets[v], input_float(at, row, 1), scaled);
+        }
+    } else {
+        FOR_EACH_SUM(row, v) {
+            Floats centred = multiply_add(to_floats(dots[row][v]), input_float(at, row, 0), input_float(at, row, 1));
+            sums[row][v] = multiply_add(centred, affine.scales[v], sums[row][v]);
+        }
     }
+    at->inputs += 2 * sizeof(float);
+}
+
+INLINE void add_group(Sums sums, Cursor *at, Version version) {
+    Sums group;
+    FOR_EACH_SUM(row, v) { group[row][v] = splat(0.0F); }
+    for (int64_t done = 0; done < at->matrix->group_size; done += at->matrix->block_size) {
+        Dots dots;
+        multiply_block(dots, at, version);
+        FOR_EACH_SUM(row, v) {
+            group[row][v] = multiply_add(to_floats(dots[row][v]), input_float(at, row, 0), group[row][v]);
+        }
+        at->inputs += sizeof(float);
+    }
+    Affine affine = end_group(at);
+    if (has_group_offsets(at->matrix)) {
+        FOR_EACH_SUM(row, v) {
+            Floats scaled = multiply_add(group[row][v], affine.scales[v], sums[row][v]);
+            sums[row][v] = multiply_add(-affine.offsets[v], input_float(at, row, 0), scaled);
+        }
+    } else {
+        FOR_EACH_SUM(row, v) {
+            sums[row][v] = multiply_add(group[row][v] + input_float(at, row, 0), affine.scales[v], sums[row][v]);
+        }
+    }
+    at->inputs += sizeof(float);
+}
+
+INLINE void multiply_rows(Sums sums, Cursor at, Version version) {
+    const Matrix *matrix = at.matrix;
+    FOR_EACH_SUM(row, v) { sums[row][v] = splat(0.0F); }
     for (int64_t start = 0; start < matrix->inputs; start += super_group_size(matrix)) {
         at.header = at.tile.weights;
         for (int64_t left = super_header_bytes(matrix); left > 0; left -= TILE_HALF_BYTES) {
             advance(&at, TILE_HALF_BYTES);
         }
         for (int64_t left = super_group_size(matrix); left > 0; left -= matrix->group_size) {
-            add_group(sums, &at, version);
+            if (version.has_small_groups) {
+                add_small_group(sums, &at, version);
+            } else {
+                add_group(sums, &at, version);
+            }
         }
     }
 }
 
-// Unrolled, this makes one version for each row count.
-INLINE void multiply_codes(float sums[][TILE], Cursor at, int64_t rows, const int bits, const bool has_table) {
+// Unrolled, this makes the versions for each row count.
+INLINE void multiply_codes(Sums sums, Cursor at, int64_t rows, const int bits, const bool has_table) {
+    bool has_small_groups = at.matrix->group_size <= min(at.matrix->block_size, 2 * INPUT_STEP);
     UNROLL for (int count = 1; count <= rows_in_registers(bits); count++) {
-        if (rows == count) {
-            multiply_rows(sums, at, (Version){count, bits, has_table});
+        if (rows == count && has_small_groups) {
+            multiply_rows(sums, at, (Version){count, bits, has_table, true});
+        } else if (rows == count) {
+            multiply_rows(sums, at, (Version){count, bits, has_table, false});
         }
     }
 }
 
-void multiply_tile(float sums[restrict][TILE], Buffer inputs, int64_t rows, const Matrix *matrix, const Tile *tile) {
+void multiply_tile(float outputs[restrict][TILE], Buffer inputs, int64_t rows, const Matrix *matrix, const Tile *tile) {
+    Floats(*sums)[TILE_VECTORS] = (void *)outputs;
     Cursor at = {*tile, (const uint8_t *)inputs.data, inputs.stride * (int64_t)sizeof(float), 0, matrix};
     if (matrix->has_table) {
         multiply_codes(sums, at, rows, NIBBLE_BITS, true);
