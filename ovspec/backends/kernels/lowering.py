@@ -52,13 +52,13 @@ def lower(model: Model, packer: Packer, borrowed: Mapping[str, Weight] | None = 
 
 
 def _check_formats(model: Model, borrowed: Mapping[str, Weight]) -> None:
-    """OpenVINO is quicker with floats, and keeps more than FP16 of them. A head's `fc` is often left as floats."""
+    """OpenVINO is quicker with floats. The few that a quantised model has, such as a head's `fc`, become FP16."""
     projection = model.ops_for([model.head.hidden]) if model.head else []
     stored = [op.table for op in model.ops_of(ops.Embed)]
     stored += [op.weight for op in model.ops_of(ops.Linear) if op not in projection]
     matrices = [borrowed.get(one.role) if isinstance(one, Borrowed) else one for one in stored]
     floats = [matrix for matrix in matrices if matrix and not matrix.grid]
-    if 2 * len(floats) > len(matrices) or any(matrix.format != "f16" for matrix in floats):
+    if 2 * len(floats) > len(matrices):
         raise UnsupportedError("its weights are not int8 or int4")
 
 

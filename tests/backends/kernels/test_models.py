@@ -1,4 +1,4 @@
-"""Converted models on the kernels: every family, every form of weights, and every kind of head."""
+"""Models on the kernels: every architecture, every form of weights, and every kind of head."""
 
 import shutil
 
@@ -8,56 +8,22 @@ import pytest
 import torch
 from openvino import opset13 as ops
 
+import families
 import ovspec
 import support
 import synthetic
 from drafting import DraftSpy
+from ovspec.architectures.registry import build_decoder
+from ovspec.backends.kernels.batch import Segment
 from ovspec.backends.runner import SequenceInput
+from ovspec.loaders.checkpoint import open_checkpoint
+from ovspec.quantisation.rounding import in_format, integer_grid
 from ovspec.transforms import graph
 from ovspec.transforms.reading import read_graph
 
 pytestmark = pytest.mark.skipif(not synthetic.libraries(), reason="the kernels do not run here")
 
-TEXT = np.random.default_rng(0).integers(3, support.VOCAB, 90).tolist()
-SCALED = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 96}
-LONG_ROPE = {"rope_type": "longrope", "short_factor": [1 + i / 10 for i in range(48)], "long_factor": [4.0] * 48}
-FAMILIES = {
-    "llama 3": (
-        "llama",
-        {
-            "head_dim": 64,
-            "rope_parameters": SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0},
-        },
-    ),
-    "yarn, biases": (
-        "llama",
-        {"rope_parameters": SCALED | {"rope_type": "yarn"}, "attention_bias": True, "mlp_bias": True},
-    ),
-    "linear, tied, odd sizes": (
-        "llama",
-        {
-            "rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0},
-            "tie_word_embeddings": True,
-            "hidden_size": 72,
-            "intermediate_size": 101,
-            "num_attention_heads": 3,
-            "num_key_value_heads": 1,
-        },
-    ),
-    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
-    "qwen3": ("qwen3", {"head_dim": 128}),
-    "mistral": ("mistral", {}),
-    "phi3": (
-        "phi3",
-        {
-            "hidden_size": 192,
-            "num_attention_heads": 2,
-            "original_max_position_embeddings": 96,
-            "rope_parameters": SCALED | LONG_ROPE,
-        },
-    ),
-    "phi3, half rotated": ("phi3", {"partial_rotary_factor": 0.5}),
-}
+TEXT = np.random.default_rng(0).integers(3, support.VOCAB - 1, 90).tolist()
 
 
 def write_source(folder, kind, **changes):
@@ -81,25 +47,39 @@ def logits_of(engine):
     return runner.forward([SequenceInput(cache, TEXT, len(TEXT), wants_logits=True)])[0].logits.copy()
 
 
+def worst_error(found, wanted):
+    """Of any row, relative to its spread."""
+    return ((found - wanted).std(-1) / wanted.std(-1)).max()
+
+
 def errors_by_isa(bundle, wanted, monkeypatch):
-    """Of the worst row, relative to the spread of its logits."""
     errors = {}
     for isa in synthetic.libraries():
         monkeypatch.setenv("OVSPEC_ISA", isa)
         engine = ovspec.Engine(bundle, kernels="ovspec", drafter="none")
         assert engine.description.endswith(f"ovspec kernels ({isa})")
-        errors[isa] = ((logits_of(engine) - wanted).std(-1) / wanted.std(-1)).max()
+        errors[isa] = worst_error(logits_of(engine), wanted)
     return errors
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_matches_transformers(family, tmp_path, monkeypatch):
-    kind, changes = FAMILIES[family]
-    wanted = write_source(tmp_path / "source", kind, **changes)(torch.tensor([TEXT])).logits[0].numpy()
-    bundle = ovspec.convert(tmp_path / "source", tmp_path / "bundle", weight_format="int8", sym=True)
-    errors = errors_by_isa(bundle, wanted, monkeypatch)
-    # AVX2 takes 16-bit inputs, which leaves little but the export's FP16 rope frequencies.
-    assert max(errors.values()) < 0.07 and errors.get("avx2", 0) < 0.015
+@pytest.mark.parametrize("variant", families.VARIANTS)
+def test_each_architecture_gives_transformers_logits_and_hidden_states(variant, tmp_path):
+    reference = families.write_variant(tmp_path, variant)
+    checkpoint = open_checkpoint(tmp_path)
+    tensors = dict(checkpoint.tensors)
+    for name, parameter in reference.named_parameters():
+        if parameter.dim() == 2:  # both sides get the same rounded weights
+            tensors[name] = in_format(tensors[name], integer_grid(8, parameter.shape[1], symmetric=False))
+            parameter.copy_(torch.from_numpy(tensors[name].floats()))
+    wanted = reference(torch.tensor([TEXT]), output_hidden_states=True)
+    model = build_decoder(checkpoint.config, tensors)
+
+    for library in synthetic.libraries().values():
+        outputs = synthetic.load(model, library, taps=(1,)).forward([Segment(TEXT, 0, [2, 0, 1], len(TEXT))])
+        # With 16-bit inputs, little is left but the rounding of the KV cache.
+        tolerance = 0.01 if library.has_wide_inputs else 0.12
+        assert worst_error(outputs.logits, wanted.logits[0].numpy()) < tolerance
+        assert worst_error(outputs.features, wanted.hidden_states[1][0].numpy()) < tolerance
 
 
 @pytest.mark.parametrize(

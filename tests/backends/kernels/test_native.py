@@ -1,6 +1,7 @@
 """The native pass alone, on every instruction set that this CPU runs."""
 
 import gc
+import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -17,11 +18,12 @@ from ovspec.backends.kernels import plan, workspace
 from ovspec.backends.kernels.batch import Segment
 from ovspec.backends.kernels.binding import Binding
 from ovspec.backends.kernels.checks import check_instruction_set
+from ovspec.backends.kernels.packing import Packer
 from ovspec.backends.kernels.plan import Angles, KvLayer, Place, Span, Tap
-from ovspec.graph.ops import Lookahead
+from ovspec.graph import ops
 from ovspec.graph.reference import Reference, Rows
-from ovspec.graph.weights import Grid, Quantised, Weight
-from synthetic import BLOCKS, GRIDS, VOCAB, Shape, Synthetic, shapes
+from ovspec.graph.weights import FLOAT_TYPES, Grid, Quantised, Weight
+from synthetic import BLOCKS, GGUF_GRIDS, GRIDS, VOCAB, Shape, Synthetic, shapes
 
 pytestmark = pytest.mark.parametrize("library", synthetic.libraries().values(), ids=list(synthetic.libraries()))
 
@@ -98,6 +100,37 @@ def test_each_format_keeps_its_values_and_gives_a_row_the_same_bits_beside_any_o
     for position in range(8):
         alone = model.forward([Segment([position], position, TABLE, 1)]).logits
         assert np.array_equal(alone[0], outputs.logits[position])
+
+
+@pytest.mark.parametrize("name", GGUF_GRIDS)
+def test_a_gguf_type_keeps_about_its_size(library, name):
+    grid, bits_per_weight = GGUF_GRIDS[name]
+    packer = Packer(library)
+    matrix = synthetic.random_matrix(np.random.default_rng(0), 64, 512, grid)
+    packer.matrix([matrix])
+    packer.write(file := io.BytesIO())
+    assert 1 <= 8 * file.tell() / (matrix.size * bits_per_weight) < 1.04
+
+
+def test_packing_reads_each_row_once_and_never_a_whole_matrix(library):
+    stored = synthetic.random_matrix(np.random.default_rng(0), 2000, 1024, GRIDS["Q4_K"])
+    reads = []
+    packer = Packer(library)
+    watched = replace(stored, read_rows=lambda rows: reads.append(rows.stop - rows.start) or stored.read(rows))
+    assert packer.matrix([watched]) == packer.matrix([watched]) and not reads
+    packer.write(io.BytesIO())
+    assert sum(reads) == 2000 and max(reads) <= 500
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
+def test_a_quantised_model_may_have_a_table_of_floats(library, dtype):
+    source = Synthetic(Shape(is_like_gemma=True))
+    table = Weight.of("table", source.embedding.floats().astype(FLOAT_TYPES[dtype]))
+    fields = {ops.Embed: "table", ops.Linear: "weight"}
+    readers = (source.description.ops_of(ops.Embed)[0], source.description.lm_head)
+    changed = [replace(op, **{fields[type(op)]: table}) if op in readers else op for op in source.description.ops]
+    source.description = replace(source.description, ops=tuple(changed))
+    assert worst_error(logits_of(source.model(library), [1, 2, 3]), source.reference([1, 2, 3])[0]) < 0.05
 
 
 @pytest.mark.parametrize(("bits", "table"), [(4, None), (5, None), (6, None), (8, None), (4, synthetic.UNEVEN)])
@@ -245,7 +278,7 @@ def test_models_run_side_by_side_and_their_threads_end_with_them(library):
 def test_a_lookahead_has_the_same_bits_in_any_pass_and_sees_ahead_unless_causal(
     library, shape, context, rows, is_causal, at_anchor
 ):
-    source, block = Synthetic(shape, lookahead=Lookahead(is_causal, at_anchor)), list(range(rows))
+    source, block = Synthetic(shape, lookahead=ops.Lookahead(is_causal, at_anchor)), list(range(rows))
     model = source.model(library, 2)
     hidden = np.random.default_rng(0).standard_normal((len(context), shape.hidden), np.float32)
 
