@@ -11,6 +11,7 @@ _telemetry.disable()
 
 if TYPE_CHECKING:
     from ovspec.api import Engine, Pipeline
+    from ovspec.chat.tools.definitions import ToolCall, ToolCallDelta
     from ovspec.conversion.convert import convert
     from ovspec.pipelines.request import Request
     from ovspec.pipelines.results import Chunk, Result, Step
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from ovspec.pipelines.stream import Stream
     from ovspec.sampling.sampler import TokenLogprob
     from ovspec.sampling.watermark import Detection, detect
-    from ovspec.text.tools.definitions import ToolCall, ToolCallDelta
     from ovspec.training.run import train
 
 # Imported on first use, so that `ovspec --help` and bad input do not wait for OpenVINO.
@@ -34,8 +34,8 @@ _LAZY = {
     "Step": "ovspec.pipelines.results",
     "Session": "ovspec.pipelines.session",
     "Stream": "ovspec.pipelines.stream",
-    "ToolCall": "ovspec.text.tools.definitions",
-    "ToolCallDelta": "ovspec.text.tools.definitions",
+    "ToolCall": "ovspec.chat.tools.definitions",
+    "ToolCallDelta": "ovspec.chat.tools.definitions",
     "TokenLogprob": "ovspec.sampling.sampler",
     "Detection": "ovspec.sampling.watermark",
     "detect": "ovspec.sampling.watermark",

@@ -6,13 +6,13 @@ import random
 from tokenizers import Tokenizer as Backend
 
 import support
+from ovspec.chat.tools.registry import choose_format
 from ovspec.sampling.grammar import Grammars
 from ovspec.sampling.options import DecodingOptions
+from ovspec.text.call_reader import CallReader
 from ovspec.text.prompts import encode_prompt
 from ovspec.text.text_stream import TextStream
 from ovspec.text.tokenizer import Tokenizer
-from ovspec.text.tools.reader import CallReader
-from ovspec.text.tools.registry import choose_format
 from support import HELLO
 
 

@@ -13,15 +13,15 @@ from pathlib import Path
 
 import tokenizers
 
+from ovspec.chat.tools.definitions import ToolCall
+from ovspec.chat.tools.registry import choose_format, writes_calls
 from ovspec.errors import OvspecError
 from ovspec.sampling.grammar import Grammars
 from ovspec.sampling.options import DecodingOptions
+from ovspec.text.call_reader import CallReader
 from ovspec.text.prompts import encode_prompt
 from ovspec.text.text_stream import TextStream
 from ovspec.text.tokenizer import Tokenizer
-from ovspec.text.tools.definitions import ToolCall
-from ovspec.text.tools.reader import CallReader
-from ovspec.text.tools.registry import choose_format, writes_calls
 from ovspec.utils.sequences import common_prefix_length
 
 _TAG = re.compile(

@@ -4,17 +4,17 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ovspec.bundles.bundle import Bundle
+from ovspec.chat.tools.registry import choose_format
 from ovspec.errors import ContextLengthError, InputError
 from ovspec.pipelines.options import RunOptions
 from ovspec.pipelines.sequence import Sequence
 from ovspec.sampling.guide import Guide
 from ovspec.sampling.options import DecodingOptions
 from ovspec.sampling.sampler import Sampler
-from ovspec.text.prediction import PredictedText, Prediction
+from ovspec.speculation.prediction import PredictedText, Prediction
+from ovspec.text.call_reader import CallReader
 from ovspec.text.prompts import Encoded, Prompt, encode_prompt
 from ovspec.text.text_stream import TextStream
-from ovspec.text.tools.reader import CallReader
-from ovspec.text.tools.registry import choose_format
 from ovspec.utils.validation import token_list
 
 if TYPE_CHECKING:

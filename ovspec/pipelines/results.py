@@ -3,9 +3,9 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from ovspec.chat.tools.definitions import ToolCall, ToolCallDelta
 from ovspec.pipelines.stats import Stats
 from ovspec.sampling.sampler import TokenLogprob
-from ovspec.text.tools.definitions import ToolCall, ToolCallDelta
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from ovspec.pipelines.results import Chunk, Result
 from ovspec.pipelines.stats import StatsRecorder
 from ovspec.sampling.options import DecodingOptions
 from ovspec.sampling.sampler import Sampler, TokenLogprob
+from ovspec.speculation.prediction import Prediction
 from ovspec.speculation.tree import DraftTree
 from ovspec.speculation.verify import verify
-from ovspec.text.prediction import Prediction
 from ovspec.text.text_stream import TextStream
 
 _NO_DRAFTS = DraftTree(root_token=0)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ovspec.text.prediction import Prediction
+from ovspec.speculation.prediction import Prediction
 
 
 @dataclass(frozen=True)

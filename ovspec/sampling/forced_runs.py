@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ovspec.text.tools.references import definition_of
+from ovspec.chat.tools.references import definition_of
 
 LONGEST = 2048  # characters
 

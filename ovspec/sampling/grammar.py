@@ -8,6 +8,11 @@ from functools import cached_property, partial
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from ovspec.chat.tools.format import ToolFormat
+from ovspec.chat.tools.harmony import Harmony
+from ovspec.chat.tools.lark import Lark
+from ovspec.chat.tools.registry import FORMATS, choose_format
+from ovspec.chat.tools.tags import Tags
 from ovspec.errors import InputError
 from ovspec.sampling import grammar_limits as limits
 from ovspec.sampling.grammar_sources import answer_grammar, answer_kind, reply_grammar
@@ -16,11 +21,6 @@ from ovspec.sampling.matcher_guide import Compiled, MatcherGuide, error_of
 from ovspec.sampling.options import DecodingOptions
 from ovspec.sampling.vocabulary import control_tokens, grammar_vocabulary
 from ovspec.text.tokenizer import Tokenizer
-from ovspec.text.tools.format import ToolFormat
-from ovspec.text.tools.harmony import Harmony
-from ovspec.text.tools.lark import Lark
-from ovspec.text.tools.registry import FORMATS, choose_format
-from ovspec.text.tools.tags import Tags
 
 _NUM_KEPT = 8  # compiled grammars: a request's choices share one, and an agent sends the same tools at every turn
 # llguidance's defaults stop an object of 500 optional properties, and only once the answer has begun.

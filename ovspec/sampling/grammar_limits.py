@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from ovspec.text.tools.references import DEFINITIONS
+from ovspec.chat.tools.references import DEFINITIONS
 
 MAX_CHARACTERS = 256_000
 MAX_DEPTH = 200  # of objects and lists through every $ref, of rules within rules, or of brackets

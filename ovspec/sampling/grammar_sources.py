@@ -7,13 +7,13 @@ from typing import Any
 from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
+from ovspec.chat.tools.format import ToolFormat
+from ovspec.chat.tools.harmony import Harmony
+from ovspec.chat.tools.lark import Lark
 from ovspec.sampling import forced_runs
 from ovspec.sampling import grammar_limits as limits
 from ovspec.sampling.json_schema import read_schema
 from ovspec.sampling.options import DecodingOptions
-from ovspec.text.tools.format import ToolFormat
-from ovspec.text.tools.harmony import Harmony
-from ovspec.text.tools.lark import Lark
 
 # Free whitespace lets a small model pad for ever, and fixed separators can be drafted for nothing.
 _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

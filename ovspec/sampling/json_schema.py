@@ -4,10 +4,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from ovspec.chat.tools.references import map_parts, with_plain_references
+from ovspec.chat.tools.schema import says_nothing
+from ovspec.chat.tools.values import STRING_FORMATS
 from ovspec.sampling import grammar_limits as limits
-from ovspec.text.tools.references import map_parts, with_plain_references
-from ovspec.text.tools.schema import says_nothing
-from ovspec.text.tools.values import STRING_FORMATS
 from ovspec.utils.files import parse_json_object
 
 # Where OpenAI's response formats and tools, and Anthropic's tools, keep a schema, and what stands beside it there.

@@ -8,11 +8,11 @@ from functools import cached_property
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
+from ovspec.chat.thoughts import Phase
 from ovspec.errors import InputError
 from ovspec.sampling.guide import Guide
-from ovspec.text.stops import partial_match_start
-from ovspec.text.thoughts import Phase
 from ovspec.text.tokenizer import Tokenizer
+from ovspec.utils.sequences import partial_match_start
 
 _LINE_BREAKS = ("\n", "\n\n")
 _MOST_LINE_BREAKS = 2  # tokens of them, after a thought

@@ -9,12 +9,12 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field
 
+from ovspec.chat.messages import joined_text
+from ovspec.chat.template import Ending
+from ovspec.chat.tools.definitions import ToolUse, parse_tool_use
+from ovspec.chat.tools.registry import FORMATS
 from ovspec.errors import InputError
 from ovspec.sampling.watermark import MAX_CONTEXT_WIDTH, MAX_KEY
-from ovspec.text.chat_template import Ending
-from ovspec.text.messages import joined_text
-from ovspec.text.tools.definitions import ToolUse, parse_tool_use
-from ovspec.text.tools.registry import FORMATS
 from ovspec.utils.options import Options, described, integer, number
 from ovspec.utils.validation import LARGEST_NUMBER
 

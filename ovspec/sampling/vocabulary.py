@@ -2,9 +2,9 @@
 
 from llguidance import LLTokenizer, TokenizerWrapper
 
+from ovspec.chat.tools.registry import FORMATS
 from ovspec.errors import ModelError, last_line
 from ovspec.text.tokenizer import Tokenizer
-from ovspec.text.tools.registry import FORMATS
 
 _LEAD = "\x02"  # merges with no other character
 

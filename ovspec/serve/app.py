@@ -16,9 +16,9 @@ from ovspec.errors import InputError, OvspecError, last_line
 from ovspec.pipelines.engine import EngineCore
 from ovspec.serve.completion import json_response
 from ovspec.serve.errors import ApiError
-from ovspec.serve.protocol import parse_chat, parse_completion
+from ovspec.serve.openai.protocol import parse_chat, parse_completion
+from ovspec.serve.openai.responses_protocol import parse_response
 from ovspec.serve.request_log import RequestLog
-from ovspec.serve.responses_protocol import parse_response
 from ovspec.serve.service import Service, Settings
 
 _PREFIXES = ("/v1", "/v3")  # OpenAI's, and OpenVINO Model Server's

@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
+from ovspec.chat.tools.patterns import one_of, quoted
 from ovspec.serve.errors import ApiError
 from ovspec.serve.fields import Fields
-from ovspec.text.tools.patterns import one_of, quoted
 
 MAX_SCHEMA_BYTES = 64_000
 

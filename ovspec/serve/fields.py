@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from ovspec.chat.messages import TEXT_PARTS
 from ovspec.serve.errors import ApiError
-from ovspec.text.messages import TEXT_PARTS
 from ovspec.utils.validation import check_type
 
 _KIND_NAMES = {bool: "true or false", dict: "an object", list: "a list", str: "text"}

@@ -12,16 +12,16 @@ from starlette.concurrency import run_in_threadpool
 from ovspec.pipelines.engine import EngineCore
 from ovspec.pipelines.sequence import Sequence
 from ovspec.serve import tokenizing
-from ovspec.serve.answers import Choice, ChoicesWriter, echo_of
 from ovspec.serve.body import parse_body, read_body
 from ovspec.serve.completion import Completion, json_response
 from ovspec.serve.decoding import Abilities
 from ovspec.serve.errors import ApiError
 from ovspec.serve.events import Writer
 from ovspec.serve.fields import Fields
-from ovspec.serve.protocol import CompletionRequest
+from ovspec.serve.openai.answers import Choice, ChoicesWriter, echo_of
+from ovspec.serve.openai.protocol import CompletionRequest
+from ovspec.serve.openai.responses import ResponseWriter
 from ovspec.serve.request_log import IgnoredFields
-from ovspec.serve.responses import ResponseWriter
 from ovspec.serve.watermarking import marked
 from ovspec.serve.worker import Worker
 

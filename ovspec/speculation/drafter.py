@@ -7,8 +7,8 @@ from ovspec.backends.runner import Runner, SequenceCache
 from ovspec.sampling.guide import Guide
 from ovspec.sampling.sampler import Sampler
 from ovspec.speculation.cost_model import StepCosts
+from ovspec.speculation.prediction import Prediction
 from ovspec.speculation.tree import ROOT, DraftTree
-from ovspec.text.prediction import Prediction
 
 
 class SequenceView(Protocol):

@@ -3,8 +3,8 @@
 from ovspec.speculation.acceptance import HitRates
 from ovspec.speculation.cost_model import StepCosts
 from ovspec.speculation.drafter import Draft, Drafter, SequenceView
+from ovspec.speculation.prediction import Place, Prediction
 from ovspec.speculation.tree import ROOT
-from ovspec.text.prediction import Place, Prediction
 
 # That the next token follows the prediction too, by how many in a row have. Longer runs count as the last.
 _PRIORS = (0.1, 0.3, 0.5, 0.6, 0.8, 0.85, 0.9, 0.9, 0.97)

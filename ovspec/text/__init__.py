@@ -1,1 +1,1 @@
-"""Between text and tokens: the tokenizer, chat templates, prompt files, and reading an answer as it comes."""
+"""Between text and tokens: the tokenizer, prompts, prompt files, and reading an answer as it comes."""

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from ovspec.chat.template import Ending
 from ovspec.errors import InputError
-from ovspec.text.chat_template import Ending
 from ovspec.text.prompt_file import FilePrompt
 from ovspec.text.prompts import with_tools_shown
 from ovspec.text.tokenizer import Tokenizer

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ovspec.chat.messages import joined_text, parse_messages
+from ovspec.chat.tools.definitions import ToolUse, parse_tool_use
 from ovspec.errors import InputError
-from ovspec.text.messages import joined_text, parse_messages
-from ovspec.text.tools.definitions import ToolUse, parse_tool_use
 from ovspec.utils.files import PathLike, read_text, shipped
 
 _LOOKS_LIKE_JSON_LINES = re.compile(r'^[^\S\n]*\{.*"(prompt|turns|messages)"\s*:', re.MULTILINE)

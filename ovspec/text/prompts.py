@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
+from ovspec.chat.messages import Message, parse_messages
+from ovspec.chat.template import Ending
+from ovspec.chat.tools.definitions import Tool, ToolUse
+from ovspec.chat.tools.prompting import with_tools
+from ovspec.chat.tools.registry import choose_format
 from ovspec.errors import ContextLengthError, InputError
-from ovspec.text.chat_template import Ending
-from ovspec.text.messages import Message, parse_messages
 from ovspec.text.tokenizer import Tokenizer
-from ovspec.text.tools.definitions import Tool, ToolUse
-from ovspec.text.tools.prompting import with_tools
-from ovspec.text.tools.registry import choose_format
 from ovspec.utils.validation import token_list
 
 Prompt = str | Sequence[Message] | Sequence[int]

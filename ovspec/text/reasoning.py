@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ovspec.text.thoughts import Phase
+from ovspec.chat.thoughts import Phase
 from ovspec.text.tokenizer import Tokenizer
 from ovspec.utils.sequences import common_prefix_length
 

@@ -2,16 +2,9 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+from ovspec.utils.sequences import partial_match_start
+
 _FIRST_MARK = 0xD800  # lone surrogates, which no decoded text has
-
-
-def partial_match_start(text: str, wanted: Sequence[str]) -> int:
-    """Where the longest end of `text` begins that may yet become one of `wanted`: at its length, if none may."""
-    first = max(len(text) - max(map(len, wanted), default=0), 0)
-    initials = {whole[0] for whole in wanted}
-    candidates = (i for i in range(first, len(text)) if text[i] in initials)
-    starts = (i for i in candidates if any(whole.startswith(text[i:]) for whole in wanted))
-    return next(starts, len(text))
 
 
 class Stops:

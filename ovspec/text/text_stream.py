@@ -4,13 +4,13 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from ovspec.chat.tools.definitions import ToolCall, ToolCallDelta
+from ovspec.text.call_reader import CallReader
 from ovspec.text.channels import Channels
 from ovspec.text.detokenizer import Detokenizer
 from ovspec.text.reasoning import Reasoning
 from ovspec.text.stops import Stops
 from ovspec.text.tokenizer import Tokenizer
-from ovspec.text.tools.definitions import ToolCall, ToolCallDelta
-from ovspec.text.tools.reader import CallReader
 
 
 class Piece(NamedTuple):

@@ -8,28 +8,21 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+from ovspec.chat.messages import Message, as_tag, with_written_tags
+from ovspec.chat.template import ChatTemplate, Ending
+from ovspec.chat.thoughts import Phase, ThoughtMarkers, find_markers
+from ovspec.chat.turn_ends import turn_end_ids
 from ovspec.errors import ContextLengthError, InputError, ModelError
-from ovspec.text.chat_template import ChatTemplate, Ending
 from ovspec.text.codec import OPENVINO_FILES, Codec, JsonCodec
-from ovspec.text.messages import Message
-from ovspec.text.thoughts import Phase, ThoughtMarkers, find_markers
-from ovspec.text.turn_ends import turn_end_ids
 from ovspec.utils.files import read_optional_json
 from ovspec.utils.identity import stamp
 
-_SECRET = secrets.token_hex(8)
-_WRITTEN_TAG = re.compile(f"{_SECRET}([0-9a-f]+?){_SECRET}")
 _ABOUT_THOUGHTS_OR_TOOLS = re.compile(r"<\W*(think|tool_call).*>")
 
 # Ordinary text has far fewer characters for each token. Any that has more is counted before it is encoded whole.
 _USUAL_TOKEN_LENGTH = 8
 _COUNTED_PIECE = 20_000  # characters
 _SPLIT_TOKENS = 4  # the most that cutting a text in two is taken to add
-
-
-def as_tag(tag: str) -> str:
-    """For a message that ovspec writes in the template's stead: `encode_chat` takes this for the tag's token."""
-    return f"{_SECRET}{tag.encode().hex()}{_SECRET}"
 
 
 class Tokenizer:
@@ -189,7 +182,7 @@ class Tokenizer:
         text = self.template.render(shown, hide(switches or {}), ending)
         if thoughts and ending == "open_turn":
             text = thoughts.without_empty_thought_before(text, as_tag(thoughts.start_text))
-        text = _WRITTEN_TAG.sub(lambda match: bytes.fromhex(match[1]).decode(), text)
+        text = with_written_tags(text)
         if max_tokens:  # as it is rendered, since a template adds text to each message, and may drop some
             self.check_size(restore(text), max_tokens)
         if not hidden:

@@ -9,7 +9,7 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ovspec.text.messages import Message
+from ovspec.chat.messages import Message
 from ovspec.text.tokenizer import Tokenizer
 from ovspec.training import openings
 

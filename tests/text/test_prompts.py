@@ -13,12 +13,12 @@ import ovspec
 import support
 import tool_models
 from ovspec import InputError
+from ovspec.chat.tools.prompting import with_tools
+from ovspec.chat.tools.registry import choose_format
 from ovspec.sampling.options import DecodingOptions
 from ovspec.text.passages import read_passages
 from ovspec.text.prompt_file import read_prompts
 from ovspec.text.prompts import encode_prompt
-from ovspec.text.tools.prompting import with_tools
-from ovspec.text.tools.registry import choose_format
 from ovspec_cli import generate
 from ovspec_cli.main import app
 
@@ -149,7 +149,7 @@ def test_many_short_messages_are_joined_in_one_go(tokenizer_with):
 
 def test_a_template_that_scans_all_messages_for_each_is_stopped(tokenizer_with, monkeypatch):
     tokenizer = tokenizer_with(each("{% for other in messages if other.name %}{% endfor %}" + TURN))
-    monkeypatch.setattr("ovspec.text.template_sandbox.BASE_READS", 50_000)
+    monkeypatch.setattr("ovspec.chat.template_sandbox.BASE_READS", 50_000)
     assert seen(tokenizer, conversation("ua" * 100))
     with pytest.raises(InputError, match="takes too long"):
         seen(tokenizer, conversation("ua" * 1000))

@@ -13,7 +13,7 @@ import support
 from ovspec import InputError, TokenLogprob
 from ovspec.pipelines.results import Chunk
 from ovspec.sampling.options import DecodingOptions
-from ovspec.serve.answers import Choice
+from ovspec.serve.openai.answers import Choice
 from ovspec.text import tokenizer
 from ovspec.text.prompts import encode_prompt
 from ovspec.text.text_stream import TextStream
