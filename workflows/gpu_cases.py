@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import ovspec  # noqa: F401 (it turns telemetry off, so it comes before OpenVINO)
+
+# isort: split
 import numpy as np
 import openvino as ov
 from check_device import NEAR_TIE, Finding

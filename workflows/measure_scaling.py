@@ -1,6 +1,6 @@
 """Measure how the CPU kernels scale with threads, beside llama.cpp's `llama-bench`, for docs/performance.md.
 
-python workflows/measure_scaling.py -m BUNDLE --gguf FILE --llama-bench PROGRAM
+python workflows/measure_scaling.py FILE.gguf --llama-bench PROGRAM
 """
 
 import argparse
@@ -8,6 +8,7 @@ import json
 import random
 import statistics
 import subprocess
+import sys
 from collections import defaultdict
 
 import ovspec
@@ -16,10 +17,10 @@ _PREFILL_TOKENS = 512
 _SHORT_PROMPT_TOKENS = 16  # to warm up with, and to decode after
 
 
-def ovspec_speeds(model: str, threads: int, new_tokens: int) -> dict[str, float]:
+def ovspec_speeds(gguf: str, threads: int, new_tokens: int) -> dict[str, float]:
     """In tokens per second, through the whole engine."""
     prompt = random.Random(0).choices(range(100, 1000), k=_PREFILL_TOKENS)
-    with ovspec.Pipeline(model, kernels="ovspec", drafter="none", threads=threads) as pipe:
+    with ovspec.Pipeline(gguf, kernels="ovspec", drafter="none", threads=threads) as pipe:
         pipe.generate(prompt[-_SHORT_PROMPT_TOKENS:], max_new_tokens=2)
         prefill = pipe.generate(prompt, max_new_tokens=1).stats
         decode = pipe.generate(prompt[:_SHORT_PROMPT_TOKENS], max_new_tokens=new_tokens + 1, ignore_eos=True).stats
@@ -36,8 +37,7 @@ def llama_cpp_speeds(program: str, gguf: str, threads: int, new_tokens: int) -> 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("-m", "--model", required=True)
-    parser.add_argument("--gguf", required=True, help="the same model, for llama.cpp")
+    parser.add_argument("gguf", help="both run this file, as it is stored")
     parser.add_argument("--llama-bench", default="llama-bench")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2, 4, 8, 16])
     parser.add_argument("--rounds", type=int, default=3)
@@ -48,11 +48,12 @@ def main() -> None:
     for _ in range(args.rounds):  # in turns, so that a busy spell falls on both
         for threads in args.threads:
             sides = {
-                "ovspec": ovspec_speeds(args.model, threads, args.new_tokens),
+                "ovspec": ovspec_speeds(args.gguf, threads, args.new_tokens),
                 "llama.cpp": llama_cpp_speeds(args.llama_bench, args.gguf, threads, args.new_tokens),
             }
             for side, phases in sides.items():
                 for phase, speed in phases.items():
+                    print(f"{phase}, {side}, {threads} threads: {speed:.1f}", file=sys.stderr)
                     speeds[f"{phase}, {side}"][threads].append(speed)
 
     print(f"| Median tokens/s (range), by threads | {' | '.join(map(str, args.threads))} |")
