@@ -116,7 +116,7 @@ def read_slice(value: ov.Output) -> tuple[ov.Output, slice]:
     """A Slice, or one part of a split, along the last axis."""
     if graph.kind(value) == "Slice":
         source, *bounds = operands(value, "Slice")
-        start, stop, step, axis = (int(scalar(bound)) for bound in bounds)
+        start, stop, step, axis = map(_bound, bounds)
         require(step == 1, value)
     else:
         source, axis_value, _ = operands(value, "VariadicSplit")
@@ -129,6 +129,20 @@ def read_slice(value: ov.Output) -> tuple[ov.Output, slice]:
         stop = start + widths[value.get_index()]
     require(is_last_axis(axis, source), value)
     return source, slice(*slice(start, stop).indices(width(source))[:2])
+
+
+def _bound(value: ov.Output) -> int:
+    """Older exports work a slice's bounds out from a shape, such as half the size of a head."""
+    value = skip(value, "Reshape", "Unsqueeze", "Floor")
+    if graph.kind(value) == "Divide":
+        whole, parts = map(_bound, operands(value, "Divide"))
+        return whole // parts
+    if graph.kind(value) == "Gather":
+        shape, axis, _ = operands(value, "Gather")
+        size = operands(shape, "ShapeOf")[0].get_partial_shape()[_bound(axis)]
+        require(size.is_static, value)
+        return size.get_length()
+    return int(scalar(value))
 
 
 def is_norm(value: ov.Output) -> bool:

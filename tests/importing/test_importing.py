@@ -86,6 +86,44 @@ def test_a_traced_decoder_has_its_architectures_ops(traced, variant):
     assert logit_error(logits_of(imported), logits_of(built)) < 1e-4
 
 
+def take_bounds_from_shapes(model):
+    """As OpenVINO 2024 traces `x[..., : x.shape[-1] // 2]`."""
+    for node in graph.nodes_of(model, "Slice"):
+        if graph.kind(node.input_value(0)) == "Transpose" and node.get_output_partial_shape(0)[-1].is_static:
+            size = opset.gather(opset.shape_of(node.input_value(0)), 3, 0)
+            half = opset.reshape(opset.floor(opset.divide(size, np.int64(2))), [-1], False)
+            is_first_half = graph.read_weight(node.input_value(1)).item() == 0
+            node.input(2 if is_first_half else 1).replace_source_output(half.output(0))
+
+
+def look_angles_up(model, rotation, stretch=1):
+    """As transformers 4.44 does for Qwen2, in tables that an export then rounds."""
+    angles = np.outer(np.arange(support.CONTEXT) ** stretch, np.tile(rotation.frequencies, 2))
+    for kind, function in (("Cos", np.cos), ("Sin", np.sin)):
+        table = opset.convert(opset.constant(function(angles).astype(np.float16)), "f32")
+        rows = opset.gather(opset.slice(table, [0], [len(angles)], [1], [0]), model.input("position_ids"), 0)
+        (node,) = graph.nodes_of(model, kind)
+        node.output(0).replace(rows.output(0))
+
+
+def test_an_older_exports_bounds_and_tables_are_read(traced):
+    folder = traced("qwen3") / "export"
+    wanted = import_decoder(read_graph(folder), ModelConfig(folder))
+    rotation = wanted.ops_of(ops.Rope)[0].rotation
+    model = read_graph(folder)
+    take_bounds_from_shapes(model)
+    look_angles_up(model, rotation)
+    assert graph.nodes_of(model, "Floor") and not graph.nodes_of(model, "Cos")
+    assert outline(import_decoder(model, ModelConfig(folder))) == outline(
+        wanted, functools.partial(pytest.approx, rel=1e-3)
+    )
+
+    model = read_graph(folder)
+    look_angles_up(model, rotation, stretch=1.01)
+    with pytest.raises(NotImportedError, match="Gather"):
+        import_decoder(model, ModelConfig(folder))
+
+
 def calibration(model):
     rows = np.arange(len(TEXT))[None]
     sample = {"input_ids": TEXT[None], "attention_mask": rows * 0 + 1, "position_ids": rows, "beam_idx": np.int32([0])}
