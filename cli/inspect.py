@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from ovspec import __version__
 from ovspec.bundles import cache, catalog
-from ovspec.utils.files import folder_size, format_size
+from ovspec.utils.files import folder_size, format_size, read_optional_json
 
 from . import terminal
 
@@ -53,6 +53,7 @@ def _machine() -> dict[str, Any]:
 def _model(model: str) -> dict[str, Any]:
     from ovspec.backends.kernels.backend import describe_default_route
     from ovspec.bundles.bundle import Bundle
+    from ovspec.bundles.manifest import MANIFEST
     from ovspec.conversion.resolve import locate, weight_format
     from ovspec.pipelines.options import RunOptions
 
@@ -62,7 +63,8 @@ def _model(model: str) -> dict[str, Any]:
     bundle = Bundle.open(found)
     config = bundle.config
     sizes = {"layers": config.layers, "hidden_size": config.hidden_size, "vocab_size": config.vocab_size}
-    return {"path": str(found), **bundle.manifest, "weight_format": weight_format(bundle)} | {
+    recorded = read_optional_json(found / MANIFEST)
+    return {"path": str(found), **recorded, "weight_format": weight_format(bundle)} | {
         "target": {"type": config.model_type, **sizes, "max_context": config.max_context},
         "target_bytes": folder_size(bundle.target),
         "draft_bytes": folder_size(bundle.draft) if bundle.draft else 0,

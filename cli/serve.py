@@ -45,7 +45,7 @@ def serve(
     Preflight(model, run, {"sampling": sampling, "tool_format": tool_format})
     with server.bind(host, port) as listener:
         engine = open_engine(model, run, one_user=False)
-        name = engine.bundle.manifest.get("source") or Path(model or "").resolve().name
+        name = engine.bundle.manifest.source or Path(model or "").resolve().name
         settings = Settings(name, api_keys, key, sampling, cors_origin or (), max_queue, tool_format)
         server.serve(engine, settings, listener)
 

@@ -31,8 +31,8 @@ class Graphs:
     @property
     def feature_scale(self) -> float:
         """The factor by which these graphs' head, and the features that it reads, are scaled to fit FP16."""
-        scales = self._bundle.draft_info.get("fp16_scales", {})
-        return scales.get("stream", 1.0) if self._in_fp16 else 1.0
+        head = self._bundle.eagle3
+        return head.fp16_scales.stream if head and self._in_fp16 else 1.0
 
     @cached_property
     def wired(self) -> Wired:

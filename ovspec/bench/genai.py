@@ -64,7 +64,7 @@ def write_peer_head(bundle: Bundle, output: Path, *, right_taps: bool) -> Path:
     graph.result(head, "d2t").input_value(0).get_node().set_friendly_name("d2t")  # or the peer silently goes without
     head.set_rt_info("True", "eagle3_mode")
     if right_taps:
-        head.set_rt_info(" ".join(str(tap - 1) for tap in bundle.manifest["hidden_layers"]), "hidden_layers_list")
+        head.set_rt_info(" ".join(str(tap - 1) for tap in bundle.manifest.taps), "hidden_layers_list")
     output.mkdir(parents=True, exist_ok=True)
     ov.save_model(head, output / GRAPH, compress_to_fp16=False)
     write_json(output / "config.json", read_json(bundle.draft / "config.json"))

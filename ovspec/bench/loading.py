@@ -71,7 +71,7 @@ def load_cases(
         cases += genai.peers(bundle, options.device, lambda peer: _speed(peer, workload, batches), options.threads)
     hardware = f"{devices_of(options)[0].hardware()}, {psutil.cpu_count()} CPU threads"
     setup = Setup(
-        model=str(bundle.manifest.get("source") or bundle.target.resolve().name),
+        model=str(bundle.manifest.source or bundle.target.resolve().name),
         framework=f"ovspec({__version__}) ov({ov.get_version()})",
         device=f"{options.device} (emulated)" if plain.emulate_npu else options.device,
         precision=weight_format(bundle).upper(),

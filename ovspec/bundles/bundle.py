@@ -1,7 +1,6 @@
 """A converted model on disk: the target's export, an optional draft, and the manifest that ties them."""
 
 import contextlib
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,42 +8,45 @@ from typing import Any, NamedTuple
 
 from ovspec.bundles.config import ModelConfig
 from ovspec.bundles.layout import graph_files, has_recurrent_state, is_exported, is_linked, mtp_graph, weight_files
-from ovspec.bundles.manifest import FORMAT_VERSION, MANIFEST, damaged_key, oldest_version_for
+from ovspec.bundles.manifest import FORMAT_VERSION, MANIFEST, DFlashHead, Eagle3Head, Manifest, MtpHead, read_manifest
 from ovspec.errors import InputError, ModelError
 from ovspec.text.tokenizer import Tokenizer, shared_tokenizer
-from ovspec.utils.files import read_json, read_optional_json, write_json
+from ovspec.utils.files import read_json, read_optional_json
 
 
 @dataclass(frozen=True)
 class Bundle:
+    path: Path
     target: Path
     draft: Path | None
-    manifest: Mapping[str, Any]
+    manifest: Manifest
 
     @classmethod
     def open(cls, folder: Path) -> "Bundle":
         """A bundle, or an optimum-intel export as a bundle. An export's only draft is its MTP head, if it has one."""
         if not (folder / MANIFEST).is_file():
-            return cls(_with_graph(folder), mtp_graph(folder), {})
+            mtp = mtp_graph(folder)
+            implied = Manifest(format_version=FORMAT_VERSION, draft=MtpHead(kind="mtp") if mtp else None)
+            return cls(folder, _with_graph(folder), mtp, implied)
         manifest = read_manifest(folder)
-        draft = _with_graph(folder / "draft") if manifest.get("draft") else None
-        return cls(_with_graph(folder / "target"), draft, manifest)
+        draft = _with_graph(folder / "draft") if manifest.draft else None
+        return cls(folder, _with_graph(folder / "target"), draft, manifest)
 
     @staticmethod
     def is_runnable(folder: Path) -> bool:
         return (folder / MANIFEST).is_file() or is_exported(folder) or is_linked(folder)
 
     @property
-    def path(self) -> Path:
-        return self.target.parent if self.manifest else self.target
-
-    @property
-    def draft_info(self) -> Mapping[str, Any]:
-        return self.manifest.get("draft") or ({"kind": "mtp"} if self.draft else {})
-
-    @property
     def draft_kind(self) -> str | None:
-        return self.draft_info.get("kind")
+        return self.manifest.draft.kind if self.manifest.draft else None
+
+    @property
+    def eagle3(self) -> Eagle3Head | None:
+        return self.manifest.draft if isinstance(self.manifest.draft, Eagle3Head) else None
+
+    @property
+    def dflash(self) -> DFlashHead | None:
+        return self.manifest.draft if isinstance(self.manifest.draft, DFlashHead) else None
 
     @property
     def has_head(self) -> bool:
@@ -54,9 +56,11 @@ class Bundle:
     @property
     def draft_windows(self) -> list[int | None]:
         assert self.draft is not None
-        if self.draft_kind == "dflash":
+        if self.dflash:
             return []  # its graph has masks of its own
-        return [self.draft_info.get("sliding_window")] if self.has_head else ModelConfig(self.draft).windows
+        if self.eagle3:
+            return [self.eagle3.sliding_window]
+        return [None] if self.has_head else ModelConfig(self.draft).windows
 
     @cached_property
     def config(self) -> ModelConfig:
@@ -74,18 +78,6 @@ class Bundle:
     @cached_property
     def generation_config(self) -> dict[str, Any]:
         return read_optional_json(self.target / "generation_config.json")
-
-
-def read_manifest(folder: Path) -> dict[str, Any]:
-    manifest = read_json(folder / MANIFEST)
-    version = manifest.get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise ModelError(
-            f"{folder} has format version {version}, and this ovspec reads up to {FORMAT_VERSION}. Upgrade ovspec."
-        )
-    if key := damaged_key(manifest):
-        raise ModelError(f"{folder / MANIFEST} is damaged at {key!r}. Convert the model again with --force.")
-    return manifest
 
 
 def _with_graph(folder: Path) -> Path:
@@ -108,7 +100,3 @@ def read_draft_check(folder: Path) -> DraftCheck | None:
         draft = read_json(folder / MANIFEST)["draft"]
         return DraftCheck(draft["source"], float(draft["tokens_per_pass"]))
     return None
-
-
-def write_manifest(folder: Path, manifest: Mapping[str, Any]) -> None:
-    write_json(folder / MANIFEST, {"format_version": oldest_version_for(manifest), **manifest})

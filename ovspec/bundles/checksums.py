@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
-from ovspec.bundles.bundle import read_manifest
 from ovspec.bundles.layout import graph_files, is_exported, weight_files
-from ovspec.bundles.manifest import MANIFEST
+from ovspec.bundles.manifest import MANIFEST, read_manifest, write_manifest
 from ovspec.errors import ModelError
-from ovspec.utils.files import digest, write_json
+from ovspec.utils.files import digest
 from ovspec.utils.identity import checksum
 
 
@@ -19,14 +18,14 @@ def checksums(bundle: Path) -> dict[str, str]:
 def record_checksums(bundle: Path) -> None:
     """For a bundle that has gained an export."""
     if (bundle / MANIFEST).is_file():
-        write_json(bundle / MANIFEST, read_manifest(bundle) | {"checksums": checksums(bundle)})
+        write_manifest(bundle, read_manifest(bundle).to_json() | {"checksums": checksums(bundle)})
 
 
 def verify_weights(folder: Path) -> None:
     """Of a target or draft whose bundle records a checksum."""
     if not (is_exported(folder) and (folder.parent / MANIFEST).is_file()):
         return
-    recorded = read_manifest(folder.parent).get("checksums", {})
+    recorded = read_manifest(folder.parent).checksums
     for file in weight_files(folder):
         wanted = recorded.get(f"{folder.name}/{file.name}")
         if wanted and checksum(file) != wanted:

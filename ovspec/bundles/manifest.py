@@ -1,11 +1,14 @@
-"""What `ovspec.json` may hold. Keys that are not named here only inform, and may be anything."""
+"""A bundle's `ovspec.json`. Keys that are not named here only inform, and may be anything."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 
 from ovspec.architectures.dflash import BlockAttention
+from ovspec.errors import ModelError
+from ovspec.utils.files import read_json, write_json
 
 MANIFEST = "ovspec.json"
 FORMAT_VERSION = 2  # the newest that can be read
@@ -18,38 +21,40 @@ WeightFormat = Literal["fp32", "fp16", "int8", "int4"]
 _Scale = Annotated[float, Field(gt=0, le=1)]
 
 
-class _Checked(BaseModel):
-    model_config = ConfigDict(strict=True, allow_inf_nan=False, defer_build=True)
+class _Record(BaseModel):
+    model_config = ConfigDict(strict=True, frozen=True, extra="allow", allow_inf_nan=False, defer_build=True)
 
 
-class _Fp16Scales(_Checked):
+class Fp16Scales(_Record):
+    """The factors that keep an Eagle3 head's values within FP16's range."""
+
     model_config = ConfigDict(extra="forbid")
 
-    features: _Scale = 1.0
-    projection: _Scale = 1.0
+    features: _Scale = 1.0  # on the taps, where the head normalises them before fc
+    projection: _Scale = 1.0  # inside the MatMuls that write to the stream
     stream: _Scale = 1.0
 
 
-class _Draft(_Checked):
-    acceptance: Annotated[float, Field(ge=0, le=1)] = 0.5
+class _Draft(_Record):
+    acceptance: Annotated[float, Field(ge=0, le=1)] = 0.5  # of first drafts, when it was converted
 
 
-class _DraftModel(_Draft):
+class SmallModel(_Draft):
     kind: Literal["model"]
 
 
-class _Head(_Draft):
+class Eagle3Head(_Draft):
     kind: Literal["eagle3"]
-    fp16_scales: _Fp16Scales
-    normed_state: bool
+    fp16_scales: Fp16Scales
+    normed_state: bool  # whether its state is fed back after the final norm
     sliding_window: Annotated[int, Field(gt=0, lt=2**31)] | None = None
 
 
-class _Mtp(_Draft):
+class MtpHead(_Draft):
     kind: Literal["mtp"]
 
 
-class _DFlash(_Draft):
+class DFlashHead(_Draft):
     kind: Literal["dflash"]
     block_size: Annotated[int, Field(ge=2)]
     mask_token_id: NonNegativeInt
@@ -57,24 +62,49 @@ class _DFlash(_Draft):
     attention: list[BlockAttention]
 
 
-class _Manifest(_Checked):
+DraftInfo = Eagle3Head | DFlashHead | MtpHead | SmallModel
+
+
+class Manifest(_Record):
     format_version: Literal[1, 2]
     source: str | None = None
+    revision: str | None = None
+    lora: str | None = None
     weight_format: str | None = None
+    sym: bool = False
     hidden_layers: list[NonNegativeInt] | None = None
-    draft: Annotated[_Head | _DFlash | _Mtp | _DraftModel, Field(discriminator="kind")] | None = None
+    draft: Annotated[DraftInfo, Field(discriminator="kind")] | None = None
     checksums: dict[str, str] = Field(default_factory=dict)  # SHA-256, by the file's path in the bundle
 
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return tuple(self.hidden_layers or ())
 
-def oldest_version_for(manifest: Mapping[str, Any]) -> int:
-    """So that older releases open every bundle that they can run."""
-    return 2 if (manifest.get("draft") or {}).get("kind") in _KINDS_SINCE_VERSION_2 else 1
+    def to_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_unset=True)
 
 
-def damaged_key(manifest: Mapping[str, Any]) -> str | None:
-    """The first key whose value cannot be right, if there is one."""
+def read_manifest(folder: Path) -> Manifest:
+    stored = read_json(folder / MANIFEST)
+    version = stored.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise ModelError(
+            f"{folder} has format version {version}, and this ovspec reads up to {FORMAT_VERSION}. Upgrade ovspec."
+        )
     try:
-        checked = _Manifest.model_validate(manifest)
+        manifest = Manifest.model_validate(stored)
     except ValidationError as error:
-        return str(error.errors()[0]["loc"][0])
-    return "hidden_layers" if isinstance(checked.draft, _Head | _DFlash) and not checked.hidden_layers else None
+        raise _damaged(folder, str(error.errors()[0]["loc"][0])) from None
+    if isinstance(manifest.draft, Eagle3Head | DFlashHead) and not manifest.taps:
+        raise _damaged(folder, "hidden_layers")
+    return manifest
+
+
+def write_manifest(folder: Path, facts: Mapping[str, Any]) -> None:
+    """With the oldest version that will do, so that older releases open every bundle that they can run."""
+    kind = (facts.get("draft") or {}).get("kind")
+    write_json(folder / MANIFEST, {"format_version": 2 if kind in _KINDS_SINCE_VERSION_2 else 1, **facts})
+
+
+def _damaged(folder: Path, key: str) -> ModelError:
+    return ModelError(f"{folder / MANIFEST} is damaged at {key!r}. Convert the model again with --force.")

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ovspec.bundles import cache, catalog, derived, room, staging
-from ovspec.bundles.bundle import Bundle, read_draft_check, write_manifest
+from ovspec.bundles.bundle import Bundle, read_draft_check
 from ovspec.bundles.checksums import checksums
 from ovspec.bundles.description import linked_identity
+from ovspec.bundles.manifest import write_manifest
 from ovspec.conversion import trial
 from ovspec.conversion.acceptance import POOR_TOKENS_PER_PASS
 from ovspec.conversion.decoder import add_decoder

@@ -7,13 +7,14 @@ import numpy as np
 
 from ovspec.architectures.dflash import DFlashConfig
 from ovspec.architectures.eagle3 import HeadConfig
+from ovspec.bundles.manifest import Fp16Scales
 from ovspec.conversion.acceptance import Tally
 from ovspec.conversion.trial import Sample
 from ovspec.graph import ops
 from ovspec.graph.reference import Reference, Rows
 from ovspec.graph.weights import Weight
 from ovspec.loaders.heads.checkpoints import HeadCheckpoint
-from ovspec.transforms.fp16_scaling import FP16_MAX, Fp16Scales, fitting_scale
+from ovspec.transforms.fp16_scaling import FP16_MAX, fitting_scale, scales_for_peaks
 
 _DEEPEST_DRAFT = 7
 _CHECKED_DEPTH = 3
@@ -60,7 +61,7 @@ def eagle3_scales(head: HeadCheckpoint[HeadConfig], target: Target) -> Fp16Scale
     reference = Reference(model, {"embedding": target.embedding}, keeps_cache=True, watch=watch)
     list(_unroll(reference, head.config, target.samples, _DEEPEST_DRAFT))
     feature_length = max(_longest_row(sample.features) for sample in target.samples)
-    return Fp16Scales.for_peaks(feature_length, max(values), max(lengths))
+    return scales_for_peaks(feature_length, max(values), max(lengths))
 
 
 def fit_dflash_to_fp16(head: HeadCheckpoint[DFlashConfig], target: Target) -> HeadCheckpoint[DFlashConfig]:

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -104,7 +103,7 @@ def fit_eagle3(
     head = _with_better_rope(head, target, rope_theta)
     return head, {
         "normed_state": head.config.feed_normed_state,
-        "fp16_scales": asdict(head_fit.eagle3_scales(head, target)),
+        "fp16_scales": head_fit.eagle3_scales(head, target).model_dump(),
         "sliding_window": head.config.window,
         "rope_theta": head.config.rope["rope_theta"],
     }

@@ -57,7 +57,7 @@ def _obstacle(bundle: Bundle, run: RunOptions, pair: catalog.Pair | None) -> str
     stored = weight_format(bundle)
     if run.weight_format not in (None, stored):
         return f"its weights are {stored}, and --weight-format asks for {run.weight_format}"
-    may_be_asymmetric = stored not in ("fp32", "fp16", "int8") and not bundle.manifest.get("sym")
+    may_be_asymmetric = stored not in ("fp32", "fp16", "int8") and not bundle.manifest.sym
     if may_be_asymmetric and run.device.startswith("NPU") and stored_weights(read_graph(bundle.target)).asymmetric_int4:
         return "the NPU cannot run its asymmetric int4 weights (convert it again with --device NPU)"
     return None
@@ -90,4 +90,4 @@ def small_files(model: PathLike | None, run: RunOptions) -> Path:
 
 
 def weight_format(bundle: Bundle) -> str:
-    return bundle.manifest.get("weight_format") or stored_weights(read_graph(bundle.target)).name
+    return bundle.manifest.weight_format or stored_weights(read_graph(bundle.target)).name

@@ -97,11 +97,11 @@ def _original_of(model: PathLike | None, bundle: Bundle, run: RunOptions) -> Ori
     lora = Source.find(run.lora) if run.lora else None
     if model is not None and Path(model).expanduser().exists() and not Bundle.is_runnable(Path(model).expanduser()):
         return Origin(Source.find(model), lora)
-    source = _recorded(str(bundle.manifest.get("source") or ""), bundle)
+    source = _recorded(bundle.manifest.source or "", bundle)
     if source.is_remote:
         _check_on_hub(source, bundle)
-    if recorded_lora := bundle.manifest.get("lora"):
-        lora = lora or _recorded(recorded_lora, bundle)
+    if bundle.manifest.lora and not lora:
+        lora = _recorded(bundle.manifest.lora, bundle)
     return Origin(source, lora)
 
 
@@ -121,7 +121,7 @@ def _check_on_hub(source: Source, bundle: Bundle) -> None:
     folder = source.small_files()
     if is_exported(folder):  # the model would be compared with itself
         raise InputError(f"{source.name} is an OpenVINO export already. Name its original with --reference.")
-    if not source.is_gguf and bundle.manifest.get("revision") not in (None, folder.name):
+    if not source.is_gguf and bundle.manifest.revision not in (None, folder.name):
         progress.log.warning("%s has changed since it was converted, and its newest files are used.", source.name)
 
 

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import openvino as ov
 
-from ovspec.architectures.dflash import BlockAttention
 from ovspec.bundles.bundle import Bundle
 from ovspec.bundles.config import ModelConfig
 from ovspec.bundles.description import read_model
+from ovspec.bundles.manifest import DFlashHead
 from ovspec.graph import ops
 from ovspec.graph.model import Head, Model
 from ovspec.graph.ops import Value
@@ -41,8 +41,8 @@ def import_head(model: ov.Model, bundle: Bundle) -> Model:
     """`model` is the bundle's draft as it is stored. What it takes from the target is `Borrowed`."""
     if bundle.draft_kind == "mtp":
         raise NotImportedError("its attention has a gate")
-    is_dflash = bundle.draft_kind == "dflash"
-    masks = _dflash_masks(bundle) if is_dflash else [{"window": window} for window in bundle.draft_windows]
+    is_dflash = bundle.dflash is not None
+    masks = _dflash_masks(bundle.dflash) if bundle.dflash else [{"window": window} for window in bundle.draft_windows]
     vocab_size = bundle.config.vocab_size
     translator = Translator(model, masks, bundle.config.max_context, vocab_size)
 
@@ -82,9 +82,8 @@ def import_shared(model: ov.Model) -> dict[str, Weight]:
     return {"embedding": embedding, "lm_head": lm_head}
 
 
-def _dflash_masks(bundle: Bundle) -> Sequence[Mapping[str, Any]]:
-    layers = [BlockAttention(**layer) for layer in bundle.draft_info["attention"]]
-    return [{"window": layer.window, "lookahead": layer.lookahead} for layer in layers]
+def _dflash_masks(head: DFlashHead) -> Sequence[Mapping[str, Any]]:
+    return [{"window": layer.window, "lookahead": layer.lookahead} for layer in head.attention]
 
 
 def _output(model: ov.Model, name: str) -> ov.Output:

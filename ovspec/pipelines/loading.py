@@ -128,7 +128,8 @@ def _drafters(options: RunOptions, models: LoadedModels) -> list[Drafter]:
     cheap: list[Drafter] = [ForcedDrafter()]
     if options.drafter in ("auto", "lookup"):
         cheap.append(LookupDrafter())
-    if models.draft is None:
+    kind = models.spec.bundle.draft_kind
+    if models.draft is None or kind is None:
         return [predicted, *cheap]
-    drafter, _, _ = _MODEL_DRAFTERS[models.spec.bundle.draft_info["kind"]]
+    drafter, _, _ = _MODEL_DRAFTERS[kind]
     return [predicted, *cheap, drafter(models), *cheap]

@@ -19,10 +19,11 @@ class DFlashDrafter(Eagle3Drafter):
 
     def __init__(self, models: LoadedModels) -> None:
         super().__init__(models)
-        info = models.spec.bundle.draft_info
-        self._mask_token = info["mask_token_id"]
-        self._unscored_rows = 0 if info["sample_from_anchor"] else 1
-        self._max_depth = info["block_size"] - self._unscored_rows
+        head = models.spec.bundle.dflash
+        assert head is not None
+        self._mask_token = head.mask_token_id
+        self._unscored_rows = 0 if head.sample_from_anchor else 1
+        self._max_depth = head.block_size - self._unscored_rows
         self._depths: dict[SequenceView, int] = {}  # of this step's blocks
         self._gains: list[float] = []  # by position in them
 

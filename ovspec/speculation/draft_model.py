@@ -18,7 +18,6 @@ from ovspec.utils.sequences import common_prefix_length
 
 log = logging.getLogger("ovspec")
 
-_DEFAULT_ACCEPTANCE = 0.5
 _PROBE_WEIGHT = 4  # probes are rare, so each counts as this many guesses
 _LEVEL_WIDTH = 5  # nodes of one tree that a pass expands
 _MOST_BATCHED_ROWS = 64  # a longer catch-up runs alone, so that many together cannot make one huge pass
@@ -57,7 +56,8 @@ class ModelDrafter(Drafter):
         self._vocab_size = bundle.config.vocab_size
         # A model that runs no trees still makes them, by expanding one node at a time.
         self._level_width = _LEVEL_WIDTH if models.draft_runs_trees else 1
-        self._acceptance = AcceptanceModel(bundle.draft_info.get("acceptance", _DEFAULT_ACCEPTANCE))
+        assert bundle.manifest.draft is not None
+        self._acceptance = AcceptanceModel(bundle.manifest.draft.acceptance)
         self._budget = DraftModelBudget()
         self._states: dict[SequenceView, DraftState] = {}
         self._expanded: list[Draft] = []

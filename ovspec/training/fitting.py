@@ -60,7 +60,7 @@ def fit_head(
         on_progress(min(trainer.progress, 1.0), text)
 
     trainer.run(endless(training, width, device), lambda: epoch(held_out, width, device), show)
-    name = str(bundle.manifest.get("source") or folder.record["target"])
+    name = str(bundle.manifest.source or folder.record["target"])
     write_checkpoint(objective.checkpoint(), folder.output, {"target": name})
     facts = {
         "conversations": len(training),

@@ -7,7 +7,7 @@ from ovspec.bundles.bundle import Bundle
 from ovspec.transforms import graph
 from ovspec.transforms.draft_vocabulary import take_target_ids
 from ovspec.transforms.expose_state import expose_state
-from ovspec.transforms.fp16_scaling import Fp16Scales, scale_for_fp16
+from ovspec.transforms.fp16_scaling import scale_for_fp16
 from ovspec.transforms.move_fc import move_fc
 from ovspec.transforms.share_embedding import needs_embedding, share_embedding
 from ovspec.transforms.share_lm_head import share_lm_head
@@ -28,10 +28,10 @@ def attach_head(target: ov.Model, head: ov.Model, bundle: Bundle, *, in_fp16: bo
     if bundle.draft_kind == "mtp":
         tap_final_state(target)
         return target_ids
-    if bundle.draft_kind == "eagle3":
-        expose_state(head, normed=bundle.draft_info["normed_state"])
+    if bundle.eagle3:
+        expose_state(head, normed=bundle.eagle3.normed_state)
         if in_fp16:  # DFlash has its scales built in
-            scale_for_fp16(head, Fp16Scales(**bundle.draft_info["fp16_scales"]))
-    tap_layers(target, bundle.manifest["hidden_layers"], bundle.config.layers)
+            scale_for_fp16(head, bundle.eagle3.fp16_scales)
+    tap_layers(target, bundle.manifest.taps, bundle.config.layers)
     move_fc(target, head)
     return target_ids

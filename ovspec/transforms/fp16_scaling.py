@@ -5,12 +5,12 @@ Powers of two round nothing.
 """
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 import openvino as ov
 from openvino import opset13 as ops
 
+from ovspec.bundles.manifest import Fp16Scales
 from ovspec.transforms import graph
 from ovspec.transforms.move_fc import find_fc
 
@@ -19,18 +19,14 @@ _FP16_TINY = 2.0**-24
 _HEADROOM = 4.0
 
 
-@dataclass(frozen=True)
-class Fp16Scales:
-    features: float = 1.0  # on the taps, where the head normalises them before fc
-    projection: float = 1.0  # inside the MatMuls that write to the stream
-    stream: float = 1.0
-
-    @classmethod
-    def for_peaks(cls, feature_length: float, projection_value: float, stream_length: float) -> "Fp16Scales":
-        """From the largest values measured. A norm sums squares, so it is a row's length that must fit."""
-        longest = math.sqrt(FP16_MAX)
-        features = fitting_scale(feature_length, longest)
-        return cls(features, fitting_scale(projection_value, FP16_MAX), fitting_scale(stream_length, longest))
+def scales_for_peaks(feature_length: float, projection_value: float, stream_length: float) -> Fp16Scales:
+    """From the largest values measured. A norm sums squares, so it is a row's length that must fit."""
+    longest = math.sqrt(FP16_MAX)
+    return Fp16Scales(
+        features=fitting_scale(feature_length, longest),
+        projection=fitting_scale(projection_value, FP16_MAX),
+        stream=fitting_scale(stream_length, longest),
+    )
 
 
 def fitting_scale(peak: float, limit: float) -> float:

@@ -177,7 +177,7 @@ def test_the_npu_gets_symmetric_int4_with_a_group_that_divides(zoo, tmp_path):
         ovspec.convert(zoo.source("llama"), tmp_path / "b", device="NPU", awq=True, scale_estimation=True)
     )
     stored = stored_weights(read_graph(bundle.target))
-    assert (stored.name, stored.asymmetric_int4, bundle.manifest["group_size"]) == ("int4", False, 64)
+    assert (stored.name, stored.asymmetric_int4, bundle.manifest.group_size) == ("int4", False, 64)
     assert (
         ovspec.Pipeline(tmp_path / "b", emulate_npu=True).generate([5, 6], max_new_tokens=2, ignore_eos=True).token_ids
     )

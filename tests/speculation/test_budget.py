@@ -26,7 +26,8 @@ class Simulation:
             monkeypatch.setattr(module, "time", self.clock)
         self.text = text or list(range(20_000))
         self.oracle = Oracle(self.text, self.clock)
-        bundle = SimpleNamespace(config=SimpleNamespace(vocab_size=2 * WRONG), draft_info={})
+        manifest = SimpleNamespace(draft=SimpleNamespace(acceptance=0.5))
+        bundle = SimpleNamespace(config=SimpleNamespace(vocab_size=2 * WRONG), manifest=manifest)
         models = SimpleNamespace(draft=self.oracle, spec=SimpleNamespace(bundle=bundle), draft_runs_trees=True)
         self.stale = []
         cost_model = CostModel(more.get("profile") or table(row_cost, change), lambda: self.stale.append(True))

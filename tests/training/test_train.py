@@ -73,8 +73,8 @@ def test_continuing_at_learning_rate_0_changes_nothing(starter, tmp_path, counte
     before, after = (load_file(folder / "model.safetensors") for folder in (shipped("starter-head"), head))
     torch.testing.assert_close(after, before, atol=1e-7, rtol=1e-3)
     bundle = Bundle.open(ovspec.convert(starter, tmp_path / "bundle", eagle3=head))
-    assert bundle.draft_info["tokens_per_pass"] == pytest.approx(
-        Bundle.open(starter).draft_info["tokens_per_pass"], abs=0.03
+    assert bundle.manifest.draft.tokens_per_pass == pytest.approx(
+        Bundle.open(starter).manifest.draft.tokens_per_pass, abs=0.03
     )
 
 

@@ -16,7 +16,7 @@ from ovspec.conversion.trial import samples
 from ovspec.transforms import graph
 from ovspec.transforms.draft_vocabulary import take_target_ids
 from ovspec.transforms.expose_state import expose_state
-from ovspec.transforms.fp16_scaling import Fp16Scales, scale_for_fp16
+from ovspec.transforms.fp16_scaling import scale_for_fp16
 from ovspec.transforms.reading import read_graph
 from ovspec.transforms.share_embedding import share_embedding
 from ovspec.utils.files import shipped
@@ -94,7 +94,7 @@ def test_scaling_keeps_the_head_in_range(bundle, texts):
         share_embedding(read_graph(bundle.target), head)
         expose_state(head)
         if scaled:
-            scale_for_fp16(head, Fp16Scales(**bundle.draft_info["fp16_scales"]))
+            scale_for_fp16(head, bundle.eagle3.fp16_scales)
         best, overflows = [], []
         for tokens, features in texts[:4]:
             ids = np.array([tokens[1:]])
@@ -105,7 +105,7 @@ def test_scaling_keeps_the_head_in_range(bundle, texts):
 
     reference, _ = drafts(scaled=False, fp16=False)
     _, unscaled_overflows = drafts(scaled=False, fp16=True)
-    assert (bundle.draft_info["source"] == "starter") == (unscaled_overflows[0] != "MatMul")
+    assert (bundle.eagle3.source == "starter") == (unscaled_overflows[0] != "MatMul")
     scaled, overflows = drafts(scaled=True, fp16=True)
     assert not overflows
     assert (scaled == reference).mean() >= 0.99

@@ -6,11 +6,12 @@ from openvino import opset13 as ops
 import support
 from ovspec import ModelError
 from ovspec.backends.devices import Device
+from ovspec.bundles.manifest import Fp16Scales
 from ovspec.transforms import graph
 from ovspec.transforms.argmax import add_argmax
 from ovspec.transforms.draft_vocabulary import take_target_ids
 from ovspec.transforms.expose_state import expose_state
-from ovspec.transforms.fp16_scaling import Fp16Scales, scale_for_fp16
+from ovspec.transforms.fp16_scaling import scale_for_fp16
 from ovspec.transforms.fuse_projections import fuse_projections
 from ovspec.transforms.move_fc import move_fc
 from ovspec.transforms.reading import read_graph

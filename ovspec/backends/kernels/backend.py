@@ -90,7 +90,7 @@ class KernelBackend(Backend):
     def _taps(self) -> tuple[int, ...]:
         spec = self.spec
         layers = spec.bundle.config.layers
-        taps = spec.raw_taps or (tuple(spec.bundle.manifest["hidden_layers"]) if spec.uses_head else ())
+        taps = spec.raw_taps or (spec.bundle.manifest.taps if spec.uses_head else ())
         check_taps(taps, layers)
         return (*taps, layers + 1) if spec.raw_taps else taps  # and what the LM head reads
 

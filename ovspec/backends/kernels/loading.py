@@ -55,7 +55,7 @@ def load_head(bundle: Bundle, library: Library, target: Packed | None) -> Packed
     """Given a `target` on the kernels, the head reads that one's embedding and LM head, and packs no copy of them."""
     assert bundle.draft is not None
     is_alone = target is None
-    masks = bundle.draft_windows, bundle.draft_info.get("attention")
+    masks = bundle.draft_windows, bundle.dflash and bundle.dflash.attention
     entry = Entry(library, bundle.draft, model_key(bundle.draft), model_key(bundle.target), masks, is_alone)
     return entry.load(
         lambda save: _pack(_read_head(bundle, is_alone), library, save, target), lambda packed: Binding(packed, target)

@@ -25,7 +25,7 @@ class KernelRunner(BlockRunner):
         self._head = head
         self._is_draft = spec.is_draft
         self._is_head = spec.is_head
-        self._has_normed_state = spec.bundle.draft_info.get("normed_state")
+        self._has_normed_state = bool(spec.bundle.eagle3 and spec.bundle.eagle3.normed_state)
         self._gives_features = model.feature_width > 0 and not spec.is_head
         block_bytes = model.block_bytes
         if self._gives_features:
