@@ -94,6 +94,7 @@ VARIANTS = {
     "phi3, half rotated": ("phi3", {"partial_rotary_factor": 0.5}),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
     "granite": ("granite", TEXT_MODELS["granite"]),
+    "gemma2": ("gemma2", _GEMMA | _TWO_KINDS | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gemma3": ("gemma3_text", _GEMMA | _TWO_KINDS | {"final_logit_softcapping": 3.0}),
 }
 

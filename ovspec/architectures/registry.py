@@ -5,14 +5,15 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from ovspec.architectures import dflash, eagle3, gemma3, granite, llama, mistral, phi3, qwen, smollm3
+from ovspec.architectures import dflash, eagle3, gemma2, gemma3, granite, llama, mistral, phi3, qwen, smollm3
 from ovspec.architectures.config import DecoderConfig, NotBuiltError
 from ovspec.graph.builder import Builder
 from ovspec.graph.model import Model
 from ovspec.graph.weights import Weight
 
 ARCHITECTURES: dict[str, tuple[type[DecoderConfig], Callable[[Builder, Any], Model]]] = {
-    "gemma3_text": (gemma3.Gemma3Config, gemma3.build),
+    "gemma2": (gemma2.Gemma2Config, gemma2.build),
+    "gemma3_text": (gemma3.Gemma3Config, gemma2.build),
     "granite": (granite.GraniteConfig, granite.build),
     "llama": (llama.LlamaConfig, llama.build),
     "mistral": (mistral.MistralConfig, llama.build),

@@ -144,11 +144,12 @@ def test_a_ready_made_vision_export_runs_its_text_part(family, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "options", "message"),
     [
-        ({"model_type": "gemma2"}, {}, r'pip install "optimum-intel\[openvino\]==[\d.]+" "transformers<=5\.0'),
+        ({"model_type": "gemma"}, {}, r'pip install "optimum-intel\[openvino\]==[\d.]+" "transformers<=5\.0'),
         ({"model_type": "distilbert"}, {}, "does not export as a text decoder"),
         ({"model_type": "t5", "is_encoder_decoder": True}, {}, "encoder-decoder"),
         ({"layer_types": ["conv", "full_attention"] * 3}, {"device": "NPU"}, "recurrent layers"),
         ({"conv_L_cache": 3}, {"device": "NPU"}, "recurrent layers"),
+        ({"model_type": "gemma2", "attn_logit_softcapping": 50.0}, {"device": "NPU"}, "softcap"),
     ],
 )
 def test_a_model_that_cannot_work_is_refused_from_its_config(zoo, tmp_path, changes, options, message):
@@ -170,6 +171,15 @@ def test_what_a_graph_lacks_costs_speed_and_never_the_text(kind, changes, tmp_pa
         check_against_transformers(engine, reference, prompt, wanted, takes_drafts=kind != "mamba")
         if ", trees" in engine.description:
             assert answer(engine, prompt, 25, support.scripted_trees(wanted, 0)).token_ids == wanted
+
+
+def test_softcapped_attention_runs_stateful_with_chains_on_openvino(tmp_path):
+    reference = families.write_variant(tmp_path / "source", "gemma2")
+    bundle = ovspec.convert(tmp_path / "source", tmp_path / "b", weight_format="fp32")
+    prompt, wanted = support.without_near_ties(reference, 25, prompt_length=45)
+    engine = ovspec.Engine(bundle, exact=True)
+    assert "stateful" in engine.description and "chains" in engine.description
+    check_against_transformers(engine, reference, prompt, wanted)
 
 
 def test_a_mistyped_name_gets_a_suggestion():

@@ -16,8 +16,8 @@ def check_runs_on_npu(folder: Path) -> None:
         cause = "has recurrent layers, whose state the NPU cannot roll back"
     elif config.raw.get("num_experts"):  # it fails to compile them, and in the emulation takes memory without end
         cause = "is a mixture of experts, which the NPU plugin fails to route in ovspec's graphs"
-    elif is_exported(folder) and not attends_by_position(folder):
-        cause = "counts its cached rows, which the NPU's padding would upset"
+    elif not attends_by_position(folder) if is_exported(folder) else config.raw.get("attn_logit_softcapping"):
+        cause = "has attention with ALiBi or a softcap, which counts cached rows. The NPU's padding would upset that"
     else:
         return
     raise DeviceError(f"This model {cause}. Use the CPU or GPU.")
