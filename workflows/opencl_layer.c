@@ -27,6 +27,11 @@ typedef struct {
     void *(*create_program)(void *context, uint32_t count, const char **parts, const size_t *sizes, int32_t *status);
     void *program_calls[2];
     int32_t (*release_program)(void *program);
+    void *kernel_and_event_calls[17];
+    int32_t (*finish)(void *queue);
+    void *read_buffer;
+    int32_t (*write_buffer)(void *queue, void *buffer, uint32_t is_blocking, size_t offset, size_t size,
+                            const void *data, uint32_t num_waits, const void *waits, void *event);
 } Dispatch;
 
 static const Dispatch *runtime;
@@ -78,6 +83,13 @@ static int32_t keep_program(void *program) {
     return CL_SUCCESS;
 }
 
+// The plugin takes a blocking write to be complete. The CPU's runtime returns once it has taken a copy of the data.
+static int32_t write_buffer(void *queue, void *buffer, uint32_t is_blocking, size_t offset, size_t size,
+                            const void *data, uint32_t num_waits, const void *waits, void *event) {
+    int32_t status = runtime->write_buffer(queue, buffer, is_blocking, offset, size, data, num_waits, waits, event);
+    return status == CL_SUCCESS && is_blocking ? runtime->finish(queue) : status;
+}
+
 int32_t clGetLayerInfo(uint32_t name, size_t room, void *value, size_t *size) {
     if (name != CL_LAYER_API_VERSION || (value && room < sizeof(uint32_t))) {
         return CL_INVALID_VALUE;
@@ -98,6 +110,7 @@ int32_t clInitLayerWithProperties(uint32_t entries, const Dispatch *next, uint32
         .get_device_info = get_device_info,
         .create_program = create_program,
         .release_program = keep_program,
+        .write_buffer = write_buffer,
     };
     (void)entries;
     (void)properties;

@@ -80,17 +80,22 @@ class Tables:
             if old is not None and old.get_shape()[0] >= blocks:
                 self._bind(name, old)  # Ctrl-C may have come halfway through binding another
                 continue
-            if self._device.kind == "GPU":
-                new = self._call.compiled.get_context().create_tensor(element, ov.Shape([blocks, *shape]), {})
-                kept_part = _zeros(element, [1, *shape]) if old is None else old  # a first state must be zeros
-                _blocks(new, 0, kept_part.get_shape()[0]).copy_from(kept_part)
-            else:
-                new = ov.Tensor(element, [blocks, *shape])
-                kept = 0 if old is None else len(old.data)
-                new.data[kept:] = 0
-                if old is not None:
-                    new.data[:kept] = old.data
-            self._bind(name, new)
+            self._bind(name, self._larger(old, element, [blocks, *shape]))
+
+    def _larger(self, old: Any, element: ov.Type, shape: list[int]) -> Any:
+        """Its new blocks are zeros: a first state must be, and a mask cannot hide a stray NaN."""
+        kept = 0 if old is None else old.get_shape()[0]
+        if self._device.kind != "GPU":
+            new = ov.Tensor(element, shape)
+            new.data[kept:] = 0
+            if old is not None:
+                new.data[:kept] = old.data
+            return new
+        remote = core().get_default_context(self._device.name).create_tensor(element, ov.Shape(shape), {})
+        _blocks(remote, kept, shape[0]).copy_from(_zeros(element, [shape[0] - kept, *shape[1:]]))
+        if old is not None:
+            _blocks(remote, 0, kept).copy_from(old)
+        return remote
 
     def _bind(self, name: str, tensor: Any) -> None:
         self._call.request.set_tensor(name, tensor)
