@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from ovspec.errors import InputError
+from ovspec.pipelines.options import RunOptions
 from ovspec.text.prompt_file import FilePrompt, built_in_prompts, read_prompts
 from ovspec.utils.validation import check_choice, check_integer
 
@@ -113,7 +114,6 @@ def bench(
 
     from ovspec.bench import benchmark, genai, llm_bench
     from ovspec.bench.loading import load_cases, open_pair
-    from ovspec.pipelines.options import RunOptions
 
     from .bench_table import show
     from .preflight import Preflight

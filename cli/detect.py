@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from ovspec.errors import InputError
+from ovspec.pipelines.options import RunOptions
 from ovspec.utils.files import read_text
 
 from . import options, standard_input, terminal
@@ -60,7 +61,6 @@ def _token_lists(text: str) -> list[list[int]] | None:
 
 def _encode(text: str, model: str | None) -> list[int]:
     from ovspec.conversion.resolve import small_files
-    from ovspec.pipelines.options import RunOptions
     from ovspec.text.tokenizer import Tokenizer
 
     if len(text) > _MAX_CHARACTERS:

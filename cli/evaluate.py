@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 from typer import Option
 
+from ovspec.pipelines.options import RunOptions
 from ovspec.text.prompt_file import evaluation_prompts, read_prompts
 
 from . import terminal
@@ -36,7 +37,6 @@ def evaluate(
     model, run = run_keywords(run, model_argument)
 
     from ovspec.evaluation.run import evaluate as evaluate_model
-    from ovspec.pipelines.options import RunOptions
 
     measures_weights_alone = not run.keys() & set(_ROUTE_OPTIONS)
     options = RunOptions.parse(run | {"drafter": "none", "exact": measures_weights_alone})

@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from ovspec import __version__
 from ovspec.bundles import cache, catalog
+from ovspec.pipelines.options import RunOptions
 from ovspec.utils.files import folder_size, format_size, read_optional_json
 
 from . import terminal
@@ -55,7 +56,6 @@ def _model(model: str) -> dict[str, Any]:
     from ovspec.bundles.bundle import Bundle
     from ovspec.bundles.manifest import MANIFEST
     from ovspec.conversion.resolve import locate, weight_format
-    from ovspec.pipelines.options import RunOptions
 
     found = locate(model, RunOptions())
     if not isinstance(found, Path):

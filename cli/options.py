@@ -1,90 +1,73 @@
-"""The groups of options that several commands share, and how they become the library's keywords."""
+"""The library's options as flags, and how what was typed becomes its keywords."""
 
 import functools
 import inspect
 import os
-from collections.abc import Callable, Collection
-from pathlib import Path
-from typing import Annotated, Any
+from collections.abc import Callable, Collection, Sequence
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
 from typer import Argument, Option
 
 from ovspec.errors import InputError
+from ovspec.pipelines.options import RunOptions
+from ovspec.sampling.options import DecodingOptions
+from ovspec.sampling.watermark import check_key
 from ovspec.utils.files import parse_json_object, read_json, read_text
+from ovspec.utils.options import Flag, Options
 
 Keywords = dict[str, Any]
 Group = dict[str, Any]
 
+_PARSED_HERE = ("draft_tokens", "watermark_key")  # numbers that may be a word, or are a secret
 
-def _group(panel: str, *entries: tuple[Any, ...]) -> Group:
-    """Each entry is the keyword, its type, its metavar, its help, and any flags besides the one named after it."""
-    return {
-        name: Annotated[
-            kind | None,
-            Option(*(flags or [f"--{name.replace('_', '-')}"]), metavar=metavar, help=text, rich_help_panel=panel),
-        ]
-        for name, kind, metavar, text, *flags in entries
-    }
+
+def flags_of(options: type[Options], panel: str | None = None) -> Group:
+    """Typer's parameter for each of the library's options that has a `Flag`."""
+    group = {}
+    for name, field in options.model_fields.items():
+        for flag in (entry for entry in field.metadata if isinstance(entry, Flag)):
+            words = name.replace("_", "-")
+            has_three_states = flag.metavar is None and field.default is None
+            long = f"--{words}/--no-{words}" if has_three_states else f"--{words}"
+            option = Option(
+                *filter(None, (flag.short, long)), metavar=flag.metavar, help=flag.help, rich_help_panel=panel
+            )
+            group[name] = Annotated[_typed_as(name, flag, field.annotation) | None, option]
+    return group
+
+
+def _typed_as(name: str, flag: Flag, annotation: Any) -> Any:
+    """What Typer reads. Anything but a switch, a number or repeated text stays text, for the functions below."""
+    if flag.metavar is None:
+        return bool
+    if annotation == Sequence[str]:
+        return list[str]
+    if name in _PARSED_HERE:
+        return str
+    kinds = _kinds_in(annotation)
+    return next((kind for kind in (float, int) if kind in kinds), str)
+
+
+def _kinds_in(annotation: Any) -> set[Any]:
+    """The plain types in a union, at any depth."""
+    if get_origin(annotation) is Annotated:
+        return _kinds_in(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, UnionType):
+        return {kind for member in get_args(annotation) for kind in _kinds_in(member)}
+    return {get_origin(annotation) or annotation}
 
 
 MODEL_ARGUMENT = Annotated[str | None, Argument(metavar="[MODEL]", help="The same as --model.", show_default=False)]
-
-RUN = _group(
-    "Run options",
-    (
-        "model",
-        str,
-        "MODEL",
-        "A bundle, export, GGUF file, Hugging Face id or folder, or catalog name. Default: the starter pair.",
-        "-m",
-        "--model",
-    ),
-    ("device", str, "DEVICE", "CPU (default), GPU, GPU.1 or NPU.", "-d", "--device"),
-    ("draft_device", str, "DEVICE", "Where the draft runs. Default: with the target."),
-    ("emulate_npu", bool, None, "Run the NPU plugin's path on the CPU."),
-    ("pipeline", str, "KIND", "auto (default), stateful or batching."),
-    ("kernels", str, "KIND", "Who computes on the CPU: auto (default: ovspec where it can), ovspec or openvino."),
-    ("threads", int, "N", "CPU threads. Default: one for each core."),
-    ("max_context", int, "N", "Prompt plus answer. Default: the model's limit; 4096 on the NPU."),
-    ("drafter", str, "KIND", "auto (default: all that the model has), eagle3, dflash, mtp, model, lookup or none."),
-    ("draft_tokens", str, "auto|N", "Drafts for each pass. auto (default) chooses at every step."),
-    ("draft_shape", str, "SHAPE", "chain, tree, or auto (default): a tree unless the number of drafts is fixed."),
-    ("draft_schedule", str, "1:4,4:2", "Drafts by batch size: the smallest key at or above it, else 0."),
-    ("weight_format", str, "FORMAT", "fp32, fp16, int8 or int4, when converting on the fly."),
-    ("lora", str, "ADAPTER", "A PEFT adapter's folder or Hugging Face id, merged when the model is converted."),
-    ("ov_config", str, "JSON|FILE", "OpenVINO properties for the target."),
-    ("draft_ov_config", str, "JSON|FILE", "OpenVINO properties for the draft."),
-    ("exact", bool, None, "f32 arithmetic and cache: the same text on every pipeline, more slowly."),
-    ("max_batch_size", int, "N", "Requests in one pass. Default: 64."),
-    ("cache_tokens", int, "N", "The most that the KV cache may hold. Default: a third of free memory."),
+_MODEL_OPTION = Option(
+    "-m",
+    "--model",
+    metavar="MODEL",
+    help="A bundle, export, GGUF file, Hugging Face id or folder, or catalog name. Default: the starter pair.",
+    rich_help_panel="Run options",
 )
-
-DECODING = _group(
-    "Decoding options",
-    ("max_new_tokens", int, "N", "Default: 512, or in chat the rest of the context.", "-n", "--max-new-tokens"),
-    ("raw", bool, None, "Continue the text as it is, with no chat template."),
-    ("system", str, "TEXT", "A system message."),
-    ("stop", list[str], "TEXT", "End before this text. Repeatable."),
-    ("ignore_eos", bool, None, "Write on past the model's end of text."),
-    ("sampling", str, "BASE", "greedy, or model: start from its generation_config.json (chat's default)."),
-    ("temperature", float, "T", "0 is greedy."),
-    ("top_k", int, "K", "Sample among the K likeliest tokens."),
-    ("top_p", float, "P", "Sample among the likeliest tokens that together reach P."),
-    ("min_p", float, "P", "Sample among tokens at least P times as likely as the top one."),
-    ("repetition_penalty", float, "R", "Above 1 discourages tokens that are in the prompt or answer."),
-    ("presence_penalty", float, "X", "Taken off the logit of each token that is in the answer."),
-    ("frequency_penalty", float, "X", "Likewise, for each time that it is."),
-    ("seed", int, "N", "Makes sampling repeatable."),
-    ("think", bool, None, "The chat template's thinking switch.", "--think/--no-think"),
-    ("json_schema", str, "JSON|FILE", "Answer in JSON that fits this schema."),
-    ("regex", str, "TEXT", "Answer with a match of this regular expression."),
-    ("grammar", Path, "FILE", "Answer within this Lark or GBNF grammar."),
-    ("prediction", Path, "FILE", "Text that the answer should resemble. It changes only the speed."),
-) | _group(
-    "Watermark options",
-    ("watermark_key", str, "N", "Mark the text with this secret. Safer in OVSPEC_WATERMARK_KEY."),
-    ("watermark_context_width", int, "N", "Tokens that key the mark. Default: 4."),
-)
+RUN: Group = {"model": Annotated[str | None, _MODEL_OPTION]} | flags_of(RunOptions, "Run options")
+DECODING = flags_of(DecodingOptions, "Decoding options")
 
 
 def with_options(
@@ -160,10 +143,14 @@ def watermark_key(text: str | None) -> int | None:
     text = os.environ.get("OVSPEC_WATERMARK_KEY") or None if text is None else text
     if text is None:
         return None
-    from ovspec.sampling.watermark import check_key
-
     check_key(int(text) if text.strip().isdecimal() and len(text) <= 30 else text)
     return int(text)
+
+
+def with_hidden_layers(given: Keywords) -> Keywords:
+    if "hidden_layers" not in given:
+        return given
+    return given | {"hidden_layers": integers(given["hidden_layers"], "--hidden-layers", "2,15,27")}
 
 
 def integers(text: str, flag: str, example: str, separator: str = ",") -> list[int]:

@@ -6,28 +6,50 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, StringConstraints
 
 from ovspec.errors import InputError
-from ovspec.utils.options import Options, described, integer
+from ovspec.utils.options import Flag, Options, described, integer
 
 MAX_BATCH_SIZE = 256
 MAX_THREADS = 256
 
 _DeviceName = Annotated[str, StringConstraints(strip_whitespace=True, to_upper=True)]
+_Properties = Mapping[Any, Any]
 _DEVICE = described("a name such as CPU, GPU or NPU")
 
 
 class BackendOptions(Options):
-    device: Annotated[_DeviceName, _DEVICE] = "CPU"
-    draft_device: Annotated[_DeviceName | None, _DEVICE] = None
-    emulate_npu: bool = False
-    pipeline: Literal["auto", "stateful", "batching"] = "auto"
-    kernels: Literal["auto", "ovspec", "openvino"] = "auto"
-    threads: Annotated[int | None, integer(1, MAX_THREADS)] = None
-    exact: bool = False
-    ov_config: Mapping[Any, Any] = Field(default_factory=dict)
-    draft_ov_config: Mapping[Any, Any] = Field(default_factory=dict)
-    max_context: Annotated[int | None, integer(2)] = None
-    max_batch_size: Annotated[int | None, integer(1, MAX_BATCH_SIZE)] = None
-    cache_tokens: Annotated[int | None, integer(1)] = None
+    device: Annotated[_DeviceName, _DEVICE, Flag("DEVICE", "CPU (default), GPU, GPU.1 or NPU.", short="-d")] = "CPU"
+    draft_device: Annotated[
+        _DeviceName | None, _DEVICE, Flag("DEVICE", "Where the draft runs. Default: with the target.")
+    ] = None
+    emulate_npu: Annotated[bool, Flag(None, "Run the NPU plugin's path on the CPU.")] = False
+    pipeline: Annotated[
+        Literal["auto", "stateful", "batching"], Flag("KIND", "auto (default), stateful or batching.")
+    ] = "auto"
+    kernels: Annotated[
+        Literal["auto", "ovspec", "openvino"],
+        Flag("KIND", "Who computes on the CPU: auto (default: ovspec where it can), ovspec or openvino."),
+    ] = "auto"
+    threads: Annotated[int | None, integer(1, MAX_THREADS), Flag("N", "CPU threads. Default: one for each core.")] = (
+        None
+    )
+    exact: Annotated[bool, Flag(None, "f32 arithmetic and cache: the same text on every pipeline, more slowly.")] = (
+        False
+    )
+    ov_config: Annotated[_Properties, Flag("JSON|FILE", "OpenVINO properties for the target.")] = Field(
+        default_factory=dict
+    )
+    draft_ov_config: Annotated[_Properties, Flag("JSON|FILE", "OpenVINO properties for the draft.")] = Field(
+        default_factory=dict
+    )
+    max_context: Annotated[
+        int | None, integer(2), Flag("N", "Prompt plus answer. Default: the model's limit; 4096 on the NPU.")
+    ] = None
+    max_batch_size: Annotated[
+        int | None, integer(1, MAX_BATCH_SIZE), Flag("N", "Requests in one pass. Default: 64.")
+    ] = None
+    cache_tokens: Annotated[
+        int | None, integer(1), Flag("N", "The most that the KV cache may hold. Default: a third of free memory.")
+    ] = None
 
     @property
     def uses_npu(self) -> bool:

@@ -17,8 +17,9 @@ from ovspec.bundles.bundle import Bundle
 from ovspec.bundles.config import head_kind
 from ovspec.bundles.layout import is_small
 from ovspec.conversion.convert import convert_into_cache
+from ovspec.conversion.options import ConvertOptions
 from ovspec.conversion.resolve import convert_device, open_model, weight_format
-from ovspec.conversion.settings import Conversion, ConvertOptions, find_source
+from ovspec.conversion.settings import Conversion, find_source
 from ovspec.pipelines.engine import EngineCore
 from ovspec.pipelines.loading import load_engine
 from ovspec.pipelines.options import RunOptions

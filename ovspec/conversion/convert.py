@@ -17,7 +17,8 @@ from ovspec.conversion.decoder_plan import DecoderPlan, plan_decoder
 from ovspec.conversion.drafts import prepare_draft
 from ovspec.conversion.loss_check import report_loss
 from ovspec.conversion.mtp import drop_mtp
-from ovspec.conversion.settings import Conversion, ConvertOptions
+from ovspec.conversion.options import ConvertOptions
+from ovspec.conversion.settings import Conversion
 from ovspec.text.tokenizer import shared_tokenizer
 from ovspec.utils import progress
 from ovspec.utils.extras import require_converter

@@ -11,7 +11,8 @@ from ovspec.bundles.bundle import Bundle
 from ovspec.bundles.config import ModelConfig
 from ovspec.bundles.origin import Origin
 from ovspec.conversion.export.exportable import export_task
-from ovspec.conversion.settings import AS_STORED, REQUANTISED, ConvertOptions
+from ovspec.conversion.options import ConvertOptions
+from ovspec.conversion.settings import AS_STORED, REQUANTISED
 from ovspec.errors import InputError
 from ovspec.loaders.checkpoint import decoder_config, is_quantised
 from ovspec.loaders.lora import check_adapter

@@ -17,7 +17,8 @@ from ovspec.conversion import heads
 from ovspec.conversion.decoder import add_decoder
 from ovspec.conversion.decoder_plan import DecoderPlan, plan_decoder
 from ovspec.conversion.mtp import check_has_mtp, move_mtp, no_mtp_head
-from ovspec.conversion.settings import Conversion, ConvertOptions
+from ovspec.conversion.options import ConvertOptions
+from ovspec.conversion.settings import Conversion
 from ovspec.errors import InputError, ModelError
 from ovspec.loaders.heads.checkpoints import EMBEDDING, HeadCheckpoint
 from ovspec.loaders.heads.eagle3_config import to_json

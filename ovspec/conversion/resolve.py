@@ -9,7 +9,8 @@ from ovspec.bundles import cache, catalog
 from ovspec.bundles.bundle import Bundle
 from ovspec.bundles.manifest import MANIFEST
 from ovspec.bundles.sources import Source
-from ovspec.conversion.settings import Conversion, ConvertOptions
+from ovspec.conversion.options import ConvertOptions
+from ovspec.conversion.settings import Conversion
 from ovspec.errors import InputError
 from ovspec.pipelines.options import RunOptions
 from ovspec.transforms.reading import read_graph

@@ -1,85 +1,29 @@
 """What to convert, and how: the arguments of `convert`, checked and completed from the catalog."""
 
-import os
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
-
-from pydantic import InstanceOf, NonNegativeInt, PositiveInt
 
 from ovspec.bundles import cache, catalog
-from ovspec.bundles.manifest import MANIFEST, WeightFormat
+from ovspec.bundles.manifest import MANIFEST
 from ovspec.bundles.origin import Origin
 from ovspec.bundles.sources import Source
+from ovspec.conversion.options import ConvertOptions
 from ovspec.errors import InputError, ModelError
 from ovspec.pipelines.options import RunOptions
-from ovspec.quantisation.compression import Compression, Keep
+from ovspec.quantisation.compression import Keep
 from ovspec.utils.files import PathLike, digest, read_json, read_optional_json, read_text
-from ovspec.utils.options import Options, described, number
-from ovspec.utils.validation import check_choice
-
-HiddenLayers = Annotated[Sequence[NonNegativeInt] | None, described("a list of layer numbers")]
 
 # In a cached bundle's name, for weights that came quantised.
 AS_STORED, REQUANTISED = "stored", "requantised-"
 
 _LONGEST_STEM = 48
-_Path = str | InstanceOf[os.PathLike[str]]
-_GROUP_SIZE = described("-1, or a whole number of 1 or more")
 # The kinds of draft that each of these options describes.
 _HEAD_OPTIONS = {
     "hidden_layers": ("eagle3", "dflash"),
     "head_embedding": ("eagle3", "dflash"),
     "rope_theta": ("eagle3",),
 }
-
-
-class ConvertOptions(Options):
-    eagle3: Annotated[bool | _Path, described("True, or a head's folder or name")] = False
-    dflash: Annotated[bool | _Path, described("True, or a draft's folder or name")] = False
-    mtp: bool = False
-    draft_model: Annotated[_Path | None, described("a model's folder or name")] = None
-    lora: Annotated[_Path | None, described("an adapter's folder or name")] = None
-    weight_format: WeightFormat | None = None
-    sym: bool = False
-    group_size: Annotated[Literal[-1] | PositiveInt | None, _GROUP_SIZE] = None
-    # A whole number stays one, since these two are part of a cached bundle's name.
-    ratio: Annotated[int | float | None, number(0, 1, above=True)] = None
-    rope_theta: Annotated[int | float | None, number(1, above=True)] = None
-    awq: bool = False
-    scale_estimation: bool = False
-    dataset: Annotated[_Path | None, described("a file's path")] = None
-    device: str = "CPU"
-    hidden_layers: HiddenLayers = None
-    head_embedding: Literal["target", "own"] | None = None
-    force: bool = False
-    trust_remote_code: bool = False
-
-    def _check_together(self) -> None:
-        check_choice("device", self.device.upper().partition(".")[0], ("CPU", "GPU", "NPU"))
-        if len(self.drafts) > 1:
-            raise InputError("A bundle holds one draft. Give one of --eagle3, --dflash, --mtp and --draft-model.")
-        if self.dataset is not None and not (self.awq or self.scale_estimation):
-            raise InputError("dataset is what --awq and --scale-estimation fit to. Add one of them, or leave it out.")
-
-    @property
-    def drafts(self) -> dict[str, Any]:
-        """Those that are asked for, by their kind."""
-        given = {"eagle3": self.eagle3, "dflash": self.dflash, "mtp": self.mtp, "model": self.draft_model}
-        return {kind: draft for kind, draft in given.items() if draft}
-
-    @property
-    def is_for_npu(self) -> bool:
-        return self.device.upper().startswith("NPU")
-
-    @property
-    def compression(self) -> Compression:
-        """For float weights that fit in memory so."""
-        weights = self.weight_format or ("int4" if self.is_for_npu else "int8")
-        sym = self.sym or (self.is_for_npu and weights.startswith("int"))
-        return Compression(weights, sym, self.group_size, self.ratio, self.awq, self.scale_estimation)
 
 
 @dataclass(frozen=True)

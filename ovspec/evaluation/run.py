@@ -17,8 +17,9 @@ from ovspec.bundles.sources import Source
 from ovspec.conversion.decoder import write_original
 from ovspec.conversion.decoder_plan import DecoderPlan, plan_decoder
 from ovspec.conversion.divergence import Divergence, EngineScorer, Scorer, with_answers
+from ovspec.conversion.options import ConvertOptions
 from ovspec.conversion.resolve import locate, open_model, small_files
-from ovspec.conversion.settings import ConvertOptions, find_source
+from ovspec.conversion.settings import find_source
 from ovspec.errors import InputError, ModelError
 from ovspec.pipelines.loading import load_engine
 from ovspec.pipelines.options import RunOptions

@@ -1,31 +1,49 @@
 """The run options: those of the back ends, and how to speculate."""
 
-import os
 import sys
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import InstanceOf, NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from ovspec.backends.options import BackendOptions
 from ovspec.bundles.manifest import WeightFormat
 from ovspec.errors import InputError
-from ovspec.utils.options import described, integer
+from ovspec.utils.options import Flag, PathOrName, described, integer
 
 MAX_DRAFT_TOKENS = 31
 
 _DraftCount = Annotated[int, integer(0, MAX_DRAFT_TOKENS)]
-_DRAFT_TOKENS = described(f"auto, or a whole number from 0 to {MAX_DRAFT_TOKENS}")
-_SCHEDULE = described("a dict from batch sizes of 1 or more to numbers of drafts")
+Adapter = Annotated[
+    PathOrName | None,
+    described("an adapter's folder or name"),
+    Flag("ADAPTER", "A PEFT adapter's folder or Hugging Face id, to merge into the weights."),
+]
 
 
 class RunOptions(BackendOptions):
-    drafter: Literal["auto", "eagle3", "dflash", "mtp", "lookup", "model", "none"] = "auto"
-    draft_tokens: Annotated[Literal["auto"] | _DraftCount, _DRAFT_TOKENS] = "auto"
-    draft_schedule: Annotated[Mapping[PositiveInt, NonNegativeInt] | None, _SCHEDULE] = None
-    draft_shape: Literal["auto", "chain", "tree"] = "auto"
-    weight_format: WeightFormat | None = None
-    lora: Annotated[str | InstanceOf[os.PathLike[str]] | None, described("an adapter's folder or name")] = None
+    drafter: Annotated[
+        Literal["auto", "eagle3", "dflash", "mtp", "lookup", "model", "none"],
+        Flag("KIND", "auto (default: all that the model has), eagle3, dflash, mtp, model, lookup or none."),
+    ] = "auto"
+    draft_tokens: Annotated[
+        Literal["auto"] | _DraftCount,
+        described(f"auto, or a whole number from 0 to {MAX_DRAFT_TOKENS}"),
+        Flag("auto|N", "Drafts for each pass. auto (default) chooses at every step."),
+    ] = "auto"
+    draft_schedule: Annotated[
+        Mapping[PositiveInt, NonNegativeInt] | None,
+        described("a dict from batch sizes of 1 or more to numbers of drafts"),
+        Flag("1:4,4:2", "Drafts by batch size: the smallest key at or above it, else 0."),
+    ] = None
+    draft_shape: Annotated[
+        Literal["auto", "chain", "tree"],
+        Flag("SHAPE", "chain, tree, or auto (default): a tree unless the number of drafts is fixed."),
+    ] = "auto"
+    weight_format: Annotated[
+        WeightFormat | None, Flag("FORMAT", "fp32, fp16, int8 or int4, when converting on the fly.")
+    ] = None
+    lora: Adapter = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "RunOptions":

@@ -15,7 +15,7 @@ from ovspec.chat.tools.definitions import ToolUse, parse_tool_use
 from ovspec.chat.tools.registry import FORMATS
 from ovspec.errors import InputError
 from ovspec.sampling.watermark import MAX_CONTEXT_WIDTH, MAX_KEY
-from ovspec.utils.options import Options, described, integer, number
+from ovspec.utils.options import Flag, Options, described, integer, number
 from ovspec.utils.validation import LARGEST_NUMBER
 
 LogitProcessor = Callable[[Sequence[int], np.ndarray], np.ndarray]
@@ -33,11 +33,13 @@ _SALT = Field(min_length=1, repr=False, description="text, and not empty")
 
 
 class DecodingOptions(Options):
-    max_new_tokens: Annotated[int | None, integer(1)] = None
+    max_new_tokens: Annotated[
+        int | None, integer(1), Flag("N", "Default: 512, or in chat the rest of the context.", short="-n")
+    ] = None
     min_new_tokens: Annotated[int, integer(0)] = 0
-    raw: bool = False
-    system: str | None = None
-    think: bool | None = None
+    raw: Annotated[bool, Flag(None, "Continue the text as it is, with no chat template.")] = False
+    system: Annotated[str | None, Flag("TEXT", "A system message.")] = None
+    think: Annotated[bool | None, Flag(None, "The chat template's thinking switch.")] = None
     chat_template_kwargs: Mapping[Any, Any] = Field(default_factory=dict)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -45,31 +47,52 @@ class DecodingOptions(Options):
     tool_choice: Annotated[str | Mapping[Any, Any], described('"none", "auto", "required" or a dict')] = "auto"
     parallel_tool_calls: bool = True
     tool_format: str = "auto"
-    prediction: str | None = None
+    prediction: Annotated[
+        str | None, Flag("FILE", "Text that the answer should resemble. It changes only the speed.")
+    ] = None
     max_draft_tokens: Annotated[int | None, integer(0)] = None
-    stop: Annotated[Sequence[str], _STOP] = ()
+    stop: Annotated[Sequence[str], _STOP, Flag("TEXT", "End before this text. Repeatable.")] = ()
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    ignore_eos: bool = False
-    sampling: Literal["greedy", "model"] = "greedy"
-    temperature: Annotated[float, number(0)] = 0.0
-    top_k: Annotated[int, integer(0)] = 0
-    top_p: Annotated[float, number(0, 1, above=True)] = 1.0
-    min_p: Annotated[float, number(0, 1)] = 0.0
-    repetition_penalty: Annotated[float, number(0.01, 100)] = 1.0
-    presence_penalty: Annotated[float, number(-100, 100)] = 0.0
-    frequency_penalty: Annotated[float, number(-100, 100)] = 0.0
+    ignore_eos: Annotated[bool, Flag(None, "Write on past the model's end of text.")] = False
+    sampling: Annotated[
+        Literal["greedy", "model"],
+        Flag("BASE", "greedy, or model: start from its generation_config.json (chat's default)."),
+    ] = "greedy"
+    temperature: Annotated[float, number(0), Flag("T", "0 is greedy.")] = 0.0
+    top_k: Annotated[int, integer(0), Flag("K", "Sample among the K likeliest tokens.")] = 0
+    top_p: Annotated[
+        float, number(0, 1, above=True), Flag("P", "Sample among the likeliest tokens that together reach P.")
+    ] = 1.0
+    min_p: Annotated[
+        float, number(0, 1), Flag("P", "Sample among tokens at least P times as likely as the top one.")
+    ] = 0.0
+    repetition_penalty: Annotated[
+        float, number(0.01, 100), Flag("R", "Above 1 discourages tokens that are in the prompt or answer.")
+    ] = 1.0
+    presence_penalty: Annotated[
+        float, number(-100, 100), Flag("X", "Taken off the logit of each token that is in the answer.")
+    ] = 0.0
+    frequency_penalty: Annotated[float, number(-100, 100), Flag("X", "Likewise, for each time that it is.")] = 0.0
     penalty_window: Annotated[int | None, integer(0)] = None
     logit_bias: Mapping[int, _Bias] = Field(default_factory=dict, description="a dict from token ids to numbers")
     logit_processors: Annotated[Sequence[LogitProcessor], _PROCESSORS] = ()
     logprobs: Annotated[int | None, integer(0, MAX_LOGPROBS)] = None
-    seed: Annotated[int | None, integer(-(2**63), 2**64 - 1)] = None
+    seed: Annotated[int | None, integer(-(2**63), 2**64 - 1), Flag("N", "Makes sampling repeatable.")] = None
     cache_salt: Annotated[str | None, _SALT] = None
-    json_schema: Annotated[Mapping[Any, Any] | str | None, described("a dict, or JSON text")] = None
-    regex: str | None = None
-    grammar: str | None = None
-    watermark_key: Annotated[int | None, _KEY] = None
-    watermark_context_width: Annotated[int, integer(1, MAX_CONTEXT_WIDTH)] = 4
+    json_schema: Annotated[
+        Mapping[Any, Any] | str | None,
+        described("a dict, or JSON text"),
+        Flag("JSON|FILE", "Answer in JSON that fits this schema."),
+    ] = None
+    regex: Annotated[str | None, Flag("TEXT", "Answer with a match of this regular expression.")] = None
+    grammar: Annotated[str | None, Flag("FILE", "Answer within this Lark or GBNF grammar.")] = None
+    watermark_key: Annotated[
+        int | None, _KEY, Flag("N", "Mark the text with this secret. Safer in OVSPEC_WATERMARK_KEY.")
+    ] = None
+    watermark_context_width: Annotated[
+        int, integer(1, MAX_CONTEXT_WIDTH), Flag("N", "Tokens that key the mark. Default: 4.")
+    ] = 4
     watermark_deduplicate: Literal["single_turn", "all", "none"] = "single_turn"
     watermark_history: Annotated[int, integer(0)] = 8192
 

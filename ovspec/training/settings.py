@@ -6,22 +6,22 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from ovspec.conversion.settings import HiddenLayers
+from ovspec.conversion.options import HiddenLayers
 from ovspec.errors import InputError
 from ovspec.utils.files import read_json, write_json
-from ovspec.utils.options import Options, integer, number
+from ovspec.utils.options import Flag, Options, integer, number
 
 FORMAT_VERSION = 1
 
 
 class TrainOptions(Options):
-    minutes: Annotated[float, number(0, above=True)] = 60.0
-    prompts: str | None = None
+    minutes: Annotated[float, number(0, above=True), Flag("N", "Half writes data, half trains. Default: 60.")] = 60.0
+    prompts: Annotated[str | None, Flag("FILE", "Your own prompts, as JSON Lines.")] = None
     from_head: str | None = None
-    learning_rate: Annotated[float | None, number(0, 1)] = None
-    disk_gb: Annotated[float, number(0, above=True)] = 20.0
+    learning_rate: Annotated[float | None, number(0, 1), Flag("R", "Default: 3e-3, or 3e-4 with --from.")] = None
+    disk_gb: Annotated[float, number(0, above=True), Flag("N", "The most that features may take. Default: 20.")] = 20.0
     hidden_layers: HiddenLayers = None
-    draft_vocab_size: Annotated[int | None, integer(2)] = None
+    draft_vocab_size: Annotated[int | None, integer(2), Flag("N", "How many tokens the head can draft.")] = None
 
     def _check_together(self) -> None:
         if self.from_head and self.draft_vocab_size:

@@ -1,10 +1,12 @@
 """The base of every set of options. pydantic checks the values, and the messages say what each option takes."""
 
 import difflib
+import os
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, InstanceOf, ValidationError
 
 from ovspec.errors import InputError, UnknownOptionError
 from ovspec.utils.validation import LARGEST_NUMBER, describe_integer, describe_number
@@ -13,6 +15,17 @@ _LONGEST_SHOWN_VALUE = 80  # characters
 _PLAIN_TYPES = {bool: "True or False", str: "text"}
 
 _Self = TypeVar("_Self", bound="Options")
+
+PathOrName = str | InstanceOf[os.PathLike[str]]
+
+
+@dataclass(frozen=True)
+class Flag:
+    """Gives an option a flag on the command line, named after it."""
+
+    metavar: str | None  # None for a switch
+    help: str
+    short: str | None = None
 
 
 def integer(low: int, high: int | None = None) -> Any:

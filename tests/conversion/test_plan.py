@@ -1,7 +1,8 @@
 """What the arguments of `convert` stand for. Nothing is converted here."""
 
 from ovspec.bundles import catalog
-from ovspec.conversion.settings import Conversion, ConvertOptions
+from ovspec.conversion.options import ConvertOptions
+from ovspec.conversion.settings import Conversion
 
 
 def test_a_catalog_name_may_name_a_draft():

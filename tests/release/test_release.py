@@ -16,7 +16,7 @@ from fastapi.testclient import TestClient
 import ovspec
 import support
 from ovspec.api import open_engine
-from ovspec.conversion.settings import ConvertOptions
+from ovspec.conversion.options import ConvertOptions
 from ovspec.pipelines.options import RunOptions
 from ovspec.sampling.options import DecodingOptions
 from ovspec.serve.app import create_app

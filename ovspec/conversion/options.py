@@ -1,0 +1,83 @@
+"""The options of `ovspec convert` and `ovspec.convert`."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from ovspec.bundles.manifest import WeightFormat
+from ovspec.errors import InputError
+from ovspec.pipelines.options import Adapter
+from ovspec.quantisation.compression import Compression
+from ovspec.utils.options import Flag, Options, PathOrName, described, number
+from ovspec.utils.validation import check_choice
+
+HiddenLayers = Annotated[
+    Sequence[NonNegativeInt] | None,
+    described("a list of layer numbers"),
+    Flag("2,15,27", "Tap the inputs of these layers."),
+]
+
+
+class ConvertOptions(Options):
+    eagle3: Annotated[
+        bool | PathOrName, described("True, or a head's folder or name"), Flag(None, "Add an Eagle3 head.")
+    ] = False
+    dflash: Annotated[
+        bool | PathOrName, described("True, or a draft's folder or name"), Flag(None, "Add a DFlash draft.")
+    ] = False
+    mtp: Annotated[bool, Flag(None, "Add the MTP head that the model's own checkpoint has.")] = False
+    draft_model: Annotated[
+        PathOrName | None, described("a model's folder or name"), Flag("MODEL", "Add a small model that drafts.")
+    ] = None
+    lora: Adapter = None
+    weight_format: Annotated[WeightFormat | None, Flag("FORMAT", "fp32, fp16, int8 (default) or int4.")] = None
+    sym: Annotated[bool, Flag(None, "Symmetric integer weights.")] = False
+    group_size: Annotated[
+        Literal[-1] | PositiveInt | None,
+        described("-1, or a whole number of 1 or more"),
+        Flag("N", "int4 weights for each scale; -1 is a row."),
+    ] = None
+    # A whole number stays one, since `ratio` and `rope_theta` are part of a cached bundle's name.
+    ratio: Annotated[
+        int | float | None, number(0, 1, above=True), Flag("R", "The share in int4; the rest is int8.")
+    ] = None
+    awq: Annotated[bool, Flag(None, "int4: activation-aware scaling.")] = False
+    scale_estimation: Annotated[bool, Flag(None, "int4: fit the scales to data.")] = False
+    dataset: Annotated[
+        PathOrName | None, described("a file's path"), Flag("FILE", "Your own text, for those two to fit to.")
+    ] = None
+    device: Annotated[str, Flag("DEVICE", "NPU picks symmetric int4.", short="-d")] = "CPU"
+    hidden_layers: HiddenLayers = None
+    rope_theta: Annotated[int | float | None, number(1, above=True), Flag("BASE", "Override the head's rope base.")] = (
+        None
+    )
+    head_embedding: Annotated[
+        Literal["target", "own"] | None, Flag("target|own", "Whose embedding the head reads.")
+    ] = None
+    force: Annotated[bool, Flag(None, "Replace an existing bundle.")] = False
+    trust_remote_code: Annotated[bool, Flag(None, "Run the target's own code.")] = False
+
+    def _check_together(self) -> None:
+        check_choice("device", self.device.upper().partition(".")[0], ("CPU", "GPU", "NPU"))
+        if len(self.drafts) > 1:
+            raise InputError("A bundle holds one draft. Give one of --eagle3, --dflash, --mtp and --draft-model.")
+        if self.dataset is not None and not (self.awq or self.scale_estimation):
+            raise InputError("dataset is what --awq and --scale-estimation fit to. Add one of them, or leave it out.")
+
+    @property
+    def drafts(self) -> dict[str, Any]:
+        """Those that are asked for, by their kind."""
+        given = {"eagle3": self.eagle3, "dflash": self.dflash, "mtp": self.mtp, "model": self.draft_model}
+        return {kind: draft for kind, draft in given.items() if draft}
+
+    @property
+    def is_for_npu(self) -> bool:
+        return self.device.upper().startswith("NPU")
+
+    @property
+    def compression(self) -> Compression:
+        """For float weights that fit in memory so."""
+        weights = self.weight_format or ("int4" if self.is_for_npu else "int8")
+        sym = self.sym or (self.is_for_npu and weights.startswith("int"))
+        return Compression(weights, sym, self.group_size, self.ratio, self.awq, self.scale_estimation)
