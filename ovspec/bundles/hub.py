@@ -29,6 +29,7 @@ class HubRepo:
         self.revision = revision
         self.tag = tag  # which of its GGUF files is meant: a type, or a path
         self.is_listed = False  # whether the hub has said which files there are. Until then, only the cache is known
+        self.gguf_architecture: str | None = None  # of one of its GGUF files, once it is listed
         self._was_pinned = revision is not None
 
     @property
@@ -74,6 +75,7 @@ class HubRepo:
             return error
         self.revision = info.sha
         self.is_listed = True
+        self.gguf_architecture = (info.gguf or {}).get("architecture")
         return {file.rfilename: file.size or 0 for file in info.siblings or ()}
 
     def _cached(self, choose: Choose) -> list[str]:

@@ -145,6 +145,10 @@ class Source:
         assert self.hub
         tag = self.hub.tag
         chosen = parts.choose_model(names, tag)
+        if self.hub.gguf_architecture not in (None, *parts.SIDECAR_ARCHITECTURES):
+            from ovspec.loaders.gguf.config import check_architecture
+
+            check_architecture(self.hub.name, str(self.hub.gguf_architecture))
         if chosen or not self.hub.is_listed:
             return chosen
         if choices := parts.models_by_tag(names):

@@ -14,7 +14,7 @@ from ovspec.conversion.export.exportable import export_task
 from ovspec.conversion.options import ConvertOptions
 from ovspec.conversion.settings import AS_STORED, REQUANTISED
 from ovspec.errors import InputError
-from ovspec.loaders.checkpoint import decoder_config, is_quantised
+from ovspec.loaders.checkpoint import decoder_config, is_quantised, read_config
 from ovspec.loaders.lora import check_adapter
 from ovspec.quantisation.compression import Compression, Keep
 from ovspec.text.passages import read_passages
@@ -22,7 +22,7 @@ from ovspec.text.prompt_file import read_prompts
 from ovspec.text.tokenizer import shared_tokenizer
 from ovspec.utils import progress
 from ovspec.utils.extras import require_extra
-from ovspec.utils.files import folder_size, format_size, read_json
+from ovspec.utils.files import folder_size, format_size
 from ovspec.utils.memory import total_memory
 
 # copy: it is an export already. build: ovspec has its architecture. export: optimum-intel traces it.
@@ -82,7 +82,7 @@ def plan_decoder(origin: Origin, options: ConvertOptions, keep: Keep) -> Decoder
         return DecoderPlan(origin, options, "copy", options.compression)
 
     route = _route(origin, options, config)
-    has_grids = is_quantised(read_json(folder / "config.json"))
+    has_grids = is_quantised(read_config(folder))
     keep = keep if route == "build" else "none"
     compression = options.compression
     if not (options.weight_format or (has_grids and keep == "all")):
@@ -97,7 +97,7 @@ def plan_decoder(origin: Origin, options: ConvertOptions, keep: Keep) -> Decoder
 
 def _route(origin: Origin, options: ConvertOptions, config: ModelConfig) -> Route:
     source = origin.source
-    raw = read_json(source.small_files() / "config.json")
+    raw = read_config(source.small_files())
     try:
         if options.trust_remote_code and raw.get("auto_map"):
             raise NotBuiltError("it has code of its own")

@@ -15,8 +15,6 @@ from ovspec.loaders.safetensors import read_safetensors
 from ovspec.loaders.stored import Checkpoint
 from ovspec.utils.files import read_json, read_optional_json
 
-__all__ = ["Checkpoint", "decoder_config", "decoder_name", "open_checkpoint", "read_tensors", "weight_files"]
-
 # The one file's name, and a pattern for the shards. With an index, that names them.
 _WEIGHT_FILES = {"model.safetensors": "model*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}
 _AUTOGPTQ_FILE = re.compile(r"gptq_model-[\w-]+\.safetensors")
@@ -52,11 +50,19 @@ def _without_quantisation(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def read_config(folder: Path) -> dict[str, Any]:
+    """Its `config.json`, with the settings that AutoGPTQ at first kept in a file of their own."""
+    config = read_json(folder / "config.json")
+    if not config.get("quantization_config") and (settings := read_optional_json(folder / "quantize_config.json")):
+        config["quantization_config"] = {"quant_method": "gptq"} | settings
+    return config
+
+
 def is_quantised(config: Mapping[str, Any]) -> bool:
-    """From a `config.json`, or the one that stands for a GGUF file."""
+    """From a model's config, or the one that stands for a GGUF file."""
     if "gguf" in config:
         return config["gguf"]["weight_type"] not in ("F32", "F16", "BF16")
-    return any(config.get(key) for key in QUANTISATION_KEYS)
+    return read_scheme(config) is not None
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
@@ -65,9 +71,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
         from ovspec.loaders.gguf.tensors import open_gguf
 
         return open_gguf(path).tied_if_stored_twice()
-    raw = read_json(path / "config.json")
-    if not raw.get("quantization_config") and (settings := read_optional_json(path / "quantize_config.json")):
-        raw["quantization_config"] = {"quant_method": "gptq"} | settings  # where AutoGPTQ first kept them
+    raw = read_config(path)
     config = decoder_config(raw)
     stored = {name: weight for name, weight in read_tensors(path).items() if decoder_name(name, config)}
     scheme = read_scheme(raw)

@@ -12,8 +12,6 @@ from ovspec.graph.weights import FLOAT_TYPES, Weight
 from ovspec.loaders.stored import Checkpoint, stored_tensor
 from ovspec.utils.files import replacing, write_json
 
-__all__ = ["read_safetensors", "stored_tensor", "write_checkpoint"]
-
 _TYPES = {
     "F64": np.float64,
     "F32": np.float32,

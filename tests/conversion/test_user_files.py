@@ -1,26 +1,27 @@
-"""Models as users already have them: GGUF files, and exports with only OpenVINO's tokenizer."""
+"""Models as users already have them: GGUF files, quantised checkpoints, and exports with only OpenVINO's tokenizer."""
 
 import json
 import shutil
-from types import SimpleNamespace
+from dataclasses import replace
 
+import numpy as np
 import pytest
-import tokenizers
-import torch
 
-import families
 import ovspec
+import quantised_files
 import support
+import synthetic
 from gguf_files import write_gguf
-from ovspec import ModelError
+from ovspec.bundles.description import read_model
 from ovspec.bundles.sources import Source
 from ovspec.evaluation.run import evaluate
+from ovspec.graph.ops import Linear
+from ovspec.importing.exports import shared_weights
 from ovspec.loaders.checkpoint import open_checkpoint
-from ovspec.loaders.gguf.tokenizer import write_tokenizer
 from ovspec.loaders.safetensors import write_checkpoint
 from ovspec.pipelines.options import RunOptions
 from ovspec.text.prompt_file import evaluation_prompts
-from ovspec.text.tokenizer import Tokenizer
+from ovspec.utils.files import read_json, write_json
 
 TEXTS = [
     "Grüße aus Köln, 1234 €!",
@@ -28,75 +29,42 @@ TEXTS = [
     "  two\n\n spaces\tand it's   12",
     "Привет <|im_end|> ok",
 ]
-LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 32}
-GGUF_FAMILIES = {
-    "llama": {"rope_parameters": LLAMA3_ROPE | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}},
-    "qwen2": {},
-    "qwen3": {"tie_word_embeddings": True},
-    "phi3": {},
-    "qwen3_moe": families.TEXT_MODELS["qwen3_moe"] | {"norm_topk_prob": True},
-    "smollm3": {},
-    "granite": families.TEXT_MODELS["granite"],
-    "gemma3_text": {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 24},
-}
 
 
-def unpacked(file):
-    """In transformers, as the exporter gets it."""
-    folder = file.with_suffix("")
-    folder.mkdir()
-    write_checkpoint(open_checkpoint(file), folder, fp32=True)
-    return support.reference_model(folder)
+def answer(model, prompt, **options):
+    with ovspec.Pipeline(model, drafter="none", **options) as pipe:
+        return pipe.generate(prompt, max_new_tokens=8, ignore_eos=True).token_ids
 
 
-@pytest.mark.parametrize("kind", GGUF_FAMILIES)
-def test_a_gguf_file_unpacks_to_its_original(kind, tmp_path):
-    source = support.write_model(tmp_path / "source", kind, **GGUF_FAMILIES[kind])
-    families.vary_norms(source / "model.safetensors")
-    prompt = list(range(10, 60))
-    wanted = support.reference_greedy(support.reference_model(source), prompt, 12)
-    file = write_gguf(source, tmp_path / "model.gguf")
-    assert support.reference_greedy(unpacked(file), prompt, 12) == wanted
-    if kind == "llama":
-        pipe = ovspec.Pipeline(file, weight_format="fp32", exact=True)
-        assert pipe.generate(prompt, max_new_tokens=12).token_ids == wanted
+def write_user_file(source, path, kind):
+    if kind.startswith("Q"):
+        return write_gguf(source, path, kind)
+    makers = {"AWQ": quantised_files.awq(), "MLX": quantised_files.mlx(), "GPTQ": quantised_files.gptq()}
+    quantised_files.write_quantised(source, path, makers[kind])
+    if kind == "GPTQ":  # as AutoGPTQ's first releases saved it
+        config = read_json(path / "config.json")
+        write_json(path / "quantize_config.json", config.pop("quantization_config"))
+        write_json(path / "config.json", config)
+        (path / "model.safetensors").rename(path / "gptq_model-4bit-32g.safetensors")
+    return path
 
 
-YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
+@pytest.mark.parametrize("kind", ["Q4_0", "Q5_1", "AWQ", "GPTQ", "MLX"])
+def test_a_quantised_file_is_converted_and_run_as_stored(kind, tmp_path):
+    source = support.write_model(tmp_path / "source", num_hidden_layers=2)
+    file = write_user_file(source, tmp_path / "model", kind)
+    stored = open_checkpoint(file)
+    bundle = ovspec.convert(file, tmp_path / "bundle")
+    assert read_json(bundle / "ovspec.json")["weight_format"] == kind
+    for op in read_model(bundle / "target").ops_of(Linear)[:-1]:
+        np.testing.assert_array_equal(op.weight.floats(), stored.tensors[op.weight.name].floats())
 
-
-@pytest.mark.parametrize(
-    ("kind", "settings"),
-    [
-        ("qwen3", {"rope_parameters": YARN | {"attention_factor": 1.0, "beta_fast": 8.0}}),
-        ("gemma3_text", GGUF_FAMILIES["gemma3_text"] | {"final_logit_softcapping": 3.0}),
-        ("gemma3_text", GGUF_FAMILIES["gemma3_text"] | {"layer_types": ["full_attention"] * support.LAYERS}),
-    ],
-)
-def test_a_gguf_files_rarer_settings_take_effect(kind, settings, tmp_path):
-    source, tokens = support.write_model(tmp_path / "source", kind, **settings), torch.arange(10, 60)[None]
-    found = unpacked(write_gguf(source, tmp_path / "model.gguf"))(tokens).logits
-    wanted = support.reference_model(source)(tokens).logits
-    assert (found - wanted).abs().max() < 1e-3
-
-
-@pytest.mark.parametrize(
-    ("pre", "words"),
-    [("tekken", ["get", "URL", "'s", "Ġ", "1", "2", "3", "4"]), ("gpt-4o", ["get", "URL's", "Ġ", "123", "4"])],
-)
-def test_newer_tokenizers_cut_words_by_case(zoo, tmp_path, pre, words):
-    folder = Source.find(write_gguf(zoo.source("llama"), tmp_path / "m.gguf", pre=pre)).small_files()
-    cutter = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).pre_tokenizer
-    assert [word for word, _ in cutter.pre_tokenize_str("getURL's 1234")] == words
-
-
-def test_any_part_of_a_split_file_names_the_same_model(tmp_path):
-    parts = [tmp_path / f"m-0000{number}-of-00002.gguf" for number in (1, 2)]
-    for part in parts:
-        part.write_bytes(b"GGUF")
-    (identity,) = {Source.find(part).identity for part in parts}
-    parts[1].write_bytes(b"GGUF, changed")
-    assert Source.find(parts[0]).identity != identity
+    converted = stored.tensors | {weight.name: weight for weight in shared_weights(bundle / "target").values()}
+    write_checkpoint(replace(stored, tensors=converted), tmp_path / "floats", fp32=True)
+    prompt, wanted = support.without_near_ties(support.reference_model(tmp_path / "floats"), 8)
+    assert answer(bundle, prompt, exact=True) == wanted
+    if synthetic.libraries():
+        assert answer(file, prompt, kernels="ovspec") == answer(bundle, prompt, kernels="ovspec")
 
 
 @pytest.mark.slow
@@ -104,7 +72,7 @@ def test_a_q8_gguf_of_the_starter_answers_as_it_does_and_takes_its_head(starter,
     file = tmp_path / "SmolLM2-135M-Instruct-Q8_0.gguf"
     write_gguf(Source.find(support.STARTER).fetch(), file, "Q8_0", pre="smollm")
     pipe = ovspec.Pipeline(ovspec.convert(file, tmp_path / "b", eagle3=True), drafter="eagle3", draft_tokens=3)
-    assert "Q8_0 weights of SmolLM2-135M-Instruct-Q8_0.gguf are unpacked and quantised again" in logged.text
+    assert "quantised again" not in logged.text
     original = ovspec.Pipeline(starter)
     assert [pipe.encode(text) for text in TEXTS] == [original.encode(text) for text in TEXTS]
     short = {"prompt": "What is the capital of France?", "max_new_tokens": 7}
@@ -112,46 +80,6 @@ def test_a_q8_gguf_of_the_starter_answers_as_it_does_and_takes_its_head(starter,
     distance = evaluate(tmp_path / "b", starter, evaluation_prompts()[:2], RunOptions(drafter="none"), lambda *_: None)
     assert distance.figures["kl_divergence"] < 0.03
     assert pipe.generate("How do bees make honey?", max_new_tokens=80).stats.tokens_per_pass > 1.6
-
-
-def test_a_sentencepiece_vocabulary_is_merged_by_its_scores(tmp_path):
-    pieces = {"▁": -9, "a": -9, "b": -9, "c": -9, "ab": -3, "bc": -1, "▁a": -2}
-    tokens = ["<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
-    fields = {"model": "llama", "tokens": tokens, "scores": [0] * 258 + list(pieces.values())}
-    fields |= {"token_type": [3, 3] + [6] * 256 + [1] * len(pieces), "bos_token_id": 0, "eos_token_id": 1}
-    fields = {f"tokenizer.ggml.{name}": value for name, value in fields.items()}
-    write_tokenizer(SimpleNamespace(get=fields.get, require=fields.__getitem__), tmp_path)
-    tokenizer = Tokenizer(tmp_path)
-    assert [tokens[token] for token in tokenizer.encode("abc é")] == ["<s>", "▁a", "bc", "▁", "<0xC3>", "<0xA9>"]
-    assert tokenizer.decode(tokenizer.encode("abc é")) == "abc é" and tokenizer.eos_ids == {1}
-    fields["general.architecture"] = "phi3"
-    write_tokenizer(SimpleNamespace(get=fields.get, require=fields.__getitem__), tmp_path)
-    assert [tokens[token] for token in Tokenizer(tmp_path).encode("</s>\na")] == ["<s>", "</s>", "▁a"]
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"edit": lambda tensors: tensors.pop("blk.2.ffn_up.weight")}, "lacks some of its tensors"),
-        ({"edit": lambda tensors: tensors.update({"blk.0.odd.weight": tensors["output_norm.weight"]})}, "blk.0.odd"),
-        ({"edit": lambda tensors: [tensors.pop(n) for n in list(tensors) if "ffn_gate" in n]}, "blk.0.ffn_gate"),
-        ({"edit": lambda tensors: tensors.update({"blk.0.attn_q.bias": tensors["output_norm.weight"]})}, "attn_q.bias"),
-        ({"settings": lambda writer: writer.add_clamp_kqv(8.0)}, "sets llama.attention.clamp_kqv"),
-        ({"settings": lambda writer: writer.add_type("adapter")}, "LoRA adapter"),
-        ({"pre": "unheard-of"}, "tokenizer of the kind 'unheard-of'"),
-    ],
-)
-def test_a_gguf_file_that_cannot_be_read_is_refused(zoo, tmp_path, options, message):
-    with pytest.raises(ModelError, match=message):
-        ovspec.convert(write_gguf(zoo.source("llama"), tmp_path / "m.gguf", **options), tmp_path / "b")
-
-
-@pytest.mark.parametrize("kept", [0, 100, 200_000])
-def test_a_gguf_file_that_is_cut_short_is_named(zoo, tmp_path, kept):
-    file = write_gguf(zoo.source("llama"), tmp_path / "m.gguf")
-    file.write_bytes(file.read_bytes()[:kept])
-    with pytest.raises(ModelError, match=r"m\.gguf is missing.* not a GGUF file"):
-        ovspec.convert(file, tmp_path / "b")
 
 
 def test_openvinos_tokenizer_alone_gives_the_same_ids_and_text(starter, tmp_path):

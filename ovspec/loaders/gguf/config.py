@@ -63,13 +63,17 @@ _GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}  # the one size that scales its
 _GEMMA_WINDOW_PERIOD = {"gemma2": 2, "gemma3": 6}  # the last layer of each period sees everything
 
 
-def read_config(file: GgufFile) -> dict[str, Any]:
-    prefix = file.architecture
-    if prefix not in _MODEL_TYPES:
+def check_architecture(name: str, architecture: str) -> None:
+    if architecture not in _MODEL_TYPES:
         raise ModelError(
-            f"{file.path.name} is a GGUF of the architecture {prefix!r}, and ovspec reads {', '.join(_MODEL_TYPES)}. "
+            f"{name} is a GGUF of the architecture {architecture!r}, and ovspec reads {', '.join(_MODEL_TYPES)}. "
             "Give the original model's Hugging Face id instead."
         )
+
+
+def read_config(file: GgufFile) -> dict[str, Any]:
+    prefix = file.architecture
+    check_architecture(file.path.name, prefix)
     config = {name: file.require(f"{prefix}.{key}") for name, key in _REQUIRED.items()}
     config |= {name: value for name, key in _OPTIONAL.items() if (value := file.get(f"{prefix}.{key}"))}
     config = {name: _for_all_layers(file, name, value) for name, value in config.items()}

@@ -15,6 +15,7 @@ _NAME = re.compile(
 )
 # What is published beside a model: a vision projector, the quantiser's statistics, and draft heads.
 _NO_MODEL = re.compile(r"mmproj|(^|[-._])imatrix(\.gguf)?$|^imatrix|^(mtp|eagle3|dflash)-", re.IGNORECASE)
+SIDECAR_ARCHITECTURES = ("clip", "eagle3", "dflash")
 _DEFAULT_TYPES = ("Q4_K_M", "Q8_0")  # as in llama.cpp
 
 _Path = TypeVar("_Path", bound=PurePath)
