@@ -13,7 +13,7 @@ from ovspec.pipelines.results import Result
 from ovspec.pipelines.session import Session
 from ovspec.pipelines.stream import Stream
 from ovspec.sampling.options import DecodingOptions
-from ovspec.text.prompts import Prompt, encode_prompt
+from ovspec.text.prompts import Prompt
 from ovspec.utils.files import PathLike
 
 _ENCODING_OPTIONS = frozenset(
@@ -109,5 +109,5 @@ class Pipeline(_Loaded):
         """The ids that `generate` would read, given the same options for the prompt, such as `system` or `tools`."""
         if others := options.keys() - _ENCODING_OPTIONS:
             raise InputError(f"{sorted(others)[0]} does not change how a prompt is encoded. Leave it out.")
-        vocab_size = self._core.bundle.config.vocab_size
-        return encode_prompt(prompt, self._core.processor.parse(options), self.tokenizer, vocab_size)
+        processor = self._core.processor
+        return processor.encode_unlimited(prompt, processor.parse(options))

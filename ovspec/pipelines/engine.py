@@ -58,7 +58,7 @@ class EngineCore:
         self.description = description
         self.runner = runner
         self.speculator = speculator
-        self.processor = Processor(spec.bundle, spec.max_context, runner.capacity, spec.max_drafts)
+        self.processor = Processor(spec.bundle, spec.max_context, runner.capacity, takes_drafts=spec.max_drafts > 0)
         self.scheduler = Scheduler(runner, speculator.release)
         self.time_split = TimeSplit()
         self._draft_runners = [drafter.runner for drafter in speculator.drafters if drafter.runner]

@@ -24,11 +24,11 @@ DEFAULT_NEW_TOKENS = 512
 
 
 class Processor:
-    def __init__(self, bundle: Bundle, max_context: int, cache_capacity: int, max_drafts: int) -> None:
+    def __init__(self, bundle: Bundle, max_context: int, cache_capacity: int, *, takes_drafts: bool) -> None:
         self._bundle = bundle
         self._max_context = max_context
         self._cache_capacity = cache_capacity
-        self._max_drafts = max_drafts
+        self._takes_drafts = takes_drafts
 
     def parse(self, options: dict[str, Any]) -> DecodingOptions:
         RunOptions.refuse_any(options, "is set on loading. Give it to Pipeline(...) or Engine(...).")
@@ -37,6 +37,10 @@ class Processor:
     def encode(self, prompt: Prompt, options: DecodingOptions) -> Encoded:
         bundle = self._bundle
         return Encoded(encode_prompt(prompt, options, bundle.tokenizer, bundle.config.vocab_size, self._max_context))
+
+    def encode_unlimited(self, prompt: Prompt, options: DecodingOptions) -> list[int]:
+        """For counting, so it need not fit the context."""
+        return encode_prompt(prompt, options, self._bundle.tokenizer, self._bundle.config.vocab_size)
 
     def prepare(self, prompt: Prompt, options: DecodingOptions, default_length: int = DEFAULT_NEW_TOKENS) -> Sequence:
         (sequence,) = self.prepare_choices([prompt], options, 1, default_length)
@@ -81,10 +85,8 @@ class Processor:
     def _predicted_text(self, options: DecodingOptions) -> PredictedText | None:
         if not options.prediction:
             return None
-        if not self._max_drafts:
-            raise InputError(
-                "A prediction is drafted from, and this engine was loaded for no drafts. Drop one of them."
-            )
+        if not self._takes_drafts:
+            raise InputError("A prediction is drafted from, and the run options allow no drafts. Drop one of them.")
         tokenizer = self._bundle.tokenizer
         tokenizer.check_size(options.prediction, self._max_context, "prediction")
         return PredictedText(tokenizer.encode(options.prediction, add_special_tokens=False))

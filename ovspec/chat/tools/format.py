@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -154,17 +155,24 @@ class ToolFormat:
 
 def _one_call_a_message(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Parallel calls, which another model may have made, become turns that each have their result after them."""
-    rest = list(messages)
+    results: dict[str | None, deque[int]] = defaultdict(deque)  # their places, by their call's id
+    for place, message in enumerate(messages):
+        results[message.get("tool_call_id")].append(place)
+    moved: set[int] = set()
     split = []
-    while rest:
-        message = rest.pop(0)
+    for place, message in enumerate(messages):
+        if place in moved:
+            continue
         if len(message.get("tool_calls", ())) < 2:
             split.append(message)
             continue
         for call in message["tool_calls"]:
             split.append(message | {"tool_calls": [call]})
             message = {"role": "assistant", "content": ""}
-            results = (index for index, later in enumerate(rest) if later.get("tool_call_id") == call["id"])
-            if (index := next(results, None)) is not None:
-                split.append(rest.pop(index))
+            later = results[call["id"]]
+            while later and later[0] < place:  # some clients use an id again in every turn
+                later.popleft()
+            if later:
+                moved.add(later[0])
+                split.append(messages[later.popleft()])
     return split
