@@ -1,6 +1,7 @@
 """A JSON schema as users give it. Unknown keys mean nothing in a schema, so a wrapped one would allow anything."""
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -59,12 +60,20 @@ def _enforceable(given: dict[str, Any]) -> dict[str, Any]:
         )
     for keyword in ("minimum", "exclusiveMinimum"):
         if isinstance(schema.get(keyword), int | float):
-            schema[keyword] = max(schema[keyword], -_WIDEST_BOUND)
+            schema[keyword] = _rounded_towards(math.inf, max(schema[keyword], -_WIDEST_BOUND))
     for keyword in ("maximum", "exclusiveMaximum"):
         if isinstance(schema.get(keyword), int | float):
-            schema[keyword] = min(schema[keyword], _WIDEST_BOUND)
+            schema[keyword] = _rounded_towards(-math.inf, min(schema[keyword], _WIDEST_BOUND))
     _check_width(schema)
     return schema
+
+
+def _rounded_towards(inside: float, bound: float) -> float:
+    """A whole number that no float equals must not be rounded to one that lets more in."""
+    if abs(bound) > _WIDEST_BOUND or (nearest := float(bound)) == bound:
+        return bound
+    is_inside = (nearest > bound) == (inside > bound)
+    return int(nearest if is_inside else math.nextafter(nearest, inside))
 
 
 def _check_width(schema: dict[str, Any]) -> None:

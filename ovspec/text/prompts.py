@@ -80,6 +80,8 @@ def _encode(prompt: Prompt, options: PromptOptions, tokenizer: Tokenizer, max_co
 def _encode_chat(
     messages: list[dict[str, Any]], options: PromptOptions, tokenizer: Tokenizer, max_context: int | None
 ) -> list[int]:
+    if max_context:
+        _check_count(messages, max_context)
     if options.system is not None:
         if messages[0]["role"] == "system":
             raise InputError("The messages already begin with a system message. Drop it, or the system option.")
@@ -96,6 +98,15 @@ def with_tools_shown(
     if (template := tokenizer.template) is None:
         return messages, {}
     return with_tools(messages, tools, choose_format(tool_format, template), template)
+
+
+def _check_count(messages: list[dict[str, Any]], max_context: int) -> None:
+    """Before the template, which may be slow. The model must see each of these, and each takes a token at least."""
+    count = sum(1 for message in messages if message["content"].strip() and "tool_calls" not in message)
+    if count >= max_context:
+        raise ContextLengthError(
+            f"These {count} messages cannot fit a context of {max_context} tokens. Drop the oldest."
+        )
 
 
 def _check_fits(prompt_length: int, max_context: int) -> None:

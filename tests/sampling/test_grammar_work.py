@@ -110,6 +110,7 @@ def test_an_answers_schema_is_refused_by_the_keyword_that_cannot_be_held(family,
     [
         (_SET | {"uniqueItems": False}, "[1, 1]", "1"),
         (_DRAFT_4 | {"const": 1}, "1", "2"),
+        ({"type": "integer", "minimum": 2**53 + 1}, str(2**53 + 2), str(2**53)),
         ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, str(-(10**18)), str(2**63)),
         ({"properties": {f"p{n}": {"type": "integer"} for n in range(520)}}, '{"p0": 1, "p519": 2}', '{"p7": "a"}'),
     ],

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import ovspec
 import support
 import tool_models
-from ovspec import InputError
+from ovspec import ContextLengthError, InputError
 from ovspec.chat.tools.prompting import with_tools
 from ovspec.chat.tools.registry import choose_format
 from ovspec.sampling.options import DecodingOptions
@@ -154,6 +154,13 @@ def test_a_template_that_scans_all_messages_for_each_is_stopped(tokenizer_with, 
     with pytest.raises(InputError, match="takes too long"):
         seen(tokenizer, conversation("ua" * 1000))
     assert seen(tokenizer_with(each(TURN)), conversation("ua" * 15_000))
+
+
+def test_more_messages_than_the_context_has_tokens_never_reach_the_template(tokenizer_with, monkeypatch):
+    tokenizer = tokenizer_with(each(TURN))
+    monkeypatch.setattr(tokenizer, "encode_chat", None)
+    with pytest.raises(ContextLengthError, match="60000 messages"):
+        encode_prompt(conversation("ua" * 30_000), DecodingOptions(tools=[tool_models.ADD]), tokenizer, 999, 8192)
 
 
 def rows_file(folder, *rows):

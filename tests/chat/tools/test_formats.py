@@ -322,3 +322,22 @@ def test_a_model_cannot_pad_after_its_call(family):
         guide.advance(token)
     assert guide.allowed()[support.EOS] and not guide.allows(*family.tokenizer.encode("\t"))
     assert not family.allows(call + "\n\n\n", tools=[ADD])
+
+
+def test_parallel_calls_are_split_without_a_search_for_each_result():
+    reads = []
+
+    class Counted(dict):
+        def get(self, *arguments):
+            reads.append(arguments)
+            return super().get(*arguments)
+
+    def turn(answered):
+        calls = calling([ToolCall("add", {}, id=name) for name in "ab"])
+        return [calls, *(Counted(role="tool", tool_call_id=name, content=name) for name in answered)]
+
+    split = FORMATS["llama3"].for_template(
+        turn("ab") * 500 + [calling([ToolCall("add", {}, id="x")] * 500)] + turn("a") * 500
+    )
+    assert [message["content"] for message in split[:2000]] == ["", "a", "", "b"] * 500
+    assert len(reads) < 5000
