@@ -14,6 +14,7 @@ from ovspec.errors import ModelError
 from ovspec.loaders.checkpoint import weight_files
 from ovspec.loaders.gguf import parts
 from ovspec.loaders.lora import ADAPTER_CONFIG, ADAPTER_FILES, is_adapter
+from ovspec.loaders.stored import refuse_lfs_pointer
 from ovspec.utils import progress
 from ovspec.utils.files import PathLike, digest, read_optional_json, shipped
 from ovspec.utils.identity import checksum, source_key
@@ -45,6 +46,7 @@ class Source:
             return cls(path.name, None, path)
         hub_id = _HUB_ID.fullmatch(text) if isinstance(given, str) else None
         if path.suffix.lower() == ".gguf" and not (hub_id and hub_id["tag"]):
+            refuse_lfs_pointer(path)
             raise ModelError(f"{given} is missing or not a GGUF file. Check the path, or download the file again.")
         if path.is_file():
             raise ModelError(f"{given} is a file. Give the folder that holds the model.")

@@ -7,16 +7,17 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from ovspec.errors import ModelError
-from ovspec.graph.weights import Weight
+from ovspec.graph.weights import FLOAT_TYPES, Weight
 from ovspec.loaders.pickled import read_pickled
 from ovspec.loaders.quantised.layouts import unpack_tensors
 from ovspec.loaders.quantised.scheme import QUANTISATION_KEYS, read_scheme
 from ovspec.loaders.safetensors import read_safetensors
-from ovspec.loaders.stored import Checkpoint
+from ovspec.loaders.stored import Checkpoint, refuse_lfs_pointer
 from ovspec.utils.files import read_json, read_optional_json
 
 # The one file's name, and a pattern for the shards. With an index, that names them.
 _WEIGHT_FILES = {"model.safetensors": "model*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}
+_SETTINGS_FILES = {"quantize_config.json": "gptq", "hf_quant_config.json": "modelopt"}
 _AUTOGPTQ_FILE = re.compile(r"gptq_model-[\w-]+\.safetensors")
 
 # A vision tower, and the rope's tables, which older checkpoints store although their config implies them.
@@ -51,17 +52,18 @@ def _without_quantisation(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """Its `config.json`, with the settings that AutoGPTQ at first kept in a file of their own."""
+    """Its `config.json`, with any quantisation settings that are in a file of their own."""
     config = read_json(folder / "config.json")
-    if not config.get("quantization_config") and (settings := read_optional_json(folder / "quantize_config.json")):
-        config["quantization_config"] = {"quant_method": "gptq"} | settings
+    for name, method in _SETTINGS_FILES.items():
+        if not config.get("quantization_config") and (settings := read_optional_json(folder / name)):
+            config["quantization_config"] = {"quant_method": method} | settings
     return config
 
 
 def is_quantised(config: Mapping[str, Any]) -> bool:
     """From a model's config, or the one that stands for a GGUF file."""
-    if "gguf" in config:
-        return config["gguf"]["weight_type"] not in ("F32", "F16", "BF16")
+    if isinstance(gguf := config.get("gguf"), dict) and "weight_type" in gguf:
+        return gguf["weight_type"].lower() not in FLOAT_TYPES
     return read_scheme(config) is not None
 
 
@@ -111,6 +113,7 @@ def read_tensors(folder: Path) -> dict[str, Weight]:
 
 
 def read_file(file: Path) -> dict[str, Weight]:
+    refuse_lfs_pointer(file)
     return read_safetensors(file) if file.suffix == ".safetensors" else read_pickled(file)
 
 

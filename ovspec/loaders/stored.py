@@ -1,5 +1,6 @@
 """What every format's reader gives: a checkpoint, whose tensors stay in their files until their rows are asked for."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
@@ -14,6 +15,8 @@ EMBEDDING = "model.embed_tokens.weight"
 LM_HEAD = "lm_head.weight"
 FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # of MXFP4: twice E2M1's values
 
+_LFS_POINTER = b"version https://git-lfs"
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -25,13 +28,20 @@ class Checkpoint:
         """Without an LM head that is a copy of the embedding. Two that differ do so in the first rows that are read."""
         embedding = self.tensors.get(EMBEDDING)
         lm_head = self.tensors.get(LM_HEAD)
-        if not (embedding and lm_head) or embedding.shape != lm_head.shape:
+        if not (embedding and lm_head and embedding.size) or embedding.shape != lm_head.shape:
             return self
         equal = (np.array_equal(embedding.floats(rows), lm_head.floats(rows)) for rows in embedding.chunks())
         if embedding is not lm_head and not all(equal):
             return self
         tensors = {name: weight for name, weight in self.tensors.items() if name != LM_HEAD}
         return replace(self, config=self.config | {"tie_word_embeddings": True}, tensors=tensors)
+
+
+def refuse_lfs_pointer(file: Path) -> None:
+    """Without Git LFS, `git clone` leaves a few lines of text in place of each large file."""
+    with suppress(OSError), file.open("rb") as stream:
+        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ModelError(f"{file} is a Git LFS pointer. Run `git lfs pull`, or give the model's Hugging Face id.")
 
 
 def stored_tensor(name: str, file: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> Weight:

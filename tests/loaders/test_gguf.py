@@ -67,6 +67,14 @@ def test_a_rarer_format_is_widened_to_eight_bits(kind, tmp_path):
     assert weight.grid.bits == 8 and (errors <= np.abs(groups).max(1) / 200).all()
 
 
+@pytest.mark.parametrize("kind", ["Q4_0", "Q6_K", "IQ2_XXS"])
+def test_scales_that_are_nan_are_named(kind, tmp_path):
+    weight, _ = random_matrix(kind, tmp_path / "blocks")
+    (tmp_path / "blocks").write_bytes((tmp_path / "blocks").read_bytes()[:-300] + b"\xff" * 300)
+    with pytest.raises(ModelError, match="holds NaN or infinity in w"):
+        weight.read()
+
+
 @pytest.mark.parametrize("variant", families.VARIANTS)
 def test_a_file_computes_what_its_original_does(variant, tmp_path):
     kind, changes = families.VARIANTS[variant]

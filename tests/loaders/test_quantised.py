@@ -27,6 +27,7 @@ MAKERS = {
     "w8a8": (makers.w8a8(), 8),
     "fp8": (makers.fp8(), None),
     "fp8, ragged blocks": (makers.fp8([48, 48]), None),
+    "fp8 by ModelOpt": (({"quant_method": "modelopt", "quant_algo": "FP8"}, makers.fp8()[1]), None),
     "mlx": (makers.mlx(), 4),
     "mlx, 8 bits": (makers.mlx(8), 8),
     "mlx, mixed": (makers.mlx(3, down_proj_bits=6), 6),

@@ -15,7 +15,6 @@ from ovspec.loaders.stored import FP4_LEVELS, stored_tensor
 FLOATS = ("F64", "F32", "F16", "BF16")
 
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_INT8 = Grid(8, 32, zero_point=128)
 
 # Each takes blocks as a record array, and gives the arrays of a `Quantised` with a row for each block.
 Arrays = dict[str, np.ndarray]
@@ -109,7 +108,7 @@ def _block(**members: str) -> np.dtype:
 
 
 _FORMATS = {
-    "Q8_0": _Format(_INT8, _block(d="f2", qs="32u1"), _q8_0),
+    "Q8_0": _Format(Grid(8, 32, zero_point=128), _block(d="f2", qs="32u1"), _q8_0),
     "Q4_0": _Format(Grid(4, 32, zero_point=8), _block(d="f2", qs="16u1"), _of_32),
     "Q4_1": _Format(Grid(4, 32, has_offsets=True), _block(d="f2", m="f2", qs="16u1"), _of_32),
     "Q5_0": _Format(Grid(5, 32, zero_point=16), _block(d="f2", qh="4u1", qs="16u1"), _of_32),
@@ -157,14 +156,19 @@ def as_weight(name: str, tensor: GgufTensor) -> Weight:
     if len(tensor.shape) != 2 or not (kind in _FORMATS or _can_widen(tensor)):
         raise ModelError(f"{tensor.file.name} holds {name} as {kind}, which ovspec cannot read. Use another file.")
     stored = stored_tensor(name, tensor.file, tensor.offset, (tensor.shape[0], tensor.row_bytes), np.dtype(np.uint8))
-    if known := _FORMATS.get(kind):
-        return Weight(name, tensor.shape, known.grid, lambda rows: known.read(stored.array(rows)))
+    layout = _FORMATS.get(kind, _FORMATS["Q8_0"])
 
-    def widened(rows: slice) -> Quantised:
-        values = gguf.dequantize(stored.array(rows), tensor.type)
-        return _FORMATS["Q8_0"].read(gguf.quantize(values, gguf.GGMLQuantizationType.Q8_0))
+    def read_rows(rows: slice) -> Quantised:
+        blocks = stored.array(rows)
+        if kind not in _FORMATS:
+            with np.errstate(all="ignore"):
+                blocks = gguf.quantize(gguf.dequantize(blocks, tensor.type), gguf.GGMLQuantizationType.Q8_0)
+        values = layout.read(blocks)
+        if not all(np.isfinite(array).all() for array in values.arrays.values() if array.dtype == np.float16):
+            raise ModelError(f"{tensor.file} holds NaN or infinity in {name}. Download it again.")
+        return values
 
-    return Weight(name, tensor.shape, _INT8, widened)
+    return Weight(name, tensor.shape, layout.grid, read_rows)
 
 
 def _can_widen(tensor: GgufTensor) -> bool:

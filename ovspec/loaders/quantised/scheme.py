@@ -110,6 +110,11 @@ def _fp8(settings: Mapping[str, Any]) -> Scheme:
     return Scheme("FP8", blocks=_block(settings.get("weight_block_size")))
 
 
+def _modelopt(settings: Mapping[str, Any]) -> Scheme:
+    _checked("ModelOpt", settings.get("quantization") or settings, "quant_algo", "fp8")
+    return Scheme("FP8")
+
+
 def _compressed_tensors(settings: Mapping[str, Any]) -> Scheme:
     name: Literal["compressed-tensors"] = "compressed-tensors"
     if settings.get("transform_config"):
@@ -140,6 +145,7 @@ _READERS: dict[str, Callable[[Mapping[str, Any]], Scheme]] = {
     "gptq": _gptq,
     "fp8": _fp8,
     "fbgemm_fp8": _fp8,
+    "modelopt": _modelopt,
     "compressed-tensors": _compressed_tensors,
     "mlx": _mlx,
 }
