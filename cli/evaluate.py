@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ovspec.evaluation.run import Evaluation
 
 _ROUTE_OPTIONS = ("device", "emulate_npu", "kernels", "ov_config")
-_TAKEN = {"model", "threads", "weight_format", *_ROUTE_OPTIONS}
+_TAKEN = {"model", "threads", "weight_format", "lora", *_ROUTE_OPTIONS}
 
 
 @with_options(without=RUN.keys() - _TAKEN, run=RUN)

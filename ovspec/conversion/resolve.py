@@ -11,6 +11,7 @@ from ovspec.bundles.manifest import MANIFEST
 from ovspec.bundles.sources import Source
 from ovspec.conversion.options import ConvertOptions
 from ovspec.conversion.settings import Conversion
+from ovspec.conversion.tokenizer_files import has_tokenizer_files
 from ovspec.errors import InputError
 from ovspec.pipelines.options import RunOptions
 from ovspec.transforms.reading import read_graph
@@ -87,7 +88,10 @@ def small_files(model: PathLike | None, run: RunOptions) -> Path:
     if isinstance(found, Path):
         return Bundle.open(found).target
     require_converter()
-    return found.origin.with_its_base().source.small_files()
+    origin = found.origin.with_its_base()
+    if origin.lora and has_tokenizer_files(origin.lora.small_files()):  # only the bundle has them merged
+        return open_model(model, run).target
+    return origin.source.small_files()
 
 
 def weight_format(bundle: Bundle) -> str:

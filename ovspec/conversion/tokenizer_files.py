@@ -29,6 +29,10 @@ _NOT_COPIED = ("auto_map", "_name_or_path")  # code that the bundle does not hav
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
+def has_tokenizer_files(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _TOKENIZER_FILES)
+
+
 def copy_tokenizer(origin: Origin, output: Path) -> None:
     """Byte for byte, since transformers rebuilds a tokenizer as the class that its config names.
 

@@ -202,6 +202,9 @@ def test_an_adapter_is_merged_at_every_entry_point(source, tmp_path):
     with pytest.raises(InputError, match="with the original model"):
         answer(bundle, lora=adapter)
 
+    (adapter / "chat_template.jinja").write_text("Its own: {{ messages[0].content }}", encoding="utf-8")
+    own = ovspec.Pipeline(adapter, drafter="none", **exact)
+    assert own.tokenizer.decode(own.encode("Hi")) == "Its own: Hi"
     flags = ["--lora", adapter, "--weight-format", "fp32", "--exact", "--drafter", "none", "-n", 6, "--json"]
     found = json.loads(support.run_command("generate", "-m", source, *flags, "Hi").stdout)["token_ids"]
-    assert found == ovspec.Pipeline(bundle, exact=True, drafter="none").generate("Hi", max_new_tokens=6).token_ids
+    assert found == own.generate("Hi", max_new_tokens=6).token_ids
