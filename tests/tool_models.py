@@ -166,7 +166,10 @@ class Family:
         pieces = []
         for token in self.cut_up(text, random.Random(seed)):
             if guide:
-                assert guide.allows(token), (text, self.text([token]))
+                # The sampler works out the whole mask, which can run into limits that one token does not.
+                # Within forced text, it has only the tokenizer's own cut.
+                mask = guide.allowed()
+                assert guide.allows(token) and (mask[token] or mask.sum() == 1), (text, self.text([token]))
                 guide.advance(token)
             pieces.append(stream.add(token))
         assert guide is None or guide.allowed()[support.EOS], text

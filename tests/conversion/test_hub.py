@@ -48,7 +48,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            is_cut_off = self.path.endswith(self.server.cut_off)
+            self.wfile.write(b"" if is_cut_off else body)
 
     def log_message(self, *_):
         pass
@@ -58,6 +59,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 def hub(tmp_path):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.root, server.fetched, server.info = tmp_path / "hub", set(), {}
+        server.cut_off = ()  # files whose connection closes after the headers
         server.root.mkdir()
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
@@ -92,6 +94,13 @@ def test_no_network(tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         assert "out of reach" in fail_to_convert("owner/model", closed.getsockname()[1], tmp_path)
+
+
+def test_a_connection_that_is_lost_while_downloading_names_the_network(zoo, hub, tmp_path):
+    shutil.copytree(zoo.source("llama"), hub.root / "M")
+    hub.cut_off = ("model.safetensors",)
+    assert "Check the network" in fail_to_convert("owner/M", hub.server_port, tmp_path)
+    assert "model.safetensors" in hub.fetched
 
 
 def test_a_type_fetches_only_its_files_and_then_runs_with_no_hub(zoo, hub, tmp_path):
