@@ -12,7 +12,7 @@ import openvino as ov
 from ovspec.bundles.origin import Origin
 from ovspec.errors import last_line
 from ovspec.text.codec import OPENVINO_FILES
-from ovspec.utils.files import write_json
+from ovspec.utils.files import read_optional_json, write_json
 from ovspec.utils.quiet import quietly
 
 log = logging.getLogger("ovspec")
@@ -40,6 +40,8 @@ def copy_tokenizer(origin: Origin, output: Path) -> None:
     """
     for source in filter(None, (origin.source, origin.lora)):
         folder = source.small_files()
+        if read_optional_json(folder / "tokenizer_config.json").get("chat_template"):
+            (output / "chat_template.jinja").unlink(missing_ok=True)  # the base's, which would win
         for name in _TOKENIZER_FILES:
             if (folder / name).is_file():
                 shutil.copyfile(folder / name, output / name)

@@ -50,7 +50,8 @@ def parse_json_object(text: str, origin: object) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except json.JSONDecodeError as error:
-        raise InputError(f"{origin} is not valid JSON: {error.msg} at line {error.lineno}.") from None
+        cause = error.msg.removesuffix(" at")
+        raise InputError(f"{origin} is not valid JSON: {cause} at line {error.lineno}.") from None
     except RecursionError:
         raise InputError(f"{origin} is nested too deeply.") from None
     if not isinstance(value, dict):

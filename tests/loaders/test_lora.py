@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+import ovspec
 import quantised_files
 import support
 from gguf_files import write_gguf
@@ -110,6 +111,13 @@ def test_an_adapter_merges_into_a_quantised_base(source, tmp_path, kind):
     merged = merge_lora(base, write_adapter(tmp_path, tensors))
     np.testing.assert_allclose(weight(merged, FIRST), weight(base, FIRST) + 3 * product(tensors, FIRST), atol=1e-6)
     assert merged.tensors[f"{SECOND}.weight"].grid
+
+
+def test_an_adapters_chat_template_wins_over_its_bases(source, tmp_path):
+    write_adapter(tmp_path, factors(FIRST))
+    write_json(tmp_path / "tokenizer_config.json", {"chat_template": "Question: {{ messages[0].content }}"})
+    pipe = ovspec.Pipeline(source, lora=tmp_path, drafter="none")
+    assert pipe.tokenizer.decode(pipe.encode("Why?")) == "Question: Why?"
 
 
 def test_an_adapter_names_its_base_and_a_merged_model_does_not(source, tmp_path):
