@@ -21,7 +21,7 @@ class Preflight:
         folder = small_files(model, self.run)
         if self.run.device.startswith("NPU"):
             check_runs_on_npu(folder)
-        described = Bundle(folder, draft=None, manifest={})
+        described = Bundle.described_by(folder)
         self.tokenizer = described.tokenizer
         self.max_context = context_limit(described.config.max_context, self.run)
         self._processor = Processor(

@@ -43,7 +43,7 @@ MORE_ROUTES: dict[str, dict[str, Any]] = {
 
 def all_cases(models: Path, device: str) -> dict[str, Callable[[], list[Finding]]]:
     """The first ones use nothing of ovspec's, so that a fault of the driver or the plugin shows as such."""
-    cases = {"matmul": partial(gpu_cases.check_matmul, device)}
+    cases: dict[str, Callable[[], list[Finding]]] = {"matmul": partial(gpu_cases.check_matmul, device)}
     for model in MODELS:
         cases[f"{model}/export"] = partial(gpu_cases.check_export, models / model, device)
         for route, options in (ROUTES | MORE_ROUTES if model == MODELS[0] else ROUTES).items():

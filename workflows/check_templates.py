@@ -10,6 +10,7 @@ import re
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
@@ -63,7 +64,7 @@ def round_trips(tokenizer: Tokenizer) -> bool:
     tool_format = choose_format("auto", tokenizer.template)
     calls = _CALLS[:1] if tool_format.has_one_call_a_message else _CALLS
     options = DecodingOptions(tools=_TOOLS)
-    message = {"role": "assistant", "tool_calls": [call.to_openai() for call in calls]}
+    message: dict[str, Any] = {"role": "assistant", "tool_calls": [call.to_openai() for call in calls]}
     prompt = encode_prompt([_QUESTION], options, tokenizer, size)
     whole = encode_prompt([_QUESTION, message], options.replace(add_generation_prompt=False), tokenizer, size)
     shared = common_prefix_length(prompt, whole)

@@ -62,15 +62,16 @@ class LoadedModels:
             self.draft = self._draft.load(graphs, with_trees=self.draft_runs_trees)
             self.feature_scale = _feature_scale(self._draft, graphs) / _feature_scale(self._target, graphs)
         self.target = self._target.load(graphs, with_trees=self.verifies_trees)
-        staging.sweep()  # only now, since a bundle that was moved has claimed its files again
 
         # Drivers differ, and the tests have met none of them.
         if self.verifies_trees and spec.device.kind != "CPU" and not passes_tree_check(self.target):
             self.verifies_trees = False
             self.tree_obstacle = "a tree did not give its chain's logits on this device"
             progress.log.warning("Verifying chains, since %s. Please report this.", self.tree_obstacle)
+        self.profile_file = self._claim_profile()
+        staging.sweep()  # only now, since a bundle that was moved has claimed its files again
 
-    def profile_file(self) -> Path:
+    def _claim_profile(self) -> Path:
         """Where the timings of the target's passes are kept. Its name covers whatever they depend on."""
         spec = self.spec
         context = min(spec.max_context, self.target.capacity, _PROFILED_CONTEXT)

@@ -32,6 +32,11 @@ class Bundle:
         draft = _with_graph(folder / "draft") if manifest.draft else None
         return cls(folder, _with_graph(folder / "target"), draft, manifest)
 
+    @classmethod
+    def described_by(cls, folder: Path) -> "Bundle":
+        """Of a model's small files alone, which is enough to check a prompt."""
+        return cls(folder, folder, None, Manifest(format_version=FORMAT_VERSION))
+
     @staticmethod
     def is_runnable(folder: Path) -> bool:
         return (folder / MANIFEST).is_file() or is_exported(folder) or is_linked(folder)

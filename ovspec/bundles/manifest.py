@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 
@@ -11,7 +11,7 @@ from ovspec.errors import ModelError
 from ovspec.utils.files import read_json, write_json
 
 MANIFEST = "ovspec.json"
-FORMAT_VERSION = 2  # the newest that can be read
+FORMAT_VERSION: Final = 2  # the newest that can be read
 
 DraftKind = Literal["eagle3", "dflash", "mtp", "model"]
 _KINDS_SINCE_VERSION_2 = ("dflash", "mtp")

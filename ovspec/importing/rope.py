@@ -73,7 +73,7 @@ def _from_tables(angles: Angles) -> Rotation:
     cosines, sines = map(_table, angles)
     gain = float(cosines[0, 0])
 
-    def turns(positions: np.ndarray) -> np.ndarray:
+    def turns(positions: np.ndarray | np.integer) -> np.ndarray:
         return (cosines[positions] + 1j * sines[positions]) / gain
 
     # The table is rounded. Each doubling of the position halves what that leaves unknown of a frequency.

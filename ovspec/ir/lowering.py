@@ -1,5 +1,6 @@
 """From ops to an OpenVINO graph with the inputs and outputs of optimum-intel's exports: one method for each op."""
 
+import json
 from collections.abc import Callable
 from functools import cache, singledispatchmethod
 from typing import Protocol
@@ -49,11 +50,23 @@ def lower(model: Model, matrices: Matrices) -> ov.Model:
     layers = lowering.layers
     inputs = [lowering.tokens, layers.attention_mask, layers.position_ids, *lowering.features, layers.beam_idx]
     graph = ov.Model(results, layers.sinks, inputs + matrices.parameters, "model")
-    if not model.head:
+    if model.head:
+        lowering.flat(model.streams[-1]).set_friendly_name("model.midlayer/output")  # GenAI taps it by this name
+    else:
         graph.set_rt_info(_ACTIVATION_SCALE, ["runtime_options", "ACTIVATIONS_SCALE_FACTOR"])
+        _mark_layers(graph, [lowering.flat(stream) for stream in model.streams[1:]], lowering.flat(model.normed))
     if not (model.head or any(weight.grid for weight in model.weights())):
         graph.set_rt_info("f16", ["runtime_options", "KV_CACHE_PRECISION"])
     return graph
+
+
+def _mark_layers(graph: ov.Model, outputs: list[ov.Node], normed: ov.Node) -> None:
+    """GenAI finds what Eagle3 taps by the nodes' names, and what DFlash taps from a note that the exporter leaves."""
+    for layer, node in enumerate(outputs):
+        node.set_friendly_name(f"model.layers.{layer}/output")
+    tapped = [*outputs[:-1], normed]  # as in transformers, the last hidden state is the normalised one
+    layers = {layer: {"producer": node.get_friendly_name(), "output_index": 0} for layer, node in enumerate(tapped)}
+    graph.set_rt_info(json.dumps({"layers": layers}), "hidden_states_decoder_layers")
 
 
 def _result(name: str, node: ov.Node) -> ov.op.Result:

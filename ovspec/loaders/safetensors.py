@@ -55,7 +55,7 @@ def write_checkpoint(checkpoint: Checkpoint, folder: Path, *, fp32: bool) -> Non
     """As `config.json` and `model.safetensors`, in floats that transformers loads. The caller adds the tokenizer."""
     floats = np.dtype(np.float32 if fp32 else np.float16)
     dtypes = {
-        name: floats if weight.grid or weight.format in FLOAT_TYPES else np.dtype(weight.format)
+        name: floats if weight.grid or weight.format in FLOAT_TYPES else np.dtype(str(weight.format))
         for name, weight in checkpoint.tensors.items()
     }
     header = _header(checkpoint.tensors, dtypes)

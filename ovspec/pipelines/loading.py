@@ -111,7 +111,7 @@ def _load(spec: ModelSpec, options: RunOptions) -> EngineCore:
 
 def _cost_model(models: LoadedModels) -> CostModel:
     """The first time, this measures the target's passes."""
-    file = models.profile_file()
+    file = models.profile_file
 
     def delete_profile() -> None:
         with contextlib.suppress(OSError):

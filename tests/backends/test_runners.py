@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 
@@ -157,10 +159,11 @@ def test_nan_from_the_head_costs_only_drafts(zoo, tiny, runner, logged, monkeypa
 
 
 def test_nan_from_the_target_is_an_error_for_that_request(zoo, tmp_path):
-    model = support.reference_model(zoo.source("llama"))
-    model.get_input_embeddings().weight[99] = np.nan
-    model.save_pretrained(support.write_model(tmp_path / "broken"))
-    bundle = ovspec.convert(tmp_path / "broken", tmp_path / "b", weight_format="fp32")
+    # Converting refuses such weights, so they go into an export.
+    bundle = shutil.copytree(zoo.target("llama", "fp32") / "target", tmp_path / "broken")
+    row = zoo.reference("llama").get_input_embeddings().weight[99].numpy()
+    weights = bundle / "openvino_model.bin"
+    weights.write_bytes(weights.read_bytes().replace(row.tobytes(), np.full_like(row, np.nan).tobytes()))
     wanted = support.reference_greedy(zoo.reference("llama"), PROMPT, 6)
     for options in support.RUNNERS.values():
         engine = ovspec.Engine(bundle, exact=True, drafter="none", draft_tokens=3, **options)

@@ -159,7 +159,7 @@ def test_two_converts_at_once_share_one_cache_entry(target, tmp_path, monkeypatc
         thread.start()
     for thread in threads:
         thread.join()
-    assert folders == [entry.path for entry in cache.entries()] * 2
+    assert folders == [cache.models() / name for name in cache.model_names()] * 2
     assert "eagle3" in ovspec.Pipeline(folders[0].name).description
     cache.remove(folders[0].name)
     assert not folders[0].exists()

@@ -172,7 +172,7 @@ def test_a_written_checkpoint_reads_back(tmp_path, name):
         (None, without(head_tensors(), "d2t", "t2d"), "no d2t"),
         (None, head_tensors() | {"fc.weight": torch.zeros(WIDTH, 3 * WIDTH, dtype=torch.int8)}, "quantised"),
         (None, head_tensors() | {"norm.weight": torch.full((WIDTH,), torch.nan)}, "NaN"),
-        (head_config(architectures=["DFlashDraftModel"]), None, "DFlashDraftModel"),
+        (head_config(architectures=["DFlashDraftModel"]), None, "Give it with --dflash"),
         (head_config(num_hidden_layers=2), None, "num_hidden_layers"),
         (head_config(layer_types=["linear_attention"]), None, "layer_types"),
         (head_config(made_up_flag=True), None, "made_up_flag"),

@@ -4,7 +4,7 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any
 
-from ovspec.chat.template import QUESTION, ChatTemplate
+from ovspec.chat.template import QUESTION, ChatTemplate, Ending
 from ovspec.chat.tools.collector import CallCollector
 from ovspec.chat.tools.definitions import Tool, ToolCall
 from ovspec.chat.tools.format import ToolFormat
@@ -56,7 +56,7 @@ def sample_turn(template: ChatTemplate) -> str:
 
 
 def _sample(template: ChatTemplate, messages: list[dict[str, Any]]) -> str:
-    ending = "new_turn" if messages[-1] is QUESTION else "closed_turn"
+    ending: Ending = "new_turn" if messages[-1] is QUESTION else "closed_turn"
     return template.sample(messages, ending, {"tools": [SAMPLE_TOOL.to_openai()]})
 
 

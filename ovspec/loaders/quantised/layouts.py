@@ -218,7 +218,9 @@ def _plain_codes(module: _Module) -> _Codes:
     outputs, inputs = stored.shape
     if stored.format == "int8":
         return (outputs, inputs), 8, lambda rows: _unsigned(stored.array(rows), 8)
-    values = np.arange(256, dtype=np.uint8).view(stored.format).astype(np.float32)  # far quicker than converting each
+    values = (
+        np.arange(256, dtype=np.uint8).view(str(stored.format)).astype(np.float32)
+    )  # far quicker than converting each
     return (outputs, inputs), None, lambda rows: values[stored.array(rows).view(np.uint8)]
 
 

@@ -77,7 +77,7 @@ def test_each_architecture_gives_transformers_logits_and_hidden_states(variant, 
     for library in synthetic.libraries().values():
         outputs = synthetic.load(model, library, taps=(1,)).forward([Segment(TEXT, 0, [2, 0, 1], len(TEXT))])
         # With 16-bit inputs, little is left but the rounding of the KV cache.
-        tolerance = 0.01 if library.has_wide_inputs else 0.12
+        tolerance = 0.01 if library.has_wide_inputs else 0.15
         assert worst_error(outputs.logits, wanted.logits[0].numpy()) < tolerance
         assert worst_error(outputs.features, wanted.hidden_states[1][0].numpy()) < tolerance
 

@@ -16,6 +16,7 @@ from ovspec import DeviceError, InputError
 from ovspec.backends.kernels import backend, checks, library
 from ovspec.backends.kernels.threads import cpu_quota
 from ovspec.bundles import cache
+from ovspec.bundles.layout import DESCRIPTION
 from ovspec.graph.ops import Rotation
 from ovspec.importing import translator
 from ovspec.transforms import graph
@@ -94,7 +95,8 @@ def test_without_the_library_a_run_says_so_once(model, tmp_path, monkeypatch, lo
     assert logged.text.count("slower") == 1
 
 
-def test_a_misread_graph_is_caught_by_openvinos_logits(model, monkeypatch, logged):
+def test_a_misread_graph_is_caught_by_openvinos_logits(model, tmp_path, monkeypatch, logged):
+    model = shutil.copytree(model / "target", tmp_path / "export", ignore=shutil.ignore_patterns(DESCRIPTION))
     monkeypatch.setattr(translator, "read_rotation", lambda *_: Rotation(tuple(np.geomspace(1, 1e-6, 8)), 1.0))
     assert answer(model)[1] == answer(model, kernels="openvino")[1]
     assert "did not give OpenVINO's logits" in logged.text and not list(cache.compiled().glob("*.packed"))
