@@ -18,7 +18,7 @@ from support import run_command
 
 def test_the_starter_pair_runs_offline_without_the_heavy_libraries(starter):
     """Whatever tries to import one of them fails, as in the slim install."""
-    heavy = ["torch", "transformers", "optimum", "nncf", "huggingface_hub", "safetensors"]
+    heavy = ["torch", "transformers", "optimum", "nncf", "huggingface_hub", "gguf"]
     program = f"import sys; sys.modules.update(dict.fromkeys({heavy})); from ovspec_cli.main import main; main()"
     done = subprocess.run(
         [sys.executable, "-c", program, "generate", "Why is the sky blue?", "-n", "24"],

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import hashlib
 import os
 import re
 import shutil
@@ -16,7 +15,7 @@ import ovspec
 import support
 import synthetic
 from ovspec.bundles import cache, staging
-from ovspec.utils import progress
+from ovspec.utils import identity, progress
 from ovspec.utils.files import folder_size
 
 pytestmark = pytest.mark.skipif(not synthetic.libraries(), reason="the kernels do not run here")
@@ -88,11 +87,9 @@ def test_packing_reports_its_progress(model, stages):
 def test_a_warm_start_neither_packs_nor_reads_the_weights_even_after_a_rename(model, stages, monkeypatch):
     wanted = answer(model, "lookup")
     stages.clear()
-    sha256 = hashlib.sha256
-    hashed = []
-    monkeypatch.setattr(hashlib, "sha256", lambda *data: hashed.append(bool(data)) or sha256(*data))
+    monkeypatch.setattr(identity, "_sha256", lambda file: pytest.fail(f"{file} was read"))
     assert answer(model.rename(model.with_name("moved")), "lookup") == wanted
-    assert not stages and all(hashed)  # a file is fed to an empty hash
+    assert not stages
 
 
 def test_what_was_packed_while_converting_is_found_afterwards(other, model, stages):
