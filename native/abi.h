@@ -13,11 +13,14 @@
 #define EXPORT __attribute__((visibility("default")))
 #endif
 
-enum { ABI_VERSION = 4 };  // raise it with any change to this file or to a layout in memory
+enum { ABI_VERSION = 5 };  // raise it with any change to this file or to a layout in memory
 enum { BLOCK_SIZE = 32 };  // slots in a block of the KV cache
 enum { QUERY_TILE = 6 };   // queries that share each load of a key or value
 enum { INPUT_STEP = 16 };  // inputs that are quantised and multiplied together
 enum { MAX_THREADS = 256 };
+enum { MAX_TAPS = 16 };       // of a convolution
+enum { MAX_TOP_K = 32 };      // of a row's logits, and of its experts
+enum { MAX_TASK_ROWS = 96 };  // that share a tile. More would push each other out of the cache between two tiles
 
 // ---- Weights ----
 
@@ -28,6 +31,8 @@ enum { SCALES_F16 = 0, SCALES_I8 = 1, SCALES_E8M0 = 2 };
 // Weights in tiles of TILE outputs, each of them one sequential read. formats.h has the layout. In each group,
 //
 //   weight = scale * (level - zero_point) - offset
+//
+// The matrices of a layer's experts are alike, and follow each other.
 typedef struct {
     const uint8_t *tiles;
     int64_t tile_bytes;
@@ -56,6 +61,14 @@ typedef struct {
     int64_t width;  // 0 where there is no rotation
 } Angles;
 
+enum {
+    ACTIVATION_IDENTITY = 0,
+    ACTIVATION_SILU = 1,
+    ACTIVATION_GELU_TANH = 2,
+    ACTIVATION_SIGMOID = 3,
+    ACTIVATION_CLAMPED_SILU = 4,
+};
+
 // ---- Ops. An op that `adds` adds its result to its output, in place of storing it there ----
 
 // Some columns of one of the workspace's buffers.
@@ -79,7 +92,7 @@ typedef struct {
     float scale;
 } EmbedOp;
 
-// ((x * input_scales) @ matrix.T + bias) * scale
+// ((x * input_scales) @ matrix.T + bias) * scale. A pair's row gets its expert's matrix and bias.
 typedef struct {
     Place output;
     Place x;
@@ -127,16 +140,71 @@ typedef struct {
     int64_t is_causal;
     int64_t window_ends_at_anchor;  // it then counts the positions before the anchor
     float scale;
-    float softcap;  // 0 for none
+    float softcap;       // 0 for none
+    const float *sinks;  // a score for each query head that takes its share of the softmax, or null
 } AttendOp;
 
-// activation(gate) * up
+// activation(gate) * up. A gate of one column serves the whole row.
 typedef struct {
     Place output;
     Place gate;
     Place up;
-    int64_t uses_gelu;  // in place of SiLU
+    int64_t activation;
 } GateOp;
+
+// Chooses each row's experts by its scores. A row and one of its experts are a pair. The output gets `x` for each pair,
+// sorted by expert.
+typedef struct {
+    Place output;
+    Place x;
+    Place scores;
+    int64_t top_k;
+    int64_t uses_sigmoid;        // in place of a softmax
+    int64_t normalises;          // the chosen experts' weights
+    const float *score_bias;     // which counts only in choosing them, or null
+    const float *expert_scales;  // on each one's weight, or null
+} RouteOp;
+
+// The weighted sum of each row's pairs, times the scale.
+typedef struct {
+    Place output;
+    Place x;
+    int64_t top_k;
+    float scale;
+    int64_t adds;
+} MixOp;
+
+// Where a recurrent op's part of a `Recurrence` starts, in floats.
+typedef struct {
+    int64_t state;
+    int64_t log;  // in each row
+} StateLayer;
+
+// activation(bias + the sum of weights * x over a row and the `taps` - 1 rows before it)
+typedef struct {
+    Place output;
+    Place x;
+    StateLayer layer;
+    const float *weights;  // [tap][column], the oldest row's first
+    const float *bias;     // or null
+    int64_t taps;
+    int64_t activation;
+} ConvolveOp;
+
+// The gated delta rule, as ovspec/graph/ops.py defines it.
+typedef struct {
+    Place output;
+    Place queries;
+    Place keys;
+    Place values;
+    Place decays;
+    Place strengths;
+    StateLayer layer;
+    const float *decay_rates;
+    const float *decay_biases;
+    int64_t key_size;
+    int64_t cycles_keys;
+} DeltaOp;
 
 // x * scale
 typedef struct {
@@ -175,10 +243,15 @@ enum {
     OP_SOFTCAP = 8,
     OP_KEEP_SCORED = 9,
     OP_TOP = 10,
+    OP_ROUTE = 11,
+    OP_MIX = 12,
+    OP_CONVOLVE = 13,
+    OP_DELTA = 14,
 };
 
 // Only DFlash has a context. Its rows come after the others, and only become keys and values.
-enum { ROWS_OWN = 0, ROWS_CONTEXT = 1, ROWS_ALL = 2 };
+// Pairs are those of the last `RouteOp`.
+enum { ROWS_OWN = 0, ROWS_CONTEXT = 1, ROWS_ALL = 2, ROWS_PAIRS = 3 };
 
 typedef struct {
     int64_t kind;
@@ -201,6 +274,22 @@ typedef struct {
     int32_t anchor;  // the first position of its lookahead
 } Row;
 
+// What the recurrent ops keep for one sequence. The state has read its first `state_length` slots, and cannot forget
+// them. Later slots may yet be dropped, so each only has a row in the log, from which the state can read it later.
+//
+// A pass brings the state to `settled` slots, and the log then starts there. That is either `state_length`, or at least
+// `num_cached`. The rows before it must be a chain.
+typedef struct {
+    float *state;
+    float *log;
+    int64_t log_stride;
+    int64_t first_row;  // of the pass
+    int64_t row_count;
+    int64_t num_cached;
+    int64_t state_length;
+    int64_t settled;
+} Recurrence;
+
 typedef struct {
     Row *rows;  // a sequence's are together. The pass overwrites them
     int64_t row_count;
@@ -210,7 +299,25 @@ typedef struct {
     const int32_t *indices;
     int64_t top_k;
     int64_t wants_probabilities;  // as the top scores, in place of logits
+    const Recurrence *recurrences;
+    int64_t recurrence_count;
+    int64_t pair_count;  // the pass sets these two
+    int64_t group_count;
 } Batch;
+
+// One of a row's experts.
+typedef struct {
+    int32_t expert;
+    int32_t pair;
+    float weight;
+} Choice;
+
+// Up to MAX_TASK_ROWS pairs of one expert.
+typedef struct {
+    int32_t expert;
+    int32_t first;
+    int32_t count;
+} Group;
 
 // Rows of floats. Each has a spare TILE after its last column, which a load may reach into.
 typedef struct {
@@ -231,6 +338,9 @@ typedef struct {
     int32_t *query_tiles;  // room for one more than a pass has queries
     int32_t *top_ids;      // for each scored row, best first
     float *top_scores;
+    Choice *choices;        // for each row in turn, best first
+    Group *groups;          // room for one for each pair
+    int32_t *expert_pairs;  // room for one for each expert
 } Workspace;
 
 typedef struct {

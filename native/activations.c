@@ -22,18 +22,21 @@ void rms_norm(float *to, const float *from, const Norm *norm, bool adds) {
     }
 }
 
-// GELU in its tanh form is x times the sigmoid of this, as SiLU is x times the sigmoid of x.
-INLINE Floats gelu_argument(Floats x) {
-    const float linear = 1.5957691216F;  // 2 * sqrt(2 / pi)
-    const float cubic = 0.044715F;
-    return linear * x * (1.0F + (cubic * x * x));
+// The constants are gpt-oss's.
+INLINE Floats clamped_swiglu(Floats gate, Floats up) {
+    const float limit = 7.0F;
+    const float steepness = 1.702F;
+    gate = blend(gate > limit, splat(limit), gate);
+    up = blend(up > limit, splat(limit), blend(up < -limit, splat(-limit), up));
+    return times_sigmoid(gate, steepness * gate) * (up + 1.0F);
 }
 
-void apply_gate(float *to, const float *gate, const float *up, int64_t count, bool uses_gelu) {
+void apply_gate(float *to, const float *gate, const float *up, int64_t count, int64_t activation) {
     for (int64_t i = 0; i < count; i += LANES) {
         Floats x = load(gate + i);
-        Floats argument = uses_gelu ? gelu_argument(x) : x;
-        store_within(to, i, count, x / (1.0F + exponential(-argument)) * load(up + i));
+        bool is_clamped = activation == ACTIVATION_CLAMPED_SILU;
+        Floats gated = is_clamped ? clamped_swiglu(x, load(up + i)) : activate(x, activation) * load(up + i);
+        store_within(to, i, count, gated);
     }
 }
 

@@ -17,19 +17,17 @@ typedef struct {
 // Up to QUERY_TILE queries of one sequence and one KV head.
 typedef struct {
     const AttendOp *op;
+    const Batch *batch;
     KvHead head;
     int64_t count;
     const Row *rows[QUERY_TILE];
     int64_t starts[QUERY_TILE];  // the first position in each one's window
     int64_t ends[QUERY_TILE];    // the position after the last that it sees
-    int64_t base;                // the slot, and later the position, of column 0 of `scores`
-    Buffer vectors;              // the queries, and then their outputs
+    float sinks[QUERY_TILE];
+    int64_t base;    // the slot, and later the position, of column 0 of `scores`
+    Buffer vectors;  // the queries, and then their outputs
     Buffer scores;
 } Queries;
-
-static int64_t slot_at(const Queries *queries, const Row *row, int64_t position) {
-    return position < row->trunk ? position : queries->head.indices[row->branch + position - row->trunk];
-}
 
 static int64_t first_seen(const AttendOp *op, const Row *row) {
     return max((op->window_ends_at_anchor ? row->anchor : row->position + 1) - op->window, 0);
@@ -54,14 +52,14 @@ static void score_keys(const Queries *queries, const Row *row, int64_t end) {
     }
 }
 
-// Turns the scores from `start` to `end` into weights, and returns their sum.
-static float softmax(float *scores, int64_t start, int64_t end) {
+// Turns the scores from `start` to `end` into weights, and returns their sum with the sink's.
+static float softmax(float *scores, int64_t start, int64_t end, float sink) {
     int64_t first = start / LANES * LANES;
     for (int64_t i = first; i < start; i++) {
         scores[i] = -__builtin_inff();
     }
     store(scores + end, splat(-__builtin_inff()));
-    Floats peaks = splat(-__builtin_inff());
+    Floats peaks = splat(sink);
     for (int64_t i = first; i < end; i += LANES) {
         Floats values = load(scores + i);
         peaks = blend(values > peaks, values, peaks);
@@ -74,7 +72,7 @@ static float softmax(float *scores, int64_t start, int64_t end) {
         store(scores + i, weights);
         sums += weights;
     }
-    return sum_lanes(sums);
+    return sum_lanes(sums) + exponential(splat(sink - peak))[0];
 }
 
 static float weigh_positions(const Queries *queries, int64_t query) {
@@ -83,19 +81,19 @@ static float weigh_positions(const Queries *queries, int64_t query) {
     int64_t base = queries->base;
     int64_t start = queries->starts[query];
     for (int64_t position = max(start, row->trunk); position <= row->position; position++) {
-        scores[position - base] = scores[slot_at(queries, row, position) - base];
+        scores[position - base] = scores[slot_at(queries->batch, row, position) - base];
     }
     if (queries->op->softcap > 0) {
         apply_softcap(scores + (start - base), queries->ends[query] - start, queries->op->softcap);
     }
-    return softmax(scores, start - base, queries->ends[query] - base);
+    return softmax(scores, start - base, queries->ends[query] - base, queries->sinks[query]);
 }
 
 // Adds the values of the positions from `start` to `end` to `count` outputs, which must all see the same slots there.
 static void add_values(const Queries *queries, int64_t query, int64_t count, int64_t start, int64_t end) {
     const Row *row = queries->rows[query];
     for (int64_t position = start; position < end;) {
-        int64_t slot = slot_at(queries, row, position);
+        int64_t slot = slot_at(queries->batch, row, position);
         int64_t place = slot % BLOCK_SIZE;
         int64_t run = position < row->trunk ? min(min(end, row->trunk) - position, BLOCK_SIZE - place) : 1;
         const Half *values = values_of(&queries->head, row, slot);
@@ -150,6 +148,7 @@ static void attend_task(const void *context, int64_t task, int thread) {
 
     Queries queries = {
         .op = op,
+        .batch = pass->batch,
         .head = kv_head_of(pass, &op->layer, kv_head),
         .count = bounds[1] - bounds[0],
         .base = INT32_MAX,
@@ -161,6 +160,7 @@ static void attend_task(const void *context, int64_t task, int thread) {
         int64_t column = ((kv_head * group) + ((bounds[0] + query) % group)) * size;
         const Row *row = &pass->rows[index];
         queries.rows[query] = row;
+        queries.sinks[query] = op->sinks ? op->sinks[column / size] : -__builtin_inff();
         queries.starts[query] = first_seen(op, row);
         queries.ends[query] = end_of_seen(op, row);
         queries.base = min(queries.base, queries.starts[query] / BLOCK_SIZE * BLOCK_SIZE);

@@ -1,8 +1,10 @@
 // A pass is a loop over ops. Those that treat each row alone are here, as the task for one row.
 #include "activations.h"
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
 #include "pool.h"
+#include "recurrent.h"
 
 static void embed_row(const void *context, int64_t row, int thread) {
     (void)thread;
@@ -40,7 +42,12 @@ static void gate_row(const void *context, int64_t row, int thread) {
     const GateOp *op = job->op;
     const float *gate = values_at(job->pass, op->gate, row);
     const float *up = values_at(job->pass, op->up, row);
-    apply_gate(values_at(job->pass, op->output, row), gate, up, op->output.width, op->uses_gelu != 0);
+    float *to = values_at(job->pass, op->output, row);
+    if (op->gate.width < op->up.width) {
+        scale_floats(to, up, op->up.width, activate(splat(gate[0]), op->activation)[0], false);
+    } else {
+        apply_gate(to, gate, up, op->up.width, op->activation);
+    }
 }
 
 static void copy_row(const void *context, int64_t row, int thread) {
@@ -96,7 +103,9 @@ static void keep_scored(const Pass *pass, const KeepScoredOp *op, Batch *batch) 
 static void run_op(const Op *op, const Workspace *space, Batch *batch) {
     int64_t first = op->rows == ROWS_CONTEXT ? batch->row_count : 0;
     int64_t end = batch->row_count + (op->rows == ROWS_OWN ? 0 : batch->context_count);
-    Pass pass = {space, batch, first ? batch->rows + first : batch->rows, first, end - first};
+    bool has_pairs = op->rows == ROWS_PAIRS;
+    int64_t row_count = has_pairs ? batch->pair_count : end - first;
+    Pass pass = {space, batch, first ? batch->rows + first : batch->rows, first, row_count, has_pairs};
     // clang-format off
     switch (op->kind) {
         case OP_EMBED:       run_rows(&pass, op->arguments, embed_row);   break;
@@ -110,6 +119,10 @@ static void run_op(const Op *op, const Workspace *space, Batch *batch) {
         case OP_SOFTCAP:     run_rows(&pass, op->arguments, softcap_row); break;
         case OP_KEEP_SCORED: keep_scored(&pass, op->arguments, batch);    break;
         case OP_TOP:         run_rows(&pass, op->arguments, top_row);     break;
+        case OP_ROUTE:       route(&pass, op->arguments, batch);          break;
+        case OP_MIX:         run_rows(&pass, op->arguments, mix_row);     break;
+        case OP_CONVOLVE:    convolve(&pass, op->arguments);              break;
+        case OP_DELTA:       apply_delta_rule(&pass, op->arguments);      break;
         default:             break;
     }
     // clang-format on

@@ -6,9 +6,8 @@
 #include "quantise.h"
 #include "tile.h"
 
-enum { PREFETCH_BYTES = 2048 };
-// The rows of one task. More of them would push each other out of the cache between two tiles.
-enum { MAX_TASK_ROWS = 96 };
+// How far ahead weights are fetched. It must cover the memory's latency under load, and fit in the first-level cache.
+enum { PREFETCH_BYTES = 8192 };
 
 typedef struct {
     const Workspace *space;
@@ -18,6 +17,7 @@ typedef struct {
     int64_t rows;
     int64_t task_rows;
     int64_t tiles;
+    const Group *groups;  // null unless the rows are pairs
 } Product;
 
 static void quantise_task(const void *context, int64_t row, int thread) {
@@ -36,20 +36,28 @@ static void prefetch_outputs(const Product *product, int64_t first_row, int64_t 
     }
 }
 
-static void write_sums(const Product *product, float sums[][TILE], int64_t first_row, int64_t rows, int64_t column) {
-    const LinearOp *op = product->op;
-    int64_t count = min(TILE, op->matrix.outputs - column);
-    for (int64_t row = 0; row < rows; row++) {
-        float *to = row_of(product->outputs, first_row + row) + column;
-        for (int64_t i = 0; i < count; i += LANES) {
-            Floats values = load(sums[row] + i);
-            if (op->bias) {
-                values += load_padded(op->bias + column, i, count, 0.0F);
-            }
-            values *= op->scale;
-            store_within(to, i, count, op->adds ? load(to + i) + values : values);
+// `count` is TILE, but for a matrix's last tile.
+INLINE void write_sums(const LinearOp *op, Buffer to, float sums[][TILE], int64_t rows, const float *biases,
+                       int64_t count) {
+    const float scale = op->scale;
+    const bool adds = op->adds != 0;
+    for (int64_t i = 0; i < count; i += LANES) {
+        Floats bias = biases ? load_padded(biases, i, count, 0.0F) : splat(0.0F);
+        for (int64_t row = 0; row < rows; row++) {
+            float *output = row_of(to, row);
+            Floats values = (load(sums[row] + i) + bias) * scale;
+            store_within(output, i, count, adds ? load(output + i) + values : values);
         }
     }
+}
+
+static Group rows_of_task(const Product *product, int64_t task) {
+    int64_t index = task / product->tiles;
+    if (product->groups) {
+        return product->groups[index];
+    }
+    int64_t first = index * product->task_rows;
+    return (Group){0, (int32_t)first, (int32_t)min(product->task_rows, product->rows - first)};
 }
 
 // One tile, for the task's rows. If those do not fit in the registers, it takes several rounds over the cached tile.
@@ -58,9 +66,13 @@ static void multiply_task(const void *context, int64_t task, int thread) {
     const Product *product = context;
     const Matrix *matrix = &product->op->matrix;
     int64_t index = task % product->tiles;
-    const uint8_t *weights = matrix->tiles + (index * matrix->tile_bytes);
-    int64_t row = task / product->tiles * product->task_rows;
-    int64_t end = min(row + product->task_rows, product->rows);
+    Group group = rows_of_task(product, task);
+    const uint8_t *weights = matrix->tiles + (((group.expert * product->tiles) + index) * matrix->tile_bytes);
+    int64_t column = index * TILE;
+    const float *biases = product->op->bias ? product->op->bias + (group.expert * matrix->outputs) + column : 0;
+    int64_t count = min(TILE, matrix->outputs - column);
+    int64_t row = group.first;
+    int64_t end = row + group.count;
     int64_t rounds = divide_up(end - row, rows_in_registers(matrix->bits));
     for (int64_t round = 0; round < rounds; round++) {
         _Alignas(CACHE_LINE) float sums[MAX_TILE_ROWS][TILE];
@@ -70,14 +82,19 @@ static void multiply_task(const void *context, int64_t task, int thread) {
             tile.ahead = weights + matrix->tile_bytes + (matrix->tile_bytes * round / rounds);
             tile.pace = divide_up(CACHE_LINE, rounds);
         }
-        prefetch_outputs(product, row, rows, index * TILE);
+        prefetch_outputs(product, row, rows, column);
         if (matrix->bits == HALF_BITS) {
             Panel panel = {(const Half *)weights, matrix->inputs, (const Half *)(weights + PREFETCH_BYTES)};
             multiply_panel((Buffer){sums[0], TILE}, from_row(product->inputs, row), rows, &panel, false);
         } else {
             multiply_tile(sums, from_row(product->space->quantised, row), rows, matrix, &tile);
         }
-        write_sums(product, sums, row, rows, index * TILE);
+        Buffer to = {row_of(product->outputs, row) + column, product->outputs.stride};
+        if (count == TILE) {  // as a constant, it leaves no check in the loop
+            write_sums(product->op, to, sums, rows, biases, TILE);
+        } else {
+            write_sums(product->op, to, sums, rows, biases, count);
+        }
         row += rows;
     }
 }
@@ -97,11 +114,13 @@ void linear(const Pass *pass, const LinearOp *op) {
         .rows = rows,
         .task_rows = round_up(divide_up(rows, divide_up(rows, MAX_TASK_ROWS)), rows_in_registers(matrix->bits)),
         .tiles = divide_up(matrix->outputs, TILE),
+        .groups = pass->has_pairs ? pass->space->groups : 0,
     };
     if (matrix->bits != HALF_BITS) {
         for_each_row(pool, rows, matrix->inputs, quantise_task, &product);
     }
-    parallel_for(pool, divide_up(rows, product.task_rows) * product.tiles, multiply_task, &product);
+    int64_t groups = pass->has_pairs ? pass->batch->group_count : divide_up(rows, product.task_rows);
+    parallel_for(pool, groups * product.tiles, multiply_task, &product);
 }
 
 // The levels of one output's group, as floats. Returns where the group's steps end.

@@ -13,6 +13,7 @@ typedef struct {
     const Row *rows;
     int64_t first_row;  // of the batch
     int64_t row_count;
+    bool has_pairs;  // as its rows, which are then not in `rows`
 } Pass;
 
 // The context of an op's tasks.
@@ -31,6 +32,11 @@ INLINE Buffer buffer_of(const Pass *pass, Place place) {
 }
 
 INLINE float *values_at(const Pass *pass, Place place, int64_t row) { return row_of(buffer_of(pass, place), row); }
+
+// The slot of the row's ancestor at that position, or its own.
+INLINE int64_t slot_at(const Batch *batch, const Row *row, int64_t position) {
+    return position < row->trunk ? position : batch->indices[row->branch + position - row->trunk];
+}
 
 INLINE const float *angles_at(const Pass *pass, Angles angles, int64_t row) {
     return row_of(pass->space->angles, pass->rows[row].position) + angles.column;

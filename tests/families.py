@@ -2,11 +2,17 @@
 
 import shutil
 
+import numpy as np
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+import recorded
 import support
+from ovspec.architectures.registry import build_model
+from ovspec.bundles.origin import Origin
+from ovspec.bundles.sources import Source
+from ovspec.graph.reference import Reference, Rows
 
 WINDOW = 24
 _ALTERNATING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"] * 3}
@@ -26,8 +32,9 @@ _QWEN3_5 = {
         "mrope_interleaved": True,
     },
 }
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 TEXT_MODELS = {
-    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 16},
+    "qwen3_moe": _EXPERTS | {"head_dim": 16},
     "gpt_oss": _ALTERNATING
     | {
         "num_local_experts": 4,
@@ -96,17 +103,66 @@ VARIANTS = {
     "granite": ("granite", TEXT_MODELS["granite"]),
     "gemma2": ("gemma2", _GEMMA | _TWO_KINDS | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gemma3": ("gemma3_text", _GEMMA | _TWO_KINDS | {"final_logit_softcapping": 3.0}),
+    "qwen3, experts in one layer": ("qwen3_moe", TEXT_MODELS["qwen3_moe"] | {"mlp_only_layers": [0]}),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "intermediate_size": 40}),
+    "granite, experts": ("granitemoe", TEXT_MODELS["granite"] | {"num_local_experts": 5, "num_experts_per_tok": 3}),
+    "gpt-oss": ("gpt_oss", TEXT_MODELS["gpt_oss"] | _TWO_KINDS | {"initializer_range": 0.3}),
+    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"], "conv_bias": True, "block_multiple_of": 32}),
+    "lfm2, experts": (
+        "lfm2_moe",
+        _EXPERTS | {"layer_types": ["full_attention", "conv"], "num_dense_layers": 1, "routed_scaling_factor": 1.5},
+    ),
+    "qwen3.5": ("qwen3_5_text", _QWEN3_5 | {"layer_types": ["linear_attention", "full_attention"]}),
+    "qwen3.5, experts, odd sizes": (
+        "qwen3_5_moe_text",
+        _QWEN3_5
+        | _EXPERTS
+        | {"layer_types": ["full_attention", "linear_attention"], "shared_expert_intermediate_size": 48}
+        | {"linear_key_head_dim": 12, "linear_value_head_dim": 40, "linear_num_key_heads": 4},
+    ),
 }
 
 
-def write_variant(folder, variant):
-    """With norms and biases that matter. Returns it in transformers, whose plain attention leaves nothing out."""
+# These come from `recorded`, since transformers is too old for them here.
+RECORDED = {"gemma4": "gemma4_text", "gemma4-experts": "gemma4_text"}
+BUILT = (*VARIANTS, *RECORDED)
+
+
+def write_variant(folder, variant, **more):
+    """With norms and biases that matter."""
+    if variant in RECORDED:
+        support.write_tokenizer(recorded.write_checkpoint(folder, variant), thinking=False)
+        return folder
     kind, changes = VARIANTS[variant]
-    support.write_model(folder, kind, num_hidden_layers=2, **changes)
+    support.write_model(folder, kind, num_hidden_layers=2, **changes | more)
     vary_norms(folder / "model.safetensors")
+    return folder
+
+
+def eager_model(folder):
+    """Plain attention leaves nothing out."""
     model = support.reference_model(folder)
     model.set_attn_implementation("eager")
     return model
+
+
+def built(folder):
+    """Its checkpoint, as its architecture reads it."""
+    return Origin(Source.find(folder)).checkpoint()
+
+
+def short_logits(path):
+    """Of a checkpoint of any format, and then of its MTP head if it has one, for a text of low ids."""
+    origin = Origin(Source.find(path))
+    rows = Rows.of_texts([[index * 7 % 32 for index in range(WINDOW + 8)]])
+    checkpoint = origin.checkpoint()
+    model = build_model(checkpoint.config, checkpoint.tensors)
+    logits, normed = Reference(model).run(rows, [model.logits, model.normed])
+    if stored := origin.mtp_head():
+        head = build_model(stored.config, stored.tensors)
+        borrowed = {"embedding": model.embedding, "lm_head": model.lm_head.weight}
+        logits = np.vstack([logits, *Reference(head, borrowed).run(rows, [head.logits], {head.head.features: normed})])
+    return logits[3::4]
 
 
 def write_family(folder, kind):

@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 from safetensors.torch import load_file
 
-ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "qwen3_moe": "qwen3moe"}
+ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}
 
 
 def write_gguf(
@@ -51,10 +51,6 @@ def _add_sizes(writer, config):
         "rms_norm_eps": writer.add_layer_norm_rms_eps,
         "head_dim": writer.add_key_length,
         "sliding_window": writer.add_sliding_window,
-        "num_experts": writer.add_expert_count,
-        "num_local_experts": writer.add_expert_count,
-        "num_experts_per_tok": writer.add_expert_used_count,
-        "moe_intermediate_size": writer.add_expert_feed_forward_length,
         "embedding_multiplier": writer.add_embedding_scale,
         "residual_multiplier": writer.add_residual_scale,
         "attention_multiplier": writer.add_attention_scale,
@@ -104,7 +100,7 @@ def _add_tokenizer(writer, source, config, pre):
 def _tensors(source, config, architecture):
     member = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(member, config["num_hidden_layers"])
-    tensors, experts = {}, {}
+    tensors = {}
     for name, tensor in sorted(load_file(source / "model.safetensors").items()):
         values = tensor.float().numpy()
         if architecture in ("llama", "granite", "smollm3") and name.split(".")[-2] in ("q_proj", "k_proj"):
@@ -112,12 +108,7 @@ def _tensors(source, config, architecture):
             values = halves.swapaxes(1, 2).reshape(values.shape)
         if architecture.startswith("gemma") and name.endswith("norm.weight"):
             values = values + 1
-        if ".experts." in name:
-            layer, _, rest = name.partition(".experts.")
-            experts.setdefault(f"{layer}.experts.{rest.partition('.')[2]}", []).append(values)
-        else:
-            tensors[name] = values
-    tensors |= {name: np.stack(parts) for name, parts in experts.items()}
+        tensors[name] = values
     tensors = {names.get_name(name, (".weight", ".bias")): values for name, values in tensors.items()}
     if _rope(config).get("rope_type") == "llama3":
         tensors["rope_freqs.weight"] = _llama3_divisors(config)

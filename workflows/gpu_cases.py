@@ -147,7 +147,11 @@ def _compare_answers(results: list[Result], reference: ov.InferRequest, toleranc
         detail += f", and the others are within {max(gaps):.3f} of its pick"
     return [
         Finding("tokens", max(gaps) <= tolerance, detail),
-        Finding("logprobs", max(errors) <= tolerance, f"off by at most {max(errors):.3f}"),
+        Finding(
+            "logprobs",
+            max(errors) <= 2 * tolerance,  # the logit and the sum over all of them may both be off
+            f"off by at most {max(errors):.3f}",
+        ),
     ]
 
 

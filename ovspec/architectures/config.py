@@ -2,13 +2,23 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 
-from ovspec.architectures.rope import RopeConfig, gather_rope
+from ovspec.architectures.rope import DEFAULT_THETA, RopeConfig, gather_rope
 from ovspec.errors import ModelError
-from ovspec.graph.ops import Activation, Rotation
+from ovspec.graph.ops import Activation, Rotation, Routing
 
 LayerType = Literal["full_attention", "sliding_attention"]
 
@@ -23,7 +33,7 @@ _ARITHMETIC = re.compile(
 _INERT = re.compile(
     r"_.*|.*(dropout|pdrop|implementation|version)|output_(attentions|hidden_states)|(use_)?flash_att.*|use_.*sdpa"
     r"|sliding_window|use_sliding_window|max_window_layers|layer_types|original_max_position_embeddings"
-    r"|rope_interleaved|hidden_act|sliding_window_size"
+    r"|rope_interleaved|hidden_act|sliding_window_size|router_(aux_loss_coef|jitter_noise)|output_router_logits"
 )
 
 
@@ -41,8 +51,19 @@ ActivationName = Annotated[str, AfterValidator(_activation)]
 _Config = TypeVar("_Config", bound="DecoderConfig")
 
 
+class Mixture(NamedTuple):
+    """A layer's experts."""
+
+    count: int
+    width: int  # of each one's MLP
+    routing: Routing
+
+
 class DecoderConfig(BaseModel):
     model_config = ConfigDict(frozen=True, extra="allow", defer_build=True, allow_inf_nan=False)
+    default_theta: ClassVar[float] = DEFAULT_THETA
+    # Keys that the family's published configs have, and that repeat another key or that no implementation reads.
+    remarks: ClassVar[tuple[str, ...]] = ()
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt
@@ -70,7 +91,7 @@ class DecoderConfig(BaseModel):
         except (ValueError, TypeError, ArithmeticError) as error:
             raise ModelError(f"The model's config has rope settings that do not fit together: {error}.") from None
         for key, value in (config.model_extra or {}).items():
-            if value and _ARITHMETIC.search(key) and not _INERT.fullmatch(key):
+            if value and _ARITHMETIC.search(key) and not (_INERT.fullmatch(key) or key in cls.remarks):
                 raise ModelError(
                     f"The model's config sets {key}={value!r}, which ovspec does not implement. "
                     "If it has no effect on the model's arithmetic, remove it from config.json."
@@ -82,11 +103,15 @@ class DecoderConfig(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _in_todays_words(cls, raw: Mapping[str, Any]) -> dict[str, Any]:
-        return cls.with_rope_gathered(dict(raw))
+        keys = cls.with_rope_gathered(dict(raw))
+        types = keys.get("layer_types")
+        if isinstance(types, list) and 0 < len(types) < keys.get("num_hidden_layers", 0):
+            raise ValueError("layer_types has fewer entries than there are layers")
+        return keys
 
     @classmethod
     def with_rope_gathered(cls, keys: dict[str, Any]) -> dict[str, Any]:
-        rope = gather_rope(keys)
+        rope = gather_rope(keys, cls.default_theta)
         return keys | {"rope_parameters": rope}
 
     @property
@@ -107,18 +132,33 @@ class DecoderConfig(BaseModel):
     def window(self, layer: int) -> int | None:
         return None
 
+    def mixture(self, layer: int) -> Mixture | None:
+        """None for a layer with one MLP."""
+        return None
+
+
+class MixtureConfig(DecoderConfig):
+    """For a family with experts."""
+
+    remarks = ("num_local_experts",)  # beside num_experts
+    num_experts: PositiveInt = Field(validation_alias=AliasChoices("num_experts", "num_local_experts"))
+    num_experts_per_tok: PositiveInt
+
+    @model_validator(mode="after")
+    def _has_enough_experts(self) -> "MixtureConfig":
+        if self.num_experts_per_tok > self.num_experts:
+            raise ValueError("a token would use more experts than there are")
+        return self
+
+    def mixture(self, layer: int) -> Mixture | None:
+        return Mixture(self.num_experts, self.intermediate_size, Routing(self.num_experts_per_tok))
+
 
 class SlidingConfig(DecoderConfig):
     """For a family in which each layer sees either a window or everything."""
 
     sliding_window: PositiveInt | None = None
     layer_types: list[LayerType] | None = None
-
-    @model_validator(mode="after")
-    def _has_a_type_for_each_layer(self) -> "SlidingConfig":
-        if self.layer_types and len(self.layer_types) < self.num_hidden_layers:
-            raise ValueError("layer_types has fewer entries than there are layers")
-        return self
 
     def slides_by_default(self, layer: int) -> bool:
         return True

@@ -63,7 +63,7 @@ def build(graph: Builder, config: DFlashConfig, target_ids: np.ndarray | None) -
     to_stream = partial(_scaled_linear, graph, width, config.stream_scale)
 
     features = graph.features(len(config.taps or config.attention) * width)
-    hidden = graph.linear(graph.scale(features, config.feature_scale), "fc", width)
+    hidden = graph.linear(graph.scale(features, config.feature_scale), "fc", width, least_bits=16)  # for its outliers
     context = graph.rms_norm(hidden, "hidden_norm", sizes.rms_norm_eps * config.feature_scale**2)
     x = graph.scale(graph.embed(own_or_targets_embedding(graph, sizes)), config.stream_scale)
 

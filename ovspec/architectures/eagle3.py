@@ -82,7 +82,7 @@ def build(graph: Builder, config: HeadConfig, target_ids: np.ndarray) -> Model:
     if config.fc_norm:
         parts = graph.split(taps, *[config.target_hidden_size] * config.tap_count)
         taps = graph.concat(*(norm(part, f"fc_norm.{index}") for index, part in enumerate(parts)))
-    hidden = graph.linear(taps, "fc", config.hidden_size)
+    hidden = graph.linear(taps, "fc", config.hidden_size, least_bits=16)  # its inputs have outliers
     graph.tap(hidden)
 
     embedded = norm(graph.embed(own_or_targets_embedding(graph, config)), "midlayer.input_layernorm")

@@ -1,11 +1,11 @@
-"""Granite: Llama with a multiplier on the embedding, the attention scores, each branch and the logits."""
+"""Granite, dense or with experts: Llama with a multiplier on the embedding, the scores, each branch and the logits."""
 
 from functools import partial
 
-from pydantic import PositiveFloat
+from pydantic import PositiveFloat, PositiveInt
 
 from ovspec.architectures import layers
-from ovspec.architectures.config import DecoderConfig
+from ovspec.architectures.config import DecoderConfig, MixtureConfig
 from ovspec.graph.builder import Builder
 from ovspec.graph.model import Model
 
@@ -15,6 +15,10 @@ class GraniteConfig(DecoderConfig):
     attention_multiplier: PositiveFloat = 1.0
     residual_multiplier: PositiveFloat = 1.0
     logits_scaling: PositiveFloat = 1.0  # a divisor
+
+
+class GraniteMoeConfig(GraniteConfig, MixtureConfig):
+    num_experts_per_tok: PositiveInt = 2
 
 
 def build(graph: Builder, config: GraniteConfig) -> Model:
@@ -31,7 +35,7 @@ def build(graph: Builder, config: GraniteConfig) -> Model:
         h = graph.linear(h, f"{name}.self_attn.o_proj", x.width, bias=config.attention_bias)
         x = graph.add(x, graph.scale(h, config.residual_multiplier))
 
-        h = layers.gated_mlp(graph, config, f"{name}.mlp", norm(x, f"{name}.post_attention_layernorm"))
+        h = layers.feed_forward(graph, config, layer, f"{name}.mlp", norm(x, f"{name}.post_attention_layernorm"))
         x = graph.add(x, graph.scale(h, config.residual_multiplier))
 
     graph.tap(x)

@@ -1,4 +1,4 @@
-"""Llama and SmolLM2. Mistral, Qwen and SmolLM3 have this forward pass too, and differ only in their configs."""
+"""Llama and SmolLM2. Mistral, Mixtral, Qwen and SmolLM3 have this pass too, and differ only in their configs."""
 
 from functools import partial
 
@@ -38,7 +38,7 @@ def build(graph: Builder, config: LlamaConfig) -> Model:
         x = graph.add(x, graph.linear(h, f"{name}.self_attn.o_proj", x.width, bias=config.has_output_bias))
 
         h = norm(x, f"{name}.post_attention_layernorm")
-        x = graph.add(x, layers.gated_mlp(graph, config, f"{name}.mlp", h))
+        x = graph.add(x, layers.feed_forward(graph, config, layer, f"{name}.mlp", h))
 
     graph.tap(x)
     normed = norm(x, "model.norm")

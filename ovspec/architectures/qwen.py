@@ -2,8 +2,9 @@
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from ovspec.architectures.config import SlidingConfig
+from ovspec.architectures.config import Mixture, MixtureConfig, SlidingConfig
 from ovspec.architectures.llama import LlamaConfig
+from ovspec.graph.ops import Routing
 
 
 class _QwenConfig(LlamaConfig, SlidingConfig):
@@ -35,3 +36,22 @@ class Qwen3Config(_QwenConfig):
     @property
     def norms_heads(self) -> bool:
         return True
+
+
+class Qwen3MoeConfig(Qwen3Config, MixtureConfig):
+    head_dim: PositiveInt | None = None
+    num_key_value_heads: PositiveInt | None = 4
+    num_experts_per_tok: PositiveInt = 8
+    moe_intermediate_size: PositiveInt = 768
+    norm_topk_prob: bool = False
+    decoder_sparse_step: PositiveInt = 1
+    mlp_only_layers: list[int] | None = None
+
+    def slides_by_default(self, layer: int) -> bool:
+        return True
+
+    def mixture(self, layer: int) -> Mixture | None:
+        if layer in (self.mlp_only_layers or ()) or (layer + 1) % self.decoder_sparse_step:
+            return None
+        routing = Routing(self.num_experts_per_tok, normalises=self.norm_topk_prob)
+        return Mixture(self.num_experts, self.moe_intermediate_size, routing)

@@ -1,11 +1,26 @@
 """Every decoder and head that ovspec builds itself, by the `model_type` of its config."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from pydantic import TypeAdapter
 
-from ovspec.architectures import dflash, eagle3, gemma2, gemma3, granite, llama, mistral, phi3, qwen, smollm3
+from ovspec.architectures import (
+    dflash,
+    eagle3,
+    gemma2,
+    gemma3,
+    gemma4,
+    gpt_oss,
+    granite,
+    lfm2,
+    llama,
+    mistral,
+    phi3,
+    qwen,
+    qwen3_5,
+    smollm3,
+)
 from ovspec.architectures.config import DecoderConfig, NotBuiltError
 from ovspec.graph.builder import Builder
 from ovspec.graph.model import Model
@@ -14,12 +29,21 @@ from ovspec.graph.weights import Weight
 ARCHITECTURES: dict[str, tuple[type[DecoderConfig], Callable[[Builder, Any], Model]]] = {
     "gemma2": (gemma2.Gemma2Config, gemma2.build),
     "gemma3_text": (gemma3.Gemma3Config, gemma2.build),
+    "gemma4_text": (gemma4.Gemma4Config, gemma4.build),
+    "gpt_oss": (gpt_oss.GptOssConfig, gpt_oss.build),
     "granite": (granite.GraniteConfig, granite.build),
+    "granitemoe": (granite.GraniteMoeConfig, granite.build),
+    "lfm2": (lfm2.Lfm2Config, lfm2.build),
+    "lfm2_moe": (lfm2.Lfm2MoeConfig, lfm2.build),
     "llama": (llama.LlamaConfig, llama.build),
     "mistral": (mistral.MistralConfig, llama.build),
+    "mixtral": (mistral.MixtralConfig, llama.build),
     "phi3": (phi3.Phi3Config, phi3.build),
     "qwen2": (qwen.Qwen2Config, llama.build),
     "qwen3": (qwen.Qwen3Config, llama.build),
+    "qwen3_5_moe_text": (qwen3_5.Qwen35MoeConfig, qwen3_5.build),
+    "qwen3_5_text": (qwen3_5.Qwen35Config, qwen3_5.build),
+    "qwen3_moe": (qwen.Qwen3MoeConfig, llama.build),
     "smollm3": (smollm3.SmolLM3Config, llama.build),
 }
 _HEADS: dict[str, tuple[type, Callable[[Builder, Any, Any], Model]]] = {
@@ -46,7 +70,9 @@ def build_decoder(raw: Mapping[str, Any], tensors: Mapping[str, Weight], origin:
 
 
 def build_model(raw: Mapping[str, Any], tensors: Mapping[str, Weight], origin: str = "The model") -> Model:
-    """A decoder, or a head whose config is in the form that `head_json` gives."""
+    """A decoder, or a head whose config is in the form that `head_json` gives. An MTP head's holds its target's."""
+    if raw.get("model_type") == "mtp":
+        return qwen3_5.build_mtp(Builder(tensors, origin), cast(qwen3_5.Qwen35Config, parse_config(raw["target"])))
     if raw.get("model_type") not in _HEADS:
         return build_decoder(raw, tensors, origin)
     config_class, build = _HEADS[raw["model_type"]]

@@ -26,7 +26,9 @@ class RopeConfig(BaseModel):
 
     # A bundle's context ends where dynamic and long rope would begin to change with the text's length.
     # On text, the three axes of mrope hold the same position.
-    rope_type: Literal["default", "dynamic", "mrope", "linear", "llama3", "yarn", "longrope"] = "default"
+    rope_type: Literal["default", "dynamic", "mrope", "linear", "llama3", "yarn", "longrope", "proportional"] = (
+        "default"
+    )
     rope_theta: float = Field(DEFAULT_THETA, gt=1)
     partial_rotary_factor: float = Field(1.0, gt=0, le=1)
     factor: PositiveFloat | None = None
@@ -51,6 +53,8 @@ class RopeConfig(BaseModel):
 
     def rotation(self, head_size: int, max_positions: int) -> Rotation:
         """Raises `ValueError` if a setting that the type needs is missing."""
+        if self.rope_type == "proportional":
+            return self._proportional(head_size)
         size = int(head_size * self.partial_rotary_factor)
         if size % 2 or not size:
             raise ValueError(f"{size} values of a head cannot be turned in pairs")
@@ -69,6 +73,12 @@ class RopeConfig(BaseModel):
             frequencies /= np.array(self._needed("short_factor"))
             gain = self.attention_factor or math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
         return Rotation(tuple(frequencies.astype(np.float32).tolist()), gain)
+
+    def _proportional(self, head_size: int) -> Rotation:
+        """Gemma 4 pairs values as if it turned the whole head, and leaves the slow pairs where they are."""
+        frequencies = self.rope_theta ** -(np.arange(0, head_size, 2) / head_size) / (self.factor or 1)
+        frequencies[int(head_size * self.partial_rotary_factor) // 2 :] = 0
+        return Rotation(tuple(frequencies.astype(np.float32).tolist()))
 
     def _needed(self, name: str) -> Any:
         if getattr(self, name) is None:

@@ -1,29 +1,21 @@
 """SmolLM3: Llama, with no rotary embedding in every fourth layer."""
 
-from typing import Any
 
 from pydantic import PositiveInt, model_validator
 
 from ovspec.architectures.config import SlidingConfig
 from ovspec.architectures.llama import LlamaConfig
-from ovspec.architectures.rope import gather_rope
 from ovspec.graph.ops import Rotation
-
-_DEFAULT_THETA = 2_000_000.0
 
 
 class SmolLM3Config(LlamaConfig, SlidingConfig):
+    default_theta = 2_000_000.0
     num_key_value_heads: PositiveInt | None = 4
     max_position_embeddings: PositiveInt = 32_768
     tie_word_embeddings: bool = True
     use_sliding_window: bool = False
     no_rope_layers: list[bool] | None = None  # in spite of its name, true for a layer that has one
     no_rope_layer_interval: PositiveInt = 4
-
-    @classmethod
-    def with_rope_gathered(cls, keys: dict[str, Any]) -> dict[str, Any]:
-        rope = gather_rope(keys, _DEFAULT_THETA)
-        return keys | {"rope_parameters": rope}
 
     @model_validator(mode="after")
     def _has_a_flag_for_each_layer(self) -> "SmolLM3Config":

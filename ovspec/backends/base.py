@@ -52,7 +52,9 @@ class ModelSpec:
 
     @cached_property
     def is_recurrent(self) -> bool:
-        return has_recurrent_state(self.folder) if self.is_draft else self.bundle.is_recurrent
+        if self.is_draft:
+            return not self.is_head and has_recurrent_state(self.folder)
+        return self.bundle.is_recurrent
 
     @cached_property
     def counts_rows(self) -> bool:

@@ -22,6 +22,7 @@ _SYNONYMS = {
 # What published configs leave to transformers' defaults.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "gemma2": {"sliding_window_pattern": 2},
+    "gemma4_text": {"sliding_window": 512, "max_position_embeddings": 131_072},
     "gemma3_text": {
         "sliding_window_pattern": 6,
         "vocab_size": 262_208,
@@ -93,7 +94,7 @@ def _in_todays_words(whole: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _lists_recurrent_layers(raw: Mapping[str, Any]) -> bool:
-    has_convolution = "conv_kernel" in raw or "conv_L_cache" in raw
+    has_convolution = any(key in raw for key in ("conv_kernel", "conv_L_cache", "linear_conv_kernel_dim"))
     return has_convolution or any(kind not in _ATTENTION for kind in raw.get("layer_types", ()))
 
 

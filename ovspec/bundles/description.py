@@ -185,7 +185,8 @@ def _tensors(folder: Path, description: Description) -> dict[str, Weight]:
         source = origin.source.weights()
         stored = standard_tensors(model_type, source, read_tensors(source))
     else:
-        stored = origin.checkpoint().tensors
+        checkpoint = origin.mtp_head() if model_type == "mtp" else origin.checkpoint()
+        stored = checkpoint.tensors if checkpoint else {}
     tensors = {name: stored[name] for name in link.names if name in stored}
     return compressed_tensors(description.config, tensors, link.compression, link.keep, origin.source.name)
 

@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+from ovspec.bundles.config import ModelConfig
+
 GRAPH = "openvino_model.xml"
 # A vision-language export has these two instead, beside its vision models.
 LANGUAGE_GRAPH = "openvino_language_model.xml"
@@ -47,8 +49,8 @@ def is_small(folder: Path) -> bool:
 
 def has_recurrent_state(folder: Path) -> bool:
     """A KV cache grows along an axis, besides the batch's. This is far quicker than reading the graph."""
-    if is_linked(folder):  # no architecture that ovspec builds has such a layer
-        return False
+    if is_linked(folder):
+        return ModelConfig(folder).lists_recurrent_layers
     shapes = _STATE_SHAPE.findall(graph_files(folder)[0].read_bytes())
     return any(all(size.strip().isdigit() for size in shape.split(b",")[1:]) for shape in shapes)
 

@@ -6,6 +6,7 @@ from ovspec.bundles.sources import Source
 from ovspec.errors import InputError, ModelError
 from ovspec.loaders.checkpoint import Checkpoint, open_checkpoint
 from ovspec.loaders.lora import base_model_of, merge_lora
+from ovspec.loaders.regrouping import regroup
 from ovspec.utils.files import digest
 
 
@@ -35,6 +36,13 @@ class Origin:
             ) from None
 
     def checkpoint(self) -> Checkpoint:
+        """As its architecture reads it."""
+        return regroup(self.as_stored()).split_off_mtp()[0]
+
+    def mtp_head(self) -> Checkpoint | None:
+        return regroup(self.as_stored()).split_off_mtp()[1]
+
+    def as_stored(self) -> Checkpoint:
         """This downloads the weights, if they are not here yet."""
         checkpoint = open_checkpoint(self.source.weights())
         return merge_lora(checkpoint, self.lora.fetch()) if self.lora else checkpoint

@@ -21,7 +21,8 @@ def parameter_count(config: Mapping[str, Any]) -> int:
     mlp_width = config["intermediate_size"]
     if experts := config.get("num_experts"):
         mlp_width = experts * config.get("moe_intermediate_size", mlp_width)
-    return hidden * (tables + config["num_hidden_layers"] * (attention + 3 * mlp_width))
+    layer_table = config["vocab_size"] * config.get("hidden_size_per_layer_input", 0)
+    return hidden * tables + config["num_hidden_layers"] * (hidden * (attention + 3 * mlp_width) + layer_table)
 
 
 def check_disk(folder: Path, needed: float, purpose: str, fix: str) -> None:

@@ -90,7 +90,7 @@ def _write(conversion: Conversion, plan: DecoderPlan, output: Path) -> None:
 
     with staging.staged(output) as folder:
         manifest: dict[str, Any] = {"ovspec": __version__}
-        manifest |= add_decoder(plan, folder / "target", may_link=conversion.may_link, with_mtp=conversion.wants_mtp)
+        manifest |= add_decoder(plan, folder / "target", may_link=conversion.may_link)
         manifest |= write_draft(folder, manifest["weight_format"])
         drop_mtp(folder / "target")
         write_manifest(folder, manifest)

@@ -30,7 +30,7 @@ from ovspec.utils import progress
 log = logging.getLogger("ovspec")
 
 
-def add_decoder(plan: DecoderPlan, output: Path, *, may_link: bool, with_mtp: bool = False) -> dict[str, Any]:
+def add_decoder(plan: DecoderPlan, output: Path, *, may_link: bool) -> dict[str, Any]:
     """Write it to `output`, and return what the manifest says of it. If it `may_link`, no graph is written."""
     compression = plan.compression
     if plan.is_quantised and compression.is_integer and plan.keep == "none":
@@ -46,9 +46,9 @@ def add_decoder(plan: DecoderPlan, output: Path, *, may_link: bool, with_mtp: bo
     elif plan.route == "build" and not compression.needs_nncf:
         facts |= _build(plan, output, links=may_link and compression.is_integer)
     elif compression.is_integer:
-        facts |= _compress_with_nncf(plan, output, with_mtp=with_mtp)
+        facts |= _compress_with_nncf(plan, output)
     else:
-        _export(plan, output, fp32=compression.weight_format == "fp32", with_mtp=with_mtp)
+        _export(plan, output, fp32=compression.weight_format == "fp32")
     if not may_link:
         add_openvino_tokenizer(output)
     source, lora = plan.origin.source, plan.origin.lora
@@ -60,7 +60,7 @@ def write_original(plan: DecoderPlan, output: Path) -> None:
     if plan.route == "build":
         _write_built(plan, plan.origin.checkpoint(), None, output)
     else:
-        _export(plan, output, fp32=False, with_mtp=False)
+        _export(plan, output, fp32=False)
 
 
 def _build(plan: DecoderPlan, output: Path, *, links: bool) -> dict[str, Any]:
@@ -85,14 +85,14 @@ def _write_built(
         description.write_export(output, checkpoint.config, tensors, f"Converting {name}")
 
 
-def _compress_with_nncf(plan: DecoderPlan, output: Path, *, with_mtp: bool) -> dict[str, Any]:
+def _compress_with_nncf(plan: DecoderPlan, output: Path) -> dict[str, Any]:
     compression = plan.compression
     with staging.scratch() as scratch:
         floats = scratch / "floats"
         if plan.route == "build":
             _write_built(plan, plan.origin.checkpoint(), Compression("fp16"), floats)
         else:
-            _export(plan, floats, fp32=False, with_mtp=with_mtp)
+            _export(plan, floats, fp32=False)
         with progress.stage(f"Compressing the weights to {compression.weight_format}"):
             dataset = None if plan.options.dataset is None else read_prompts(plan.options.dataset)
             samples = trial.calibration_texts(Bundle.open(floats), dataset) if compression.needs_data else []
@@ -105,10 +105,10 @@ def _loss(plan: DecoderPlan, output: Path, original: Original) -> dict[str, Any]
     return {"loss": loss} if loss else {}
 
 
-def _export(plan: DecoderPlan, output: Path, *, fp32: bool, with_mtp: bool) -> None:
+def _export(plan: DecoderPlan, output: Path, *, fp32: bool) -> None:
     trusts = plan.options.trust_remote_code
     with _for_transformers(plan, fp32=fp32) as folder, progress.stage(f"Exporting {plan.origin.source.name}"):
-        export_decoder(folder, output, fp32=fp32, with_mtp=with_mtp, trust_remote_code=trusts)
+        export_decoder(folder, output, fp32=fp32, trust_remote_code=trusts)
     copy_tokenizer(plan.origin, output)
 
 
@@ -116,14 +116,14 @@ def _export(plan: DecoderPlan, output: Path, *, fp32: bool, with_mtp: bool) -> N
 def _for_transformers(plan: DecoderPlan, *, fp32: bool) -> Iterator[Path]:
     """A folder of plain safetensors. What transformers cannot read by itself is unpacked for a while."""
     origin = plan.origin
-    if not (origin.source.is_gguf or origin.lora or plan.is_quantised):
+    if not (origin.lora or plan.is_quantised):
         folder = origin.source.weights(with_code=plan.options.trust_remote_code)
-        origin.checkpoint()  # for its messages about damaged files, which are clearer than the exporter's
+        origin.as_stored()  # for its messages about damaged files, which are clearer than the exporter's
         yield folder
         return
     with staging.scratch() as scratch:
         with progress.stage(f"Unpacking {origin.source.name}"):
-            write_checkpoint(origin.checkpoint(), scratch, fp32=fp32)
+            write_checkpoint(origin.as_stored(), scratch, fp32=fp32)
             copy_tokenizer(origin, scratch)
         yield scratch
 

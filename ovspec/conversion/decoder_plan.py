@@ -13,7 +13,7 @@ from ovspec.bundles.origin import Origin
 from ovspec.conversion.export.exportable import export_task
 from ovspec.conversion.options import ConvertOptions
 from ovspec.conversion.settings import AS_STORED, REQUANTISED
-from ovspec.errors import InputError
+from ovspec.errors import InputError, ModelError
 from ovspec.loaders.checkpoint import decoder_config, is_quantised, read_config
 from ovspec.loaders.lora import check_adapter
 from ovspec.quantisation.compression import Compression, Keep
@@ -104,6 +104,8 @@ def _route(origin: Origin, options: ConvertOptions, config: ModelConfig) -> Rout
         parse_config(decoder_config(raw))
         return "build"
     except NotBuiltError as reason:
+        if source.is_gguf:
+            raise ModelError(f"ovspec cannot run {source.name}, since {reason}. Give the original model.") from None
         require_extra("export", f"ovspec does not build {source.name} itself, since {reason}. Exporting it")
     export_task(config, source.local or source.name)
     # Experts are widened while they are traced.

@@ -22,6 +22,7 @@ from ovspec.conversion.settings import Conversion
 from ovspec.errors import InputError, ModelError
 from ovspec.loaders.heads.checkpoints import EMBEDDING, HeadCheckpoint
 from ovspec.loaders.heads.eagle3_config import to_json
+from ovspec.loaders.stored import Checkpoint
 from ovspec.quantisation.compression import Compression
 from ovspec.text.tokenizer import Tokenizer, shared_tokenizer
 from ovspec.utils import progress
@@ -38,7 +39,7 @@ def prepare_draft(conversion: Conversion, target: DecoderPlan, output: Path) -> 
     if kind == "mtp":
         check_has_mtp(source)
     if draft is None:
-        return partial(_write_mtp, conversion)
+        return partial(_write_mtp, conversion, target)
     if kind == "model":
         return _prepare_model(conversion, target, draft, output)
     stated = head_kind(read_optional_json(draft.small_files() / "config.json"))
@@ -111,22 +112,32 @@ def _uses_own_embedding(options: ConvertOptions, head: HeadCheckpoint) -> bool:
 def _write_head(conversion: Conversion, head: HeadCheckpoint, output: Path, target_format: str) -> dict[str, Any]:
     source = conversion.draft
     assert source is not None
-    compression = Compression("fp32") if target_format == "fp32" else Compression("int8", sym=True)
-    checkpoint = head.untyped
-    output.mkdir()
-    if conversion.may_link and compression.is_integer and not is_exported(source.fetch()):
-        description.write_link(output, checkpoint.config, Link.to(Origin(source), checkpoint, compression, "none"))
-    else:
-        tensors = description.compressed_tensors(checkpoint.config, checkpoint.tensors, compression, "none", "The head")
-        description.write_export(output, checkpoint.config, tensors, f"Converting {source.name}")
+    links = conversion.may_link and not is_exported(source.fetch())
+    _write_built(Origin(source), head.untyped, output, target_format, links=links)
     return {"kind": conversion.draft_kind} | source.describe()
 
 
-def _write_mtp(conversion: Conversion, folder: Path, weight_format: str) -> dict[str, Any]:
-    if not (conversion.wants_mtp and mtp_graph(folder / "target")):
-        if conversion.draft_kind == "mtp":
-            raise no_mtp_head(conversion.target)
+def _write_mtp(conversion: Conversion, target: DecoderPlan, folder: Path, weight_format: str) -> dict[str, Any]:
+    if not conversion.wants_mtp:
         return {}
-    with progress.stage("Adding the MTP head"):
-        move_mtp(folder / "target", folder / "draft", weight_format)
+    lists_head = target.route == "build" and ModelConfig(target.origin.source.small_files()).lists_mtp_head
+    if lists_head and (head := target.origin.mtp_head()):
+        _write_built(target.origin, head, folder / "draft", weight_format, links=conversion.may_link)
+    elif mtp_graph(folder / "target"):
+        with progress.stage("Adding the MTP head"):
+            move_mtp(folder / "target", folder / "draft", weight_format)
+    elif conversion.draft_kind == "mtp":
+        raise no_mtp_head(conversion.target)
+    else:
+        return {}
     return {"draft": {"kind": "mtp", "source": "its own MTP head"}}
+
+
+def _write_built(origin: Origin, head: Checkpoint, output: Path, target_format: str, *, links: bool) -> None:
+    compression = Compression("fp32") if target_format == "fp32" else Compression("int8", sym=True)
+    tensors = description.compressed_tensors(head.config, head.tensors, compression, "none", "The head")
+    output.mkdir()
+    if links and compression.is_integer:
+        description.write_link(output, head.config, Link.to(origin, head, compression, "none"))
+    else:
+        description.write_export(output, head.config, tensors, "Converting the head")

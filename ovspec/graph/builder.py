@@ -3,10 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from ovspec.errors import ModelError
-from ovspec.graph import ops
+from ovspec.graph import ops, views
 from ovspec.graph.model import Head, Model
 from ovspec.graph.ops import Value
 from ovspec.graph.weights import FLOAT_TYPES, Borrowed, Weight
@@ -42,6 +40,10 @@ class Builder:
         self._unused.discard(name)
         return weight
 
+    def ignore(self, *prefixes: str) -> None:
+        """Tensors that a checkpoint may have, and that its own implementation does not use either."""
+        self._unused -= {name for name in self._unused if name.startswith(prefixes)}
+
     def emit(self, kind: type[ops.Op], name: str, width: int, *arguments: Any, **options: Any) -> Value:
         """Add any op. The methods below are short for the usual ones."""
         output = Value(f"{name}:{len(self._ops)}", width)
@@ -54,20 +56,19 @@ class Builder:
     def features(self, width: int) -> Value:
         return self.emit(ops.Features, "features", width)
 
-    def linear(self, x: Value, name: str, outputs: int, *, bias: bool = False) -> Value:
+    def linear(self, x: Value, name: str, outputs: int, *, bias: bool = False, least_bits: int = 4) -> Value:
         weight = self.weight(f"{name}.weight", outputs, x.width)
         biases = self.weight(f"{name}.bias", outputs) if bias else None
-        return self.emit(ops.Linear, name, outputs, x, weight, biases)
+        return self.emit(ops.Linear, name, outputs, x, weight, biases, least_bits=least_bits)
 
     def lm_head(self, x: Value, weight: Weight | Borrowed) -> Value:
         return self.emit(ops.Linear, "lm_head", weight.shape[0], x, weight)
 
     def rms_norm(self, x: Value, name: str, epsilon: float, *, width: int = 0, plus_one: bool = False) -> Value:
         """With a head's size as the `width`, each head is normalised alone. Gemma multiplies by one plus the weight."""
-        stored = self.weight(f"{name}.weight", width or x.width)
-        weight = stored
+        weight = self.weight(f"{name}.weight", width or x.width)
         if plus_one:
-            weight = Weight(f"{name}.factor", stored.shape, "f32", lambda rows: stored.floats(rows) + np.float32(1))
+            weight = views.computed(weight, f"{name}.factor", lambda values: values + 1)
         return self.emit(ops.RmsNorm, name, x.width, x, weight, epsilon)
 
     def rope(self, x: Value, head_size: int, rotation: ops.Rotation) -> Value:
@@ -77,7 +78,18 @@ class Builder:
         return self.emit(ops.Attention, "attention", queries.width, queries, keys, values, **options)
 
     def gate(self, gate: Value, up: Value, activation: ops.Activation) -> Value:
-        return self.emit(ops.Gate, "gate", gate.width, gate, up, activation)
+        return self.emit(ops.Gate, "gate", up.width, gate, up, activation)
+
+    def stacked(self, name: str, experts: int, outputs: int, inputs: int, *, bias: bool = False) -> ops.Stacked:
+        weight = self.weight(f"{name}.weight", experts * outputs, inputs)
+        return ops.Stacked(weight, self.weight(f"{name}.bias", experts, outputs) if bias else None)
+
+    def convolution(
+        self, x: Value, name: str, taps: int, *, bias: bool = False, activation: ops.Activation = "identity"
+    ) -> Value:
+        weight = self.weight(f"{name}.weight", x.width, 1, taps)
+        biases = self.weight(f"{name}.bias", x.width) if bias else None
+        return self.emit(ops.Convolution, name, x.width, x, weight, biases, activation)
 
     def add(self, stream: Value, branch: Value) -> Value:
         return self.emit(ops.Add, "add", stream.width, stream, branch)

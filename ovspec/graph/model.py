@@ -1,12 +1,12 @@
 """A whole model: its ops in the order in which they run, and the values that the engine reads."""
 
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 import numpy as np
 
-from ovspec.graph.ops import Embed, Linear, Op, Value
+from ovspec.graph.ops import Embed, Experts, Linear, Op, Value
 from ovspec.graph.weights import Borrowed, Weight
 
 _Op = TypeVar("_Op", bound=Op)
@@ -16,9 +16,9 @@ _Op = TypeVar("_Op", bound=Op)
 class Head:
     """What a draft that reads its target's hidden states has besides a decoder's parts."""
 
-    kind: Literal["eagle3", "dflash"]
+    kind: Literal["eagle3", "dflash", "mtp"]
     features: Value
-    # `fc`'s output. The ops up to it run once for each token of the text. Eagle3 feeds its own state back in here.
+    # `fc`'s output. The ops up to it run once for each token of the text. A head feeds its own state back in here.
     hidden: Value
     target_ids: np.ndarray | None  # the target's id for each of its logits. None if it has the whole vocabulary
 
@@ -52,7 +52,13 @@ class Model:
     def lm_head(self) -> Linear:
         return self.ops_of(Linear)[-1]
 
-    def weights(self) -> Iterator[Weight]:
-        """Each once, in the order of their first use."""
-        values = (getattr(op, field.name) for op in self.ops for field in fields(op))
-        return iter(dict.fromkeys(value for value in values if isinstance(value, Weight)))
+    def matrices(self) -> Iterator[Weight | Borrowed]:
+        """The weights that may be quantised. One that several ops read comes several times."""
+        for op in self.ops:
+            if isinstance(op, Embed):
+                yield op.table
+            elif isinstance(op, Linear):
+                yield op.weight
+            elif isinstance(op, Experts):
+                yield from (part.weight for part in ([op.gate_up] if op.gate_up else [op.gate, op.up]))
+                yield op.down.weight

@@ -5,7 +5,11 @@ from typing import Literal
 
 from ovspec.graph.weights import Borrowed, Weight
 
-Activation = Literal["silu", "gelu_tanh"]
+# gpt-oss's `clamped_silu` limits both inputs of its gate, has a steeper sigmoid, and adds one to `up`.
+Activation = Literal["silu", "gelu_tanh", "sigmoid", "identity", "clamped_silu"]
+CLAMP_LIMIT = 7.0
+CLAMPED_STEEPNESS = 1.702
+L2_EPSILON = 1e-6
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class Linear(Op):
     weight: Weight | Borrowed
     bias: Weight | None = None
     input_scales: Weight | None = None  # as AWQ leaves them in an export
+    least_bits: int = 4  # below which its weight is not rounded. 16 keeps it in floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +92,7 @@ class Lookahead:
 class Attention(Op):
     """Causal attention over the KV cache, to which it adds its keys and values. Queries may share a KV head.
 
+    One that has the very `keys` and `values` of an earlier one reads that one's cache.
     With a `lookahead`, its inputs come after a `PrependContext`, and its output has the block's rows alone.
     """
 
@@ -98,15 +104,97 @@ class Attention(Op):
     window: int | None = None  # the positions that a row sees, its own included
     softcap: float | None = None  # on the scaled scores
     lookahead: Lookahead | None = None
+    sinks: Weight | None = None  # a score for each head, which takes its share of the softmax and has no value
 
 
 @dataclass(frozen=True, eq=False)
 class Gate(Op):
-    """activation(gate) * up, the middle of a gated MLP."""
+    """activation(gate) * up, as in the middle of a gated MLP. A gate of one column serves the whole row."""
 
     gate: Value
     up: Value
     activation: Activation
+
+
+@dataclass(frozen=True, eq=False)
+class Routing:
+    """How a router's scores choose a row's experts, and weigh them."""
+
+    top_k: int
+    uses_sigmoid: bool = False  # in place of a softmax
+    normalises: bool = True  # the chosen ones' weights, so that they add up to one
+    score_bias: Weight | None = None  # on the sigmoids, and only in choosing
+    expert_scales: Weight | None = None  # on each one's weight, last of all
+
+
+@dataclass(frozen=True, eq=False)
+class Stacked:
+    """One projection of all a layer's experts: the first one's rows, then the second one's, and so on."""
+
+    weight: Weight
+    bias: Weight | None = None  # [expert, output]
+
+
+@dataclass(frozen=True, eq=False)
+class Experts(Op):
+    """The weighted sum of the gated MLPs that `scores` choose for each row."""
+
+    x: Value
+    scores: Value
+    routing: Routing
+    gate: Stacked
+    up: Stacked
+    down: Stacked
+    activation: Activation
+    gate_up: Stacked | None = None  # if `gate` and `up` are its even and odd rows, as gpt-oss stores them
+
+    @property
+    def count(self) -> int:
+        return self.scores.width
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution(Op):
+    """Over each column alone, of a row and those before it."""
+
+    x: Value
+    weight: Weight  # [column, 1, tap], with the row's own tap last
+    bias: Weight | None = None
+    activation: Activation = "identity"
+
+    @property
+    def taps(self) -> int:
+        return self.weight.shape[-1]
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaRule(Op):
+    """Gated DeltaNet's recurrence. Queries and keys get unit length. Then each value head does this for each row:
+
+    state *= exp(-exp(log_rate) * softplus(decay + decay_bias))
+    state += outer(key, (value - key @ state) * sigmoid(strength))
+    output = query @ state / sqrt(key_size)
+    """
+
+    queries: Value
+    keys: Value
+    values: Value
+    decays: Value  # one for each value head, like the next three
+    strengths: Value
+    log_rates: Weight
+    decay_biases: Weight
+    key_size: int
+    cycles_keys: bool = False  # whether value heads take the key heads in turn. Otherwise neighbours share one
+
+    @property
+    def heads(self) -> int:
+        return self.decays.width
+
+    @property
+    def key_heads(self) -> list[int]:
+        """The one that each value head reads."""
+        count = self.keys.width // self.key_size
+        return [head % count if self.cycles_keys else head * count // self.heads for head in range(self.heads)]
 
 
 @dataclass(frozen=True, eq=False)

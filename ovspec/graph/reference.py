@@ -12,6 +12,7 @@ import numpy as np
 from ovspec.graph import ops
 from ovspec.graph.model import Model
 from ovspec.graph.ops import Value
+from ovspec.graph.views import share
 from ovspec.graph.weights import Borrowed, Weight
 
 _WEIGHTS_AT_ONCE = 2**21  # enough for a matrix product to run at full speed
@@ -40,7 +41,7 @@ class Rows:
 class Reference:
     model: Model
     borrowed: Mapping[str, Weight] = field(default_factory=dict)  # the target's, by their role in a head
-    keeps_cache: bool = False
+    keeps_cache: bool = False  # of attention. A recurrent op needs each text from its start
     watch: Callable[[ops.Op, np.ndarray], None] | None = None  # gets each op with its output
     _cache: dict[ops.Attention, tuple[np.ndarray, ...]] = field(default_factory=dict)
 
@@ -75,7 +76,13 @@ class Reference:
             case ops.Attention() if rows:
                 return self._attend(op, inputs, rows)
             case ops.Gate():
-                return _activate(inputs[0], op.activation) * inputs[1]
+                return _gate(inputs[0], inputs[1], op.activation)
+            case ops.Experts():
+                return _experts(op, *inputs)
+            case ops.Convolution() if rows:
+                return _convolve(op, inputs[0], rows.positions)
+            case ops.DeltaRule() if rows:
+                return _delta_rule(op, inputs, rows.positions)
             case ops.Add():
                 return inputs[0] + inputs[1]
             case ops.Scale():
@@ -106,14 +113,15 @@ class Reference:
         visible = rows.visible[block] & _in_reach(op, rows.positions[block], key_positions)
         queries, keys, values = (_by_head(x, op.head_size) for x in (queries[block], keys, values))
         attended = np.empty_like(queries)
+        sinks = op.sinks.floats() if op.sinks else np.full(len(queries), -np.inf)
         for head, query in enumerate(queries):
             kv_head = head * len(keys) // len(queries)
             scores = query @ keys[kv_head].T * np.float32(op.scale)
             if op.softcap:
                 scores = _softcap(scores, op.softcap)
             scores = np.where(visible, scores, -np.inf)
-            weights = np.exp(scores - scores.max(-1, keepdims=True))
-            attended[head] = weights @ values[kv_head] / weights.sum(-1, keepdims=True)
+            weights = _softmax(np.pad(scores, [(0, 0), (0, 1)], constant_values=sinks[head]))
+            attended[head] = weights[:, :-1] @ values[kv_head]
         return attended.transpose(1, 0, 2).reshape(len(visible), -1)
 
 
@@ -158,10 +166,85 @@ def _rope(op: ops.Rope, x: np.ndarray, positions: np.ndarray) -> np.ndarray:
     return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1).reshape(x.shape)
 
 
+def _experts(op: ops.Experts, x: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    def project(part: ops.Stacked, expert: int, inputs: np.ndarray) -> np.ndarray:
+        product = inputs @ share(part.weight, expert, op.count).floats().T
+        return product + part.bias.floats()[expert] if part.bias else product
+
+    chosen, weights = _route(op.routing, scores)
+    output = np.zeros_like(x)
+    for expert in np.unique(chosen).tolist():
+        rows, ranks = np.nonzero(chosen == expert)
+        gated = _gate(project(op.gate, expert, x[rows]), project(op.up, expert, x[rows]), op.activation)
+        output[rows] += project(op.down, expert, gated) * weights[rows, ranks, None]
+    return output
+
+
+def _route(routing: ops.Routing, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's experts, and their weights."""
+    shares = _sigmoid(scores) if routing.uses_sigmoid else _softmax(scores)
+    ranked = shares + routing.score_bias.floats() if routing.score_bias else shares
+    chosen = np.argsort(-ranked, -1, kind="stable")[:, : routing.top_k]
+    weights = np.take_along_axis(shares, chosen, -1)
+    if routing.normalises:
+        weights /= weights.sum(-1, keepdims=True)
+    if routing.expert_scales:
+        weights *= routing.expert_scales.floats()[chosen]
+    return chosen, weights
+
+
+def _convolve(op: ops.Convolution, x: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    output = np.zeros_like(x) + (op.bias.floats() if op.bias else 0)
+    for distance, weights in enumerate(op.weight.floats()[:, 0, ::-1].T):
+        has_ancestor = positions[:, None] >= distance
+        output += np.roll(x, distance, 0) * has_ancestor * weights
+    return _activate(output, op.activation)
+
+
+def _delta_rule(op: ops.DeltaRule, inputs: list[np.ndarray], positions: np.ndarray) -> np.ndarray:
+    def unit_heads(x: np.ndarray) -> np.ndarray:
+        heads = x.reshape(len(x), -1, 1, op.key_size)[:, op.key_heads]
+        return heads / np.sqrt(np.square(heads).sum(-1, keepdims=True) + np.float32(ops.L2_EPSILON))
+
+    queries = unit_heads(inputs[0]) * np.float32(op.key_size**-0.5)
+    keys = unit_heads(inputs[1])
+    values = inputs[2].reshape(len(keys), op.heads, 1, -1)
+    decays = np.exp(-np.exp(op.log_rates.floats()) * np.logaddexp(0, inputs[3] + op.decay_biases.floats()))
+    strengths = _sigmoid(inputs[4])
+    outputs = np.empty_like(values)
+    state = np.zeros((op.heads, op.key_size, values.shape[-1]), np.float32)
+    for row, position in enumerate(positions):
+        state *= decays[row, :, None, None] if position else 0
+        state += keys[row].swapaxes(1, 2) * ((values[row] - keys[row] @ state) * strengths[row, :, None, None])
+        outputs[row] = queries[row] @ state
+    return outputs.reshape(len(outputs), -1)
+
+
+def _gate(gate: np.ndarray, up: np.ndarray, activation: ops.Activation) -> np.ndarray:
+    if activation != "clamped_silu":
+        return _activate(gate, activation) * up
+    gate = np.minimum(gate, ops.CLAMP_LIMIT)
+    return gate * _sigmoid(gate * ops.CLAMPED_STEEPNESS) * (up.clip(-ops.CLAMP_LIMIT, ops.CLAMP_LIMIT) + 1)
+
+
 def _activate(x: np.ndarray, activation: ops.Activation) -> np.ndarray:
-    if activation == "silu":
-        return x * (1 + np.tanh(x / 2)) / 2  # tanh cannot overflow, as a sigmoid's exponential can
-    return x * (1 + np.tanh(_GELU_SCALE * (x + _GELU_CUBIC * x * x * x))) / 2
+    match activation:
+        case "silu":
+            return x * _sigmoid(x)
+        case "gelu_tanh":
+            return x * (1 + np.tanh(_GELU_SCALE * (x + _GELU_CUBIC * x * x * x))) / 2
+        case "sigmoid":
+            return _sigmoid(x)
+    return x
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return (1 + np.tanh(x / 2)) / 2  # tanh cannot overflow, as an exponential can
+
+
+def _softmax(x: np.ndarray) -> np.ndarray:
+    growths = np.exp(x - x.max(-1, keepdims=True))
+    return growths / growths.sum(-1, keepdims=True)
 
 
 def _softcap(x: np.ndarray, cap: float) -> np.ndarray:

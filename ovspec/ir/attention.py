@@ -9,8 +9,9 @@ import numpy as np
 import openvino as ov
 from openvino import opset13 as ops
 from openvino.op.util import Variable, VariableInfo
+from openvino.utils.node_factory import NodeFactory
 
-from ovspec.graph.ops import Attention, Lookahead, Rope, Rotation
+from ovspec.graph.ops import Attention, Lookahead, Rope, Rotation, Value
 from ovspec.ir.nodes import FP16_LOWEST, columns, ints, new_input, scalar, size_of, softcap, times
 
 
@@ -21,6 +22,7 @@ class AttentionLayers:
         self.beam_idx = new_input("beam_idx", ov.Type.i32, [-1])
         self.sinks: list[ov.Node] = []
         self.context_rows: ov.Node | None = None  # how many come before DFlash's block
+        self._caches: dict[Value, tuple[ov.Node, ov.Node]] = {}  # by the keys, which several layers may share
         self._batch = size_of(self.position_ids, 0)
         self._new_rows = size_of(self.position_ids, 1)
         self._all_rows = size_of(self.attention_mask, 1)
@@ -40,14 +42,29 @@ class AttentionLayers:
         return ops.concat([turned, columns(heads, 2 * half)], -1) if is_partial else turned
 
     def attend(self, op: Attention, queries: ov.Node, keys: ov.Node, values: ov.Node) -> ov.Node:
-        layer = len(self.sinks) // 2
-        keys = self._for_each_query_head(op, self._cached(op, keys, f"{layer}.key"))
-        values = self._for_each_query_head(op, self._cached(op, values, f"{layer}.value"))
+        if op.keys not in self._caches:
+            layer = len(self._caches)
+            self._caches[op.keys] = self._cached(op, keys, f"{layer}.key"), self._cached(op, values, f"{layer}.value")
+        keys, values = (self._for_each_query_head(op, cached) for cached in self._caches[op.keys])
         mask = self._block_mask(op.window, op.lookahead) if op.lookahead else self._mask(op.window)
         if op.softcap:  # OpenVINO's attention node has none, so such a model cannot be paged
             scores = softcap(times(ops.matmul(queries, keys, False, True), op.scale), op.softcap)
             return ops.matmul(ops.softmax(ops.add(scores, mask), -1), values, False, False)
-        return ops.scaled_dot_product_attention(queries, keys, values, mask, ops.constant(np.float32(op.scale)))
+        inputs = [queries, keys, values, mask, ops.constant(np.float32(op.scale))]
+        if op.sinks:
+            inputs.append(ops.constant(op.sinks.floats().reshape(1, -1, 1, 1)))
+        return NodeFactory("opset13").create("ScaledDotProductAttention", inputs, {"causal": False})
+
+    def read_state(self, name: str, shape: list[int]) -> tuple[ov.Node, Variable]:
+        """One for each sequence, which starts as zeros. An axis that grows is -1, and starts empty."""
+        info = VariableInfo()
+        info.data_shape = ov.PartialShape([-1, *shape])
+        info.data_type = ov.Type.f32
+        info.variable_id = name
+        variable = Variable(info)
+        first_shape = ops.concat([self._batch, *(ints(max(size, 0)) for size in shape)], 0)
+        state = ops.read_value(ops.broadcast(np.float32(0), first_shape), variable)
+        return ops.gather(state, self.beam_idx, scalar(0)), variable
 
     def _new_cos_sin(self, rotation: Rotation) -> tuple[ov.Node, ov.Node]:
         frequencies = ops.constant(np.array(rotation.frequencies, np.float32)[None, :, None])
@@ -63,14 +80,9 @@ class AttentionLayers:
     def _cached(self, op: Attention, new: ov.Node, name: str) -> ov.Node:
         """The state, with the new rows added to it."""
         kv_heads = op.keys.width // op.head_size
-        info = VariableInfo()
-        info.data_shape = ov.PartialShape([-1, kv_heads, -1, op.head_size])
-        info.data_type = ov.Type.f32
-        info.variable_id = f"past_key_values.{name}present.{name}"  # the NPU plugin takes this name apart
-        variable = Variable(info)
-        no_rows = ops.concat([self._batch, ints(kv_heads), ints(0), ints(op.head_size)], 0)
-        state = ops.read_value(ops.broadcast(np.float32(0), no_rows), variable)
-        whole = ops.concat([ops.gather(state, self.beam_idx, scalar(0)), new], -2)
+        # The NPU plugin takes this name apart.
+        state, variable = self.read_state(f"past_key_values.{name}present.{name}", [kv_heads, -1, op.head_size])
+        whole = ops.concat([state, new], -2)
         self.sinks.append(ops.assign(whole, variable))
         return whole
 

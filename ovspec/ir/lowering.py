@@ -8,7 +8,6 @@ from typing import Protocol
 import numpy as np
 import openvino as ov
 from openvino import opset13 as opset
-from openvino.utils.node_factory import NodeFactory
 
 from ovspec.errors import ModelError
 from ovspec.graph import ops
@@ -17,7 +16,9 @@ from ovspec.graph.ops import Value
 from ovspec.graph.weights import Borrowed, Weight
 from ovspec.ir import nodes
 from ovspec.ir.attention import AttentionLayers
+from ovspec.ir.experts import mix_experts
 from ovspec.ir.nodes import floats, ints, new_input, rank_of, times
+from ovspec.ir.recurrent import RecurrentLayers
 
 # The NPU plugin knows these by name.
 HIDDEN_IN, HIDDEN_OUT, EMBEDS = "hidden_states", "last_hidden_state", "inputs_embeds"
@@ -29,15 +30,15 @@ _ACTIVATION_SCALE = "8.0"  # optimum-intel's hint, by which FP16 devices keep a 
 class Matrices(Protocol):
     parameters: list[ov.op.Parameter]  # the inputs that its nodes read
 
-    def matrix(self, weight: Weight) -> ov.Node:
-        """The node that has its values as f32."""
+    def matrix(self, weight: Weight, experts: int = 0) -> ov.Node:
+        """The node that has its values as f32, with an axis for any `experts` in front."""
 
 
 def lower(model: Model, matrices: Matrices) -> ov.Model:
     """A head leaves out what it borrows from its target."""
     lowering = _Lowering(cache(matrices.matrix))
     outputs = {}
-    if model.head and model.head.kind == "dflash":
+    if model.head and model.head.kind != "eagle3":
         outputs[HIDDEN_OUT] = model.normed
     if not isinstance(model.lm_head.weight, Borrowed):
         outputs["logits"] = model.logits
@@ -49,13 +50,13 @@ def lower(model: Model, matrices: Matrices) -> ov.Model:
         results.append(_result("d2t", opset.constant(target_ids - np.arange(len(target_ids)))))
     layers = lowering.layers
     inputs = [lowering.tokens, layers.attention_mask, layers.position_ids, *lowering.features, layers.beam_idx]
-    graph = ov.Model(results, layers.sinks, inputs + matrices.parameters, "model")
+    graph = ov.Model(results, layers.sinks + lowering.recurrent.sinks, inputs + matrices.parameters, "model")
     if model.head:
         lowering.flat(model.streams[-1]).set_friendly_name("model.midlayer/output")  # GenAI taps it by this name
     else:
         graph.set_rt_info(_ACTIVATION_SCALE, ["runtime_options", "ACTIVATIONS_SCALE_FACTOR"])
         _mark_layers(graph, [lowering.flat(stream) for stream in model.streams[1:]], lowering.flat(model.normed))
-    if not (model.head or any(weight.grid for weight in model.weights())):
+    if not (model.head or any(isinstance(weight, Weight) and weight.grid for weight in model.matrices())):
         graph.set_rt_info("f16", ["runtime_options", "KV_CACHE_PRECISION"])
     return graph
 
@@ -78,9 +79,10 @@ def _result(name: str, node: ov.Node) -> ov.op.Result:
 
 
 class _Lowering:
-    def __init__(self, matrix: Callable[[Weight], ov.Node]) -> None:
+    def __init__(self, matrix: Callable[..., ov.Node]) -> None:
         self.layers = AttentionLayers()
-        self.tokens: ov.op.Parameter
+        self.recurrent = RecurrentLayers(self.layers)
+        self.tokens: ov.op.Parameter | None = None
         self.features: list[ov.op.Parameter] = []
         self._matrix = matrix
         self._nodes: dict[Value, ov.Node] = {}  # each [batch, row, width], or [batch, head, row, size]
@@ -107,7 +109,8 @@ class _Lowering:
         if isinstance(op.table, Borrowed):
             self.tokens = new_input(EMBEDS, ov.Type.f32, [-1, -1, op.output.width])
             return self.tokens
-        self.tokens = new_input("input_ids", ov.Type.i64, [-1, -1])
+        if self.tokens is None:
+            self.tokens = new_input("input_ids", ov.Type.i64, [-1, -1])
         token_ids = opset.convert(self.tokens, ov.Type.i32)
         return opset.gather(self._matrix(op.table), token_ids, opset.constant(np.int32(0)))
 
@@ -139,19 +142,26 @@ class _Lowering:
 
     @_lower.register
     def _attention(self, op: ops.Attention) -> ov.Node:
-        heads = [self._by_head(value, op.head_size) for value in (op.queries, op.keys, op.values)]
+        heads = [self._by_head(value, op.head_size) for value in op.inputs]
         attended = _joined(self.layers.attend(op, *heads), op.output.width)
         # The context gets queries too, since OpenVINO's fused attention wants one for each new key.
         return nodes.rows_from(attended, self.layers.context_rows) if op.lookahead else attended
 
     @_lower.register
     def _gate(self, op: ops.Gate) -> ov.Node:
-        gate = self.flat(op.gate)
-        if op.activation == "silu":  # `opset.swish` adds a second input, which the plugins' patterns do not expect
-            activated = NodeFactory("opset4").create("Swish", [gate.output(0)])
-        else:
-            activated = opset.gelu(gate, "TANH")
-        return opset.multiply(activated, self.flat(op.up))
+        return nodes.gate(self.flat(op.gate), self.flat(op.up), op.activation)
+
+    @_lower.register
+    def _experts(self, op: ops.Experts) -> ov.Node:
+        return mix_experts(op, self.flat(op.x), self.flat(op.scores), self._matrix)
+
+    @_lower.register
+    def _convolution(self, op: ops.Convolution) -> ov.Node:
+        return self.recurrent.convolve(op, self.flat(op.x))
+
+    @_lower.register
+    def _delta_rule(self, op: ops.DeltaRule) -> ov.Node:
+        return self.recurrent.apply_delta_rule(op, *map(self.flat, op.inputs))
 
     @_lower.register
     def _add(self, op: ops.Add) -> ov.Node:

@@ -3,6 +3,9 @@
 import numpy as np
 import openvino as ov
 from openvino import opset13 as ops
+from openvino.utils.node_factory import NodeFactory
+
+from ovspec.graph.ops import CLAMP_LIMIT, CLAMPED_STEEPNESS, Activation
 
 FP16_LOWEST = np.float32(-65504)  # in a mask. Minus infinity would make NaN of a row of padding
 
@@ -34,8 +37,27 @@ def softcap(x: ov.Node, cap: float) -> ov.Node:
     return times(ops.tanh(ops.divide(x, floats(cap, rank_of(x)))), cap)
 
 
-def columns(x: ov.Node, start: int, stop: int = _TO_THE_END) -> ov.Node:
-    return ops.slice(x, ints(start), ints(stop), ints(1), ints(rank_of(x) - 1))
+def activate(x: ov.Node, activation: Activation) -> ov.Node:
+    match activation:
+        case "silu":  # `ops.swish` adds a second input, which the plugins' patterns do not expect
+            return NodeFactory("opset4").create("Swish", [x.output(0)])
+        case "gelu_tanh":
+            return ops.gelu(x, "TANH")
+        case "sigmoid":
+            return ops.sigmoid(x)
+    return x
+
+
+def gate(gates: ov.Node, up: ov.Node, activation: Activation) -> ov.Node:
+    if activation != "clamped_silu":
+        return ops.multiply(activate(gates, activation), up)
+    rank = rank_of(up)
+    raised = ops.add(ops.clamp(up, -CLAMP_LIMIT, CLAMP_LIMIT), floats(1, rank))
+    return ops.multiply(raised, ops.swish(ops.minimum(gates, floats(CLAMP_LIMIT, rank)), np.float32(CLAMPED_STEEPNESS)))
+
+
+def columns(x: ov.Node, start: int, stop: int = _TO_THE_END, step: int = 1) -> ov.Node:
+    return ops.slice(x, ints(start), ints(stop), ints(step), ints(rank_of(x) - 1))
 
 
 def size_of(x: ov.Node, axis: int) -> ov.Node:
@@ -43,8 +65,8 @@ def size_of(x: ov.Node, axis: int) -> ov.Node:
     return ops.gather(ops.shape_of(x), ints(axis), scalar(0))
 
 
-def rows_from(x: ov.Node, start: ov.Node) -> ov.Node:
-    return ops.slice(x, start, ints(_TO_THE_END), ints(1), ints(1))
+def rows_from(x: ov.Node, start: ov.Node, axis: int = 1) -> ov.Node:
+    return ops.slice(x, start, ints(_TO_THE_END), ints(1), ints(axis))
 
 
 def new_input(name: str, element_type: ov.Type, shape: list[int]) -> ov.op.Parameter:

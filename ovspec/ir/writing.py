@@ -48,9 +48,11 @@ class _WeightInputs:
         self.parameters: list[ov.op.Parameter] = []
         self.parts: dict[str, tuple[str, str]] = {}  # by a parameter's name, its tensor and which part of that
 
-    def matrix(self, weight: Weight) -> ov.Node:
+    def matrix(self, weight: Weight, experts: int = 0) -> ov.Node:
         """NNCF's chain of nodes, which the plugins turn into a product with the compressed values."""
-        parts = self._parameters_for(weight)
+        outputs, inputs = weight.shape
+        leading = [experts, outputs // experts] if experts else [outputs]
+        parts = self._parameters_for(weight, leading)
         node = parts[VALUES]
         if SCALE in parts:
             float_type = parts[SCALE].get_element_type()
@@ -58,20 +60,20 @@ class _WeightInputs:
             if ZERO_POINT in parts:
                 node = ops.subtract(node, _as_type(parts[ZERO_POINT], float_type))
             node = ops.multiply(node, parts[SCALE])
-        if len(node.get_output_shape(0)) > len(weight.shape):
-            node = ops.reshape(node, ints(*weight.shape), False)
+        if len(node.get_output_shape(0)) > len(leading) + 1:
+            node = ops.reshape(node, ints(*leading, inputs), False)
         if node.get_element_type() == ov.Type.f32:
             return node
         return ops.convert(node, ov.Type.f32, name=weight.name + _DECOMPRESSED)
 
-    def _parameters_for(self, weight: Weight) -> dict[str, ov.op.Parameter]:
+    def _parameters_for(self, weight: Weight, leading: list[int]) -> dict[str, ov.op.Parameter]:
         stored = StoredTensor(weight.shape, weight.format, 0).parts
         groups = stored[SCALE].shape[1] if SCALE in stored else 1
         found = {}
         for name in (VALUES, ZERO_POINT, SCALE):
             if part := stored.get(name):
-                rows, columns = part.shape
-                shape = [rows, columns] if groups == 1 else [rows, groups, columns // groups]
+                _, columns = part.shape
+                shape = [*leading, columns] if groups == 1 else [*leading, groups, columns // groups]
                 label = weight.name if name == VALUES else f"{weight.name}/{name}"
                 found[name] = ops.parameter(shape, getattr(ov.Type, part.element_type), name=label)
                 found[name].output(0).set_names(set())

@@ -20,13 +20,23 @@ _WEIGHT_FILES = {"model.safetensors": "model*.safetensors", "pytorch_model.bin":
 _SETTINGS_FILES = {"quantize_config.json": "gptq", "hf_quant_config.json": "modelopt"}
 _AUTOGPTQ_FILE = re.compile(r"gptq_model-[\w-]+\.safetensors")
 
-# A vision tower, and the rope's tables, which older checkpoints store although their config implies them.
-_NOT_THE_DECODERS = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\..*|.*\.rotary_emb\.\w+")
+# Towers for pictures and sound, and the rope's tables, which older checkpoints store although a config implies them.
+_NOT_THE_DECODERS = re.compile(
+    r"(model\.)?(vision_tower|visual|multi_modal_projector|audio_tower|embed_vision|embed_audio)\..*"
+    r"|.*\.rotary_emb\.\w+"
+)
 _DECODER_PREFIXES = (
     (re.compile(r"^language_model\."), ""),
     (re.compile(r"^model\.language_model\."), "model."),
     (re.compile(r"^(?=embed_tokens\.|layers\.|norm\.)"), "model."),  # saved without its LM head
 )
+# By a vision-language model's type, the type and the class of its text part.
+_TEXT_PARTS = {
+    "gemma3": ("gemma3_text", "Gemma3ForCausalLM"),
+    "gemma4": ("gemma4_text", "Gemma4ForCausalLM"),
+    "qwen3_5": ("qwen3_5_text", "Qwen3_5ForCausalLM"),
+    "qwen3_5_moe": ("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM"),
+}
 _SHARED_WITH_THE_DECODER = ("eos_token_id", "bos_token_id", "pad_token_id", "tie_word_embeddings")
 
 
@@ -34,13 +44,13 @@ def decoder_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """From a `config.json`, so before any download. Refuses a quantisation that cannot be read."""
     if read_scheme(config):
         config = _without_quantisation(config)
-    if config.get("model_type") != "gemma3":
+    if config.get("model_type") not in _TEXT_PARTS:
         return {key: value for key, value in config.items() if key != "gguf"}
     if not isinstance(config.get("text_config"), dict):
         raise ModelError("The model's config has no text_config. Download it again.")
     shared = {key: config[key] for key in _SHARED_WITH_THE_DECODER if config.get(key) is not None}
-    own = {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
-    return dict(config["text_config"]) | shared | own
+    model_type, class_name = _TEXT_PARTS[config["model_type"]]
+    return dict(config["text_config"]) | shared | {"model_type": model_type, "architectures": [class_name]}
 
 
 def _without_quantisation(config: Mapping[str, Any]) -> dict[str, Any]:

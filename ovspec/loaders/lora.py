@@ -113,6 +113,10 @@ def merge_lora(checkpoint: Checkpoint, adapter_folder: Path) -> Checkpoint:
     """The model that PEFT computes with the adapter on. A weight that it changes comes as floats."""
     adapter = check_adapter(adapter_folder)
     stored = _read_adapter(adapter_folder)
+    if checkpoint.config.get("linear_cycles_key_heads") and any(".linear_attn." in name for name in stored):
+        raise ModelError(
+            "This GGUF file orders its recurrent heads otherwise than the adapter. Give the original model."
+        )
     tensors = dict(checkpoint.tensors)
     is_tied = EMBEDDING in tensors and LM_HEAD not in tensors
     if is_tied:

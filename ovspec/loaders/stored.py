@@ -24,6 +24,14 @@ class Checkpoint:
     tensors: dict[str, Weight]
     stored_format: str | None = None  # if it is quantised, the name that users know, such as Q4_K_M
 
+    def split_off_mtp(self) -> tuple["Checkpoint", "Checkpoint | None"]:
+        """The decoder, and the MTP head that some store beside it."""
+        head = {name: weight for name, weight in self.tensors.items() if name.startswith("mtp.")}
+        decoder = {name: weight for name, weight in self.tensors.items() if name not in head}
+        config = self.config | ({"mtp_num_hidden_layers": 0} if "mtp_num_hidden_layers" in self.config else {})
+        mtp = replace(self, config={"model_type": "mtp", "target": config}, tensors=head) if head else None
+        return replace(self, config=config, tensors=decoder), mtp
+
     def tied_if_stored_twice(self) -> "Checkpoint":
         """Without an LM head that is a copy of the embedding. Two that differ do so in the first rows that are read."""
         embedding = self.tensors.get(EMBEDDING)

@@ -6,12 +6,13 @@ from typing import Any, Literal
 
 from ovspec.errors import InputError
 from ovspec.graph.model import Model
-from ovspec.graph.ops import Linear
+from ovspec.graph.ops import Embed, Linear
 from ovspec.graph.weights import Grid, Weight
 from ovspec.quantisation.rounding import in_format, integer_grid
 
 Keep = Literal["all", "for_npu", "none"]
 
+_TABLE_BITS = 8  # for an embedding and the LM head, as in NNCF
 _EXPERT_WIDTHS = ("moe_intermediate_size", "shared_expert_intermediate_size")
 
 
@@ -59,14 +60,16 @@ class Compression:
             )
         return replace(self, group_size=self.group_size or fitting[0])
 
-    def format_for(self, weight: Weight, *, is_table: bool) -> str | Grid:
-        """The embedding and the LM head are tables. They stay at eight bits, as they do in NNCF."""
+    def format_for(self, weight: Weight, least_bits: int) -> str | Grid:
         if not self.is_integer:
             return {"fp32": "f32", "fp16": "f16"}[self.weight_format]
+        if least_bits > _TABLE_BITS:
+            return "f16"
         inputs = weight.shape[1]
-        if self.weight_format == "int8" or is_table or inputs % 2:  # an odd row would end inside a byte
-            return integer_grid(8, inputs, symmetric=self.sym)
         group_size = self.group_size if self.group_size and self.group_size > 0 else inputs
+        is_uneven = inputs % group_size or inputs % 2  # an odd row would end inside a byte
+        if self.weight_format == "int8" or least_bits == _TABLE_BITS or is_uneven:
+            return integer_grid(8, inputs, symmetric=self.sym)
         return integer_grid(4, group_size, symmetric=self.sym)
 
 
@@ -77,20 +80,18 @@ def compress(
 
     With no `compression`, floats stay as they are. `keep` says which matrices do that were quantised already.
     """
-    tables = (model.embedding, model.lm_head.weight)
-    # A head's first projection stays in floats, since its inputs have outliers.
-    fc = next((op.weight for op in model.ops_of(Linear) if model.head and op.output == model.head.hidden), None)
+    least_bits = dict.fromkeys(model.matrices(), 0) | {op.weight: op.least_bits for op in model.ops_of(Linear)}
+    for table in (*(op.table for op in model.ops_of(Embed)), model.lm_head.weight):
+        least_bits[table] = _TABLE_BITS
 
     def format_of(weight: Weight) -> str | Grid:
-        if len(weight.shape) == 1:
+        if weight not in least_bits:
             return "f32"
         if compression is None:
             return "f32" if weight.format == "f64" else weight.format
         if weight.grid and _is_kept(weight.grid, keep):
             return weight.grid
-        if weight is fc and compression.is_integer:
-            return "f16"
-        return compression.format_for(weight, is_table=weight in tables)
+        return compression.format_for(weight, least_bits[weight])
 
     return {
         name: weight if weight.format == "int64" else in_format(weight, format_of(weight))

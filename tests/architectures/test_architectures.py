@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import families
+import recorded
 import support
 from ovspec import ModelError
 from ovspec.architectures.config import NotBuiltError
@@ -19,18 +20,26 @@ LLAMA = support.SIZES | {"model_type": "llama"}
 
 
 def test_every_architecture_has_a_variant():
-    assert {kind for kind, _ in families.VARIANTS.values()} == ARCHITECTURES.keys()
+    assert {kind for kind, _ in families.VARIANTS.values()} | set(families.RECORDED.values()) == ARCHITECTURES.keys()
 
 
 @pytest.mark.parametrize("variant", families.VARIANTS)
 def test_the_ops_give_transformers_logits_and_hidden_states(variant, tmp_path):
-    reference = families.write_variant(tmp_path, variant)
+    reference = families.eager_model(families.write_variant(tmp_path, variant))
     wanted = reference(torch.tensor([TEXT]), output_hidden_states=True)
-    checkpoint = open_checkpoint(tmp_path)
+    checkpoint = families.built(tmp_path)
     model = build_decoder(checkpoint.config, checkpoint.tensors)
     logits, tapped = Reference(model).run(Rows.of_texts([TEXT]), [model.logits, model.streams[1]])
     assert logit_error(logits, wanted.logits[0].numpy()) < 1e-4
     np.testing.assert_allclose(tapped, wanted.hidden_states[1][0], atol=1e-3)
+
+
+@pytest.mark.parametrize("variant", families.RECORDED)
+def test_the_ops_give_the_logits_that_a_newer_transformers_gave(variant, tmp_path):
+    checkpoint = families.built(families.write_variant(tmp_path, variant))
+    model = build_decoder(checkpoint.config, checkpoint.tensors)
+    (logits,) = Reference(model).run(Rows.of_texts([recorded.TEXT]), [model.logits])
+    assert logit_error(logits[recorded.ROWS], recorded.logits(variant)) < 1e-4
 
 
 @pytest.mark.parametrize(

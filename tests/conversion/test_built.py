@@ -106,7 +106,9 @@ def test_genai_and_optimum_intel_give_transformers_tokens_from_the_target(varian
     from optimum.intel import OVModelForCausalLM
 
     genai = pytest.importorskip("openvino_genai")
-    prompt, wanted = support.without_near_ties(families.write_variant(tmp_path / "source", variant), 10, 45)
+    prompt, wanted = support.without_near_ties(
+        families.eager_model(families.write_variant(tmp_path / "source", variant)), 10, 45
+    )
     target = ovspec.convert(tmp_path / "source", tmp_path / "bundle", weight_format="fp32") / "target"
     exact = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}
     for backend in ("PA", "SDPA"):

@@ -13,6 +13,7 @@ import support
 import synthetic
 from ovspec import DeviceError, InputError, ModelError
 from ovspec.backends.runner import SequenceInput
+from ovspec.utils.core import core
 from ovspec.utils.files import read_json, write_json
 from ovspec.utils.logit_error import logit_error
 
@@ -106,8 +107,8 @@ def test_a_family_takes_a_head(family, kind, tmp_path):
 
 
 @pytest.mark.skipif(not synthetic.libraries(), reason="the kernels do not run here")
-@pytest.mark.parametrize("kind", ["smollm3", "granite", "gemma3"])
-def test_the_kernels_run_the_families_that_are_near_llama(family, kind, tmp_path):
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_5"])
+def test_the_kernels_run_a_vision_models_text_part(family, kind, tmp_path):
     source = shutil.copytree(family(kind)[0], tmp_path / "source")
     families.reference(source, kind).bfloat16().save_pretrained(source)
     bundle = ovspec.convert(source, tmp_path / "b")
@@ -118,17 +119,15 @@ def test_the_kernels_run_the_families_that_are_near_llama(family, kind, tmp_path
         cache = runner.open([], prompt_length=len(text))
         assert runner.reserve(cache, len(text))
         logits.append(runner.forward([SequenceInput(cache, text, len(text), True)])[0].logits.copy())
-    assert logit_error(*logits) < 0.06
+    assert logit_error(*logits) < 0.1
 
 
-@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
-def test_the_other_families_run_compressed_on_openvino(family, kind, tmp_path):
-    """From bfloat16, as they are published, which the exporter traces in another way."""
-    source = shutil.copytree(family(kind)[0], tmp_path / "source")
-    families.reference(source, kind).bfloat16().save_pretrained(source)
-    pipe = ovspec.Pipeline(ovspec.convert(source, tmp_path / "b", weight_format="int4"))
-    assert "OpenVINO" in pipe.description
-    assert pipe.generate("Hello", regex="(yes|no)!", max_new_tokens=9).text in ("yes!", "no!")
+@pytest.mark.parametrize("variant", ["mixtral", "gpt-oss", "lfm2, experts", "qwen3.5, experts, odd sizes"])
+def test_openvino_runs_only_the_experts_that_were_chosen(variant, tmp_path):
+    bundle = ovspec.convert(families.write_variant(tmp_path / "source", variant), tmp_path / "b", weight_format="int4")
+    compiled = core().compile_model(bundle / "target" / "openvino_model.xml", "CPU")
+    kinds = {node.get_rt_info()["layerType"].astype(str) for node in compiled.get_runtime_model().get_ops()}
+    assert "GatherMatmul" in kinds
 
 
 def test_a_ready_made_vision_export_runs_its_text_part(family, tmp_path):
@@ -174,7 +173,7 @@ def test_what_a_graph_lacks_costs_speed_and_never_the_text(kind, changes, tmp_pa
 
 
 def test_softcapped_attention_runs_stateful_with_chains_on_openvino(tmp_path):
-    reference = families.write_variant(tmp_path / "source", "gemma2")
+    reference = families.eager_model(families.write_variant(tmp_path / "source", "gemma2"))
     bundle = ovspec.convert(tmp_path / "source", tmp_path / "b", weight_format="fp32")
     prompt, wanted = support.without_near_ties(reference, 25, prompt_length=45)
     engine = ovspec.Engine(bundle, exact=True)

@@ -1,9 +1,8 @@
-"""The graphs that ovspec writes, on plain OpenVINO: against transformers, and with weights on every kind of grid."""
+"""The graphs that ovspec writes, on plain OpenVINO: against NumPy, and with weights on every kind of grid."""
 
 import numpy as np
 import openvino as ov
 import pytest
-import torch
 from openvino._offline_transformations import paged_attention_transformation
 
 import families
@@ -46,11 +45,11 @@ def logits_in_two_passes(file):
     return np.concatenate(rows)
 
 
-@pytest.mark.parametrize("variant", families.VARIANTS)
-def test_a_graph_gives_transformers_logits_and_keeps_its_windows_when_paged(variant, tmp_path):
-    wanted = families.write_variant(tmp_path, variant)(torch.tensor([TEXT])).logits[0].numpy()
-    checkpoint = open_checkpoint(tmp_path)
+@pytest.mark.parametrize("variant", families.BUILT)
+def test_a_graph_gives_the_ops_logits_and_keeps_its_windows_when_paged(variant, tmp_path):
+    checkpoint = families.built(families.write_variant(tmp_path, variant))
     model = build_decoder(checkpoint.config, checkpoint.tensors)
+    (wanted,) = Reference(model).run(Rows.of_texts([TEXT]), [model.logits])
     write_ir(model, checkpoint.tensors, tmp_path / "model.xml", lambda _: None)
     assert logit_error(logits_in_two_passes(tmp_path / "model.xml"), wanted) < 1e-3
 
@@ -58,6 +57,7 @@ def test_a_graph_gives_transformers_logits_and_keeps_its_windows_when_paged(vari
     if not any(layer.softcap for layer in layers):  # GenAI pages it with this pass alone
         paged = core().read_model(tmp_path / "model.xml")
         paged_attention_transformation(paged)
+        assert not paged.get_sinks()
         windows = [node.input_value(10) for node in graph.nodes_of(paged, "PagedAttentionExtension")]
         assert [graph.read_weight(window).item() for window in windows] == [layer.window or 0 for layer in layers]
 

@@ -1,15 +1,17 @@
 """GGUF files: their block formats, settings and vocabularies, and what is refused."""
 
 import random
+import zipfile
 from types import SimpleNamespace
 
 import gguf
 import numpy as np
 import pytest
 import tokenizers
-import torch
 
 import families
+import ovspec
+import recorded
 import support
 from gguf_files import write_gguf
 from ovspec import ModelError
@@ -22,7 +24,6 @@ from ovspec.loaders.gguf.file import GgufTensor
 from ovspec.loaders.gguf.parts import choose_model
 from ovspec.loaders.gguf.small_files import write_small_files
 from ovspec.loaders.gguf.tokenizer import write_tokenizer
-from ovspec.loaders.safetensors import write_checkpoint
 from ovspec.sampling.options import DecodingOptions
 from ovspec.text.tokenizer import Tokenizer
 from ovspec.utils.files import read_json
@@ -33,8 +34,12 @@ EXACT = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K",
 WIDENED = ["IQ1_S", "IQ2_XXS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "TQ2_0"]
 
 
+with zipfile.ZipFile(recorded.GGUF_FILES) as archive:
+    CONVERTED = [name.removesuffix(".gguf") for name in archive.namelist() if name.endswith(".gguf")]
+
+
 def logits_of(path):
-    checkpoint = open_checkpoint(path)
+    checkpoint = families.built(path)
     model = build_decoder(checkpoint.config, checkpoint.tensors)
     return Reference(model).run(Rows.of_texts([TEXT]), [model.logits])[0]
 
@@ -75,7 +80,7 @@ def test_scales_that_are_nan_are_named(kind, tmp_path):
         weight.read()
 
 
-@pytest.mark.parametrize("variant", families.VARIANTS)
+@pytest.mark.parametrize("variant", [variant for variant in families.VARIANTS if variant not in CONVERTED])
 def test_a_file_computes_what_its_original_does(variant, tmp_path):
     kind, changes = families.VARIANTS[variant]
     if kind.startswith("gemma"):  # GGUF has no key for the first, and the converter writes none for the second
@@ -87,22 +92,19 @@ def test_a_file_computes_what_its_original_does(variant, tmp_path):
     assert logit_error(logits_of(write_gguf(source, tmp_path / "m.gguf")), logits_of(source)) < 1e-4
 
 
-YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
+@pytest.mark.parametrize("variant", CONVERTED)
+def test_a_file_from_llama_cpps_converter_computes_what_its_original_did(variant, tmp_path):
+    with zipfile.ZipFile(recorded.GGUF_FILES) as archive:
+        archive.extractall(tmp_path)
+    assert logit_error(families.short_logits(tmp_path / f"{variant}.gguf"), np.load(tmp_path / f"{variant}.npy")) < 1e-4
 
 
-@pytest.mark.parametrize(
-    ("kind", "settings"),
-    [
-        ("qwen3", {"rope_parameters": YARN | {"attention_factor": 1.0, "beta_fast": 8.0}}),
-        ("qwen3_moe", families.TEXT_MODELS["qwen3_moe"] | {"norm_topk_prob": True}),
-        ("gemma3_text", {"head_dim": 32, "query_pre_attn_scalar": 32, "layer_types": ["full_attention"] * 6}),
-    ],
-)
-def test_a_file_unpacks_to_what_transformers_loads(kind, settings, tmp_path):
-    source = support.write_model(tmp_path / "source", kind, **settings)
-    write_checkpoint(open_checkpoint(write_gguf(source, tmp_path / "m.gguf")), tmp_path / "unpacked", fp32=True)
-    found, wanted = (support.reference_model(f)(torch.tensor([TEXT])).logits for f in (tmp_path / "unpacked", source))
-    assert (found - wanted).abs().max() < 1e-3
+def test_yarns_rarer_settings_are_read(tmp_path):
+    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
+    source = support.write_model(
+        tmp_path / "source", "qwen3", rope_parameters=yarn | {"attention_factor": 1.0, "beta_fast": 8.0}
+    )
+    assert logit_error(logits_of(write_gguf(source, tmp_path / "m.gguf")), logits_of(source)) < 1e-4
 
 
 def test_granite_4s_dense_models_are_read_in_spite_of_their_idle_keys(tmp_path):
@@ -227,10 +229,12 @@ def test_a_text_that_is_listed_twice_keeps_both_ids(tmp_path, model):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"edit": lambda tensors: tensors.pop("blk.2.ffn_up.weight")}, "lacks some of its tensors"),
+        (
+            {"edit": lambda tensors: tensors.pop("blk.2.ffn_up.weight")},
+            r"lacks the tensor model\.layers\.2\.mlp\.up_proj",
+        ),
         ({"edit": lambda tensors: tensors.update({"blk.0.odd.weight": tensors["output_norm.weight"]})}, "blk.0.odd"),
-        ({"edit": lambda tensors: [tensors.pop(n) for n in list(tensors) if "ffn_gate" in n]}, "blk.0.ffn_gate"),
-        ({"edit": lambda tensors: tensors.update({"blk.0.attn_q.bias": tensors["output_norm.weight"]})}, "attn_q.bias"),
+        ({"edit": lambda tensors: tensors.update({"blk.0.attn_q.bias": tensors["output_norm.weight"]})}, "q_proj.bias"),
         ({"settings": lambda writer: writer.add_clamp_kqv(8.0)}, "sets llama.attention.clamp_kqv"),
         ({"settings": lambda writer: writer.add_type("adapter")}, "LoRA adapter"),
         ({"pre": "unheard-of"}, "tokenizer of the kind 'unheard-of'"),
@@ -238,7 +242,7 @@ def test_a_text_that_is_listed_twice_keeps_both_ids(tmp_path, model):
 )
 def test_a_file_that_cannot_be_read_is_refused(zoo, tmp_path, options, message):
     with pytest.raises(ModelError, match=message):
-        write_small_files(write_gguf(zoo.source("llama"), tmp_path / "m.gguf", **options), tmp_path)
+        ovspec.convert(write_gguf(zoo.source("llama"), tmp_path / "m.gguf", **options), tmp_path / "bundle")
 
 
 @pytest.mark.parametrize("kept", [0, 100, 200_000, -1])

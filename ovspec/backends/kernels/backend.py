@@ -11,6 +11,7 @@ from ovspec.backends.kernels.checks import MismatchError, check_instruction_set
 from ovspec.backends.kernels.library import Library, NotBuiltError, choose_library
 from ovspec.backends.kernels.loading import check_decoder, load_decoder, load_head
 from ovspec.backends.kernels.model import KernelModel
+from ovspec.backends.kernels.recurrent import RecurrentKernelRunner
 from ovspec.backends.kernels.runner import KernelRunner
 from ovspec.backends.kernels.threads import ThreadPool, default_thread_count
 from ovspec.backends.runner import Runner
@@ -72,7 +73,7 @@ class KernelBackend(Backend):
         model = KernelModel(self._decoder, self.pool, taps=self._taps())
         if self.head:
             check_feature_width(self.head.feature_width, model.feature_width)
-        return KernelRunner(model, self.spec, self.head)
+        return (RecurrentKernelRunner if model.is_recurrent else KernelRunner)(model, self.spec, self.head)
 
     def _pack(self) -> None:
         spec = self.spec
@@ -90,6 +91,8 @@ class KernelBackend(Backend):
     def _taps(self) -> tuple[int, ...]:
         spec = self.spec
         layers = spec.bundle.config.layers
+        if spec.uses_head and spec.bundle.draft_kind == "mtp":
+            return (layers + 1,)  # what the LM head reads
         taps = spec.raw_taps or (spec.bundle.manifest.taps if spec.uses_head else ())
         check_taps(taps, layers)
         return (*taps, layers + 1) if spec.raw_taps else taps  # and what the LM head reads

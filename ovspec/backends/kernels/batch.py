@@ -7,6 +7,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from ovspec.backends.kernels import abi
+from ovspec.backends.kernels.state import LOG_ROWS, RecurrentState
 from ovspec.errors import InferenceError
 
 
@@ -19,6 +20,8 @@ class Segment(NamedTuple):
     num_scored: int
     parents: Sequence[int] | None = None  # in a tree: the index of the token that each follows, or -1
     lookahead: Sequence[int] = ()  # DFlash's block, after the tokens. Its last rows are then the scored ones
+    state: RecurrentState | None = None
+    settled: int = 0  # the rows that the state is to have read after the pass
 
 
 class Batch:
@@ -31,7 +34,9 @@ class Batch:
         self.context_count = 0
         self.longest = 0  # in slots
         _check(len(segments) > 0, "no sequence")
-        for tokens, num_cached, block_table, num_scored, parents, lookahead in segments:
+        recurrences = []
+        for segment in segments:
+            tokens, num_cached, block_table, num_scored, parents, lookahead, state, _ = segment
             end = num_cached + len(tokens) + len(lookahead)
             embedded = lookahead or tokens
             _check(0 < num_scored <= len(embedded), "more scored rows than tokens, or none")
@@ -55,17 +60,32 @@ class Batch:
             else:
                 for slot, token in enumerate(tokens, num_cached):
                     rows += (token, slot, slot, slot + 1, table, 0, 0)
+            if state:
+                _check_settling(segment, state)
+                recurrences.append(state.struct(self.row_count, len(tokens), num_cached, segment.settled))
             self.row_count += len(embedded)
             scored += range(self.row_count - num_scored, self.row_count)
             self.longest = max(self.longest, end)
         self.scored_count = len(scored)
+        self._recurrences = (abi.Recurrence * len(recurrences))(*recurrences)
         self._arrays = array("i", rows + context_rows), array("i", scored), array("i", indices)
 
     def struct(self, top_k: int, wants_probabilities: bool) -> ctypes.Structure:
         """It points into this batch, and serves for one call."""
         rows, scored, indices = (values.buffer_info()[0] for values in self._arrays)
         counts = self.row_count, self.context_count
-        return abi.Batch(rows, *counts, scored, self.scored_count, indices, top_k, wants_probabilities)
+        recurrences = ctypes.addressof(self._recurrences), len(self._recurrences)
+        return abi.Batch(rows, *counts, scored, self.scored_count, indices, top_k, wants_probabilities, *recurrences)
+
+
+def _check_settling(segment: Segment, state: RecurrentState) -> None:
+    num_cached, settled = segment.num_cached, segment.settled
+    end = num_cached + len(segment.tokens)
+    _check(0 <= num_cached - state.length <= LOG_ROWS, "a state that does not fit its cache")
+    _check(settled == state.length or num_cached <= settled <= end, "a state that reads only a part of its log")
+    _check(end - settled <= LOG_ROWS, "more rows than a state's log holds")
+    read = (segment.parents or ())[: max(settled - num_cached, 0)]
+    _check(all(parent == row - 1 for row, parent in enumerate(read)), "a tree for a state to read")
 
 
 def _paths(parents: Sequence[int], num_cached: int) -> list[tuple[int, list[int]]]:

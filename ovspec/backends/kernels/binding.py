@@ -58,14 +58,47 @@ class Binding:
         # What a target writes, or what a head's `fc` reads.
         self.feature_width = (model.head.features if model.head else self.schedule.features).width
 
+        self._bind_attention()
+        self._bind_experts()
+        self._bind_recurrent()
+
+    def _bind_attention(self) -> None:
+        model = self._packed.plan
         layers = [op.layer for op in model.ops if isinstance(op, plan.CacheOp)]
         self.kv_layers = (abi.KvLayer * len(layers))(*map(self._convert, layers))
-        self.block_halves = max(layer.offset + layer.halves(packed.library.tile) for layer in layers)
+        self.block_halves = max(layer.offset + layer.halves(self._packed.library.tile) for layer in layers)
         self.largest_head = max(layer.head_size for layer in layers)
         attention = [op for op in model.ops if isinstance(op, plan.AttendOp)]
         _check({op.layer for op in attention} == set(layers))
         _check(model.is_dflash or all(op.is_causal and not op.window_ends_at_anchor for op in attention))
         self.most_queries = max(op.queries.width // op.layer.head_size for op in attention)  # in a row
+
+    def _bind_experts(self) -> None:
+        self.most_experts = 0
+        self.most_choices = 1  # of experts, for one row
+        route = None
+        for op in self._packed.plan.ops:
+            has_experts = isinstance(op, plan.LinearOp | plan.EmbedOp) and getattr(op.matrix, "experts", 1) != 1
+            if isinstance(op, plan.RouteOp):
+                route = op
+                self.most_experts = max(self.most_experts, op.scores.width)
+                self.most_choices = max(self.most_choices, op.top_k)
+            elif isinstance(op, plan.MixOp):
+                _check(route and op.top_k == route.top_k and self.schedule.has_pairs(op.x))
+            elif op.rows == "pairs" or has_experts:
+                _check(route and op.rows == "pairs" and all(map(self.schedule.has_pairs, op.places)))
+                _check(isinstance(op, plan.GateOp) or (route and _has_matrices(op, route.scores.width)))
+
+    def _bind_recurrent(self) -> None:
+        tile = self._packed.library.tile
+        recurrent = [op for op in self._packed.plan.ops if isinstance(op, plan.RecurrentOp)]
+        self.recurrent_ops = self._ops(recurrent)
+        self.state_size = plan.StateLayer(0, 0)
+        for op in recurrent:
+            _check(op.layer == self.state_size)
+            self.state_size = op.layer_end(tile)
+        heads = [op.head_floats(tile) for op in recurrent if isinstance(op, plan.DeltaOp)]
+        self.delta_scratch = max((state + 2 * entry for state, entry in heads), default=0)
 
     def _check_plan(self, taps: Sequence[int]) -> None:
         """What no single op can tell."""
@@ -77,8 +110,7 @@ class Binding:
         places = [tap.place for tap in model.taps] + [place for op in model.ops for place in op.places]
         if head := model.head:
             # A projection is given no tokens and no positions.
-            needs_rows = (plan.EmbedOp, plan.RopeOp, plan.CacheOp, plan.AttendOp, plan.TopOp)
-            _check(not taps and not any(isinstance(op, needs_rows) for op in head.projection))
+            _check(not taps and all(isinstance(op, plan.RowOp) and op.rows == "own" for op in head.projection))
             _check(head.projected.width == head.hidden.width)
             own = [head.features, head.projected, *(place for op in head.projection for place in op.places)]
             places.append(head.hidden)
@@ -120,6 +152,8 @@ class Binding:
         match value:
             case int() | float():
                 return value
+            case str():
+                return getattr(abi, f"ACTIVATION_{value.upper()}")
             case Place():
                 return abi.Place(value.buffer, value.column, value.width)
             case Span():
@@ -144,7 +178,7 @@ class Binding:
             _check(tiles.has_format(grid, inputs) and matrix.block_size in tiles.block_sizes(grid, owner.library))
             self.widest_input = max(self.widest_input, tiles.padded_inputs(grid, inputs))
         row_bytes = tiles.bytes_per_output(grid, inputs)
-        _check(matrix.tiles.size == round_up(outputs, tile) * row_bytes)
+        _check(matrix.tiles.size == matrix.experts * round_up(outputs, tile) * row_bytes)
 
         struct = abi.Matrix(_address(owner, matrix.tiles), tile * row_bytes, inputs, outputs, bits=abi.HALF_BITS)
         if grid:
@@ -160,6 +194,10 @@ class Binding:
                 struct.table[:] = [level + tiles.TABLE_BIAS for level in grid.table]
                 struct.zero_point += tiles.TABLE_BIAS
         return struct
+
+
+def _has_matrices(op: Op, experts: int) -> bool:
+    return isinstance(op, plan.LinearOp) and isinstance(op.matrix, Matrix) and op.matrix.experts == experts
 
 
 def _address(packed: Packed, span: Span) -> int:

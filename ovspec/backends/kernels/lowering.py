@@ -10,17 +10,21 @@ A value that nothing reads again may be overwritten, which is all that the fusio
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
 from ovspec.backends.errors import UnsupportedError
-from ovspec.backends.kernels import plan, tiles
+from ovspec.backends.kernels import abi, plan, tiles
 from ovspec.backends.kernels.packing import Packer
 from ovspec.backends.kernels.plan import Place, Plan
 from ovspec.graph import ops
 from ovspec.graph.model import Model
 from ovspec.graph.ops import Value
 from ovspec.graph.weights import Borrowed, Weight
+
+_SCALES_ON_STORE = (plan.LinearOp, plan.CopyOp, plan.MixOp)
+_ADDS_ON_STORE = (plan.LinearOp, plan.CopyOp, plan.MixOp, plan.NormOp)
 
 _Heads = tuple[Value, ops.RmsNorm | None, ops.Rope | None]
 
@@ -54,8 +58,8 @@ def lower(model: Model, packer: Packer, borrowed: Mapping[str, Weight] | None = 
 def _check_formats(model: Model, borrowed: Mapping[str, Weight]) -> None:
     """OpenVINO is quicker with floats. The few that a quantised model has, such as a head's `fc`, become FP16."""
     projection = model.ops_for([model.head.hidden]) if model.head else []
-    stored = [op.table for op in model.ops_of(ops.Embed)]
-    stored += [op.weight for op in model.ops_of(ops.Linear) if op not in projection]
+    exempt = {op.weight for op in model.ops_of(ops.Linear) if op in projection or op.least_bits == abi.HALF_BITS}
+    stored = [one for one in model.matrices() if one not in exempt]
     matrices = [borrowed.get(one.role) if isinstance(one, Borrowed) else one for one in stored]
     floats = [matrix for matrix in matrices if matrix and not matrix.grid]
     if 2 * len(floats) > len(matrices):
@@ -78,6 +82,8 @@ class _Lowering:
         self._shared = {weight for weight, count in readers.items() if count > 1}
         self._input_scales: dict[Weight, bytes] = {}
         self._cache_offset = 0
+        self._kv_layers: dict[Value, plan.KvLayer] = {}  # by their keys
+        self._next_state = plan.StateLayer(0, 0)
 
     def new_buffer(self, width: int) -> Place:
         self.widths.append(width)
@@ -95,7 +101,11 @@ class _Lowering:
         self._native: list[plan.Op] = []
         self._settled = 0  # so many of them must stay as they are
         self._tapped = set(tapped)
-        self._reads_left = Counter([*results, *(value for op in needed for value in op.inputs)])
+        # Of the attention ops that have the same keys, only the first reads them. The others read its cache.
+        owners = {op.keys: op for op in reversed(needed) if isinstance(op, ops.Attention)}
+        sharing = {op for op in needed if isinstance(op, ops.Attention) and op is not owners[op.keys]}
+        inputs = (op.inputs[:1] if op in sharing else op.inputs for op in needed)
+        self._reads_left = Counter(chain(results, *inputs))
         self._live: dict[Value, Place] = {}  # the values that will be read again
         self._rows: dict[Value, plan.Rows] = {}
         self._projections: dict[Value, list[ops.Linear]] = {}  # by their input
@@ -104,7 +114,7 @@ class _Lowering:
         for op in needed:
             if isinstance(op, ops.Linear):
                 self._projections.setdefault(op.x, []).append(op)
-            if isinstance(op, ops.Attention):
+            if isinstance(op, ops.Attention) and op not in sharing:
                 for heads in (op.queries, op.keys):
                     self._heads[heads] = self._before_cache(heads, op.head_size)
                     self._done.update(filter(None, self._heads[heads][1:]))
@@ -130,6 +140,12 @@ class _Lowering:
                 self._attention(op)
             case ops.Gate():
                 self._gate(op)
+            case ops.Experts():
+                self._experts(op)
+            case ops.Convolution():
+                self._convolution(op)
+            case ops.DeltaRule():
+                self._delta_rule(op)
             case ops.Add():
                 self._add(op)
             case ops.Scale():
@@ -181,11 +197,28 @@ class _Lowering:
         self._emit(op.output, plan.RopeOp(heads, op.head_size, self._angles(op), rows=self._rows[op.x]))
 
     def _attention(self, op: ops.Attention) -> None:
+        queries = self._read(op.queries) if op.keys in self._kv_layers else self._add_to_cache(op)
+        lookahead = op.lookahead or ops.Lookahead(is_causal=True)
+        attend = plan.AttendOp(
+            self.new_buffer(queries.width),
+            queries,
+            self._kv_layers[op.keys],
+            window=min(op.window or plan.NO_WINDOW, plan.NO_WINDOW),
+            is_causal=lookahead.is_causal,
+            window_ends_at_anchor=lookahead.window_ends_at_anchor,
+            scale=op.scale,
+            softcap=op.softcap or 0.0,
+            sinks=self._vector(op.sinks),
+        )
+        self._emit(op.output, attend)
+
+    def _add_to_cache(self, op: ops.Attention) -> Place:
+        """Returns the queries, which get their norm and rotation along with the keys."""
         raw_queries, query_norm, query_rope = self._heads[op.queries]
         raw_keys, key_norm, key_rope = self._heads[op.keys]
         queries = self._read_to_overwrite(raw_queries)
         keys = self._read_to_overwrite(raw_keys)
-        layer = plan.KvLayer(self._cache_offset, keys.width // op.head_size, op.head_size)
+        layer = self._kv_layers[op.keys] = plan.KvLayer(self._cache_offset, keys.width // op.head_size, op.head_size)
         self._cache_offset += layer.halves(self._packer.library.tile)
         cache = plan.CacheOp(
             queries,
@@ -199,31 +232,86 @@ class _Lowering:
             rows=self._rows[raw_keys],
         )
         self._native.append(cache)
-        lookahead = op.lookahead or ops.Lookahead(is_causal=True)
-        attend = plan.AttendOp(
-            self.new_buffer(queries.width),
-            queries,
-            layer,
-            window=min(op.window or plan.NO_WINDOW, plan.NO_WINDOW),
-            is_causal=lookahead.is_causal,
-            window_ends_at_anchor=lookahead.window_ends_at_anchor,
-            scale=op.scale,
-            softcap=op.softcap or 0.0,
-        )
-        self._emit(op.output, attend)
+        return queries
 
     def _gate(self, op: ops.Gate) -> None:
-        if op.activation not in ("silu", "gelu_tanh"):
-            raise UnsupportedError(f"the kernels' Gate op has no {op.activation}")
-        gate = self._read_to_overwrite(op.gate)
-        uses_gelu = op.activation == "gelu_tanh"
-        self._emit(op.output, plan.GateOp(gate, gate, self._read(op.up), uses_gelu, rows=self._rows[op.gate]))
+        up = self._read_to_overwrite(op.up)
+        self._emit(op.output, plan.GateOp(up, self._read(op.gate), up, op.activation, rows=self._rows[op.up]))
+
+    def _experts(self, op: ops.Experts) -> None:
+        routing = op.routing
+        if routing.top_k > abi.MAX_TOP_K:
+            raise UnsupportedError(f"the kernels choose at most {abi.MAX_TOP_K} experts for a token")
+        x = self.new_buffer(op.x.width)
+        route = plan.RouteOp(
+            x,
+            self._read(op.x),
+            self._read(op.scores),
+            top_k=routing.top_k,
+            uses_sigmoid=routing.uses_sigmoid,
+            normalises=routing.normalises,
+            score_bias=self._vector(routing.score_bias),
+            expert_scales=self._vector(routing.expert_scales),
+        )
+        self._native.append(route)
+        if op.gate.weight.grid == op.up.weight.grid:
+            both = self._project_pairs(x, op.count, op.gate, op.up)
+            width = both.width // 2
+            gate, up = both.part(0, width), both.part(width, width)
+        else:
+            gate, up = (self._project_pairs(x, op.count, part) for part in (op.gate, op.up))
+        self._native.append(plan.GateOp(up, gate, up, op.activation, rows="pairs"))
+        down = self._project_pairs(up, op.count, op.down)
+        self._emit(op.output, plan.MixOp(self.new_buffer(down.width), down, routing.top_k))
+
+    def _project_pairs(self, x: Place, experts: int, *parts: ops.Stacked) -> Place:
+        matrix = self._matrix([part.weight for part in parts], experts=experts)
+        biases = [part.bias.floats() for part in parts if part.bias]
+        bias = self._packer.array(np.concatenate(biases, 1)) if biases else None
+        output = self.new_buffer(matrix.shape[0])
+        self._native.append(plan.LinearOp(output, x, matrix, bias, rows="pairs"))
+        return output
+
+    def _convolution(self, op: ops.Convolution) -> None:
+        if op.taps > abi.MAX_TAPS:
+            raise UnsupportedError(f"the kernels' convolution has at most {abi.MAX_TAPS} taps")
+        convolve = plan.ConvolveOp(
+            self.new_buffer(op.output.width),
+            self._read(op.x),
+            self._next_state,
+            weights=self._packer.array(op.weight.floats()[:, 0].T),
+            bias=self._vector(op.bias),
+            taps=op.taps,
+            activation=op.activation,
+        )
+        self._emit_recurrent(op.output, convolve)
+
+    def _delta_rule(self, op: ops.DeltaRule) -> None:
+        queries, keys, values, decays, strengths = map(self._read, op.inputs)
+        delta = plan.DeltaOp(
+            self.new_buffer(op.output.width),
+            queries,
+            keys,
+            values,
+            decays,
+            strengths,
+            self._next_state,
+            decay_rates=self._packer.array(-np.exp(op.log_rates.floats())),
+            decay_biases=self._packer.vector(op.decay_biases),
+            key_size=op.key_size,
+            cycles_keys=op.cycles_keys,
+        )
+        self._emit_recurrent(op.output, delta)
+
+    def _emit_recurrent(self, value: Value, native: plan.RecurrentOp) -> None:
+        self._next_state = native.layer_end(self._packer.library.tile)
+        self._emit(value, native)
 
     def _add(self, op: ops.Add) -> None:
         stream = self._read_to_overwrite(op.stream)
         branch = self._read(op.branch)
         last = self._last_op_for(branch)
-        if isinstance(last, plan.LinearOp | plan.NormOp | plan.CopyOp) and not (last.adds or last.x.overlaps(stream)):
+        if isinstance(last, _ADDS_ON_STORE) and not (last.adds or last.x.overlaps(stream)):
             self._native.pop()
             self._emit(op.output, replace(last, output=stream, adds=True))
         else:
@@ -232,7 +320,7 @@ class _Lowering:
     def _scale(self, op: ops.Scale) -> None:
         x = self._read(op.x)
         last = self._last_op_for(x)
-        if isinstance(last, plan.EmbedOp) or (isinstance(last, plan.LinearOp | plan.CopyOp) and not last.adds):
+        if isinstance(last, plan.EmbedOp) or (isinstance(last, _SCALES_ON_STORE) and not last.adds):
             self._native.pop()
             self._emit(op.output, replace(last, scale=last.scale * op.factor))
         else:
@@ -333,14 +421,20 @@ class _Lowering:
 
     # ---- Weights ----
 
-    def _matrix(self, parts: Sequence[Weight | Borrowed], *, is_sensitive: bool = False) -> plan.Matrix | Borrowed:
+    def _matrix(
+        self, parts: Sequence[Weight | Borrowed], *, is_sensitive: bool = False, experts: int = 1
+    ) -> plan.Matrix | Borrowed:
         weights = [self._borrowed.get(part.role, part) if isinstance(part, Borrowed) else part for part in parts]
         first = weights[0]
         if isinstance(first, Borrowed):
             return first
         if first.grid and not tiles.has_format(first.grid, first.shape[1]):
             raise UnsupportedError(f"the kernels have no tiles for the format of {first.name}")
-        return self._packer.matrix([one for one in weights if isinstance(one, Weight)], is_sensitive=is_sensitive)
+        own = [one for one in weights if isinstance(one, Weight)]
+        return self._packer.matrix(own, is_sensitive=is_sensitive, experts=experts)
+
+    def _vector(self, weight: Weight | None) -> plan.Span | None:
+        return self._packer.vector(weight) if weight else None
 
     def _input_scales_of(self, op: ops.Linear) -> bytes:
         if op.input_scales is None:

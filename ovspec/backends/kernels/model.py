@@ -1,7 +1,7 @@
 """A model on the kernels: one native call for each pass, during which other Python threads run."""
 
 from collections.abc import Sequence
-from ctypes import Array, Structure, byref
+from ctypes import Array, Structure, addressof, byref
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +9,9 @@ import numpy as np
 from ovspec.backends.kernels import abi
 from ovspec.backends.kernels.batch import Batch, Segment, pack_moves
 from ovspec.backends.kernels.binding import Binding, Packed
+from ovspec.backends.kernels.state import RecurrentState
 from ovspec.backends.kernels.threads import ThreadPool
-from ovspec.backends.kernels.workspace import MAX_TOP_K, Workspace
+from ovspec.backends.kernels.workspace import Workspace
 from ovspec.errors import InferenceError
 
 _PROJECTED_ROWS = 256  # in one call, so that a long prompt does not enlarge every buffer
@@ -43,6 +44,8 @@ class KernelModel:
         self.feature_width = self._binding.feature_width
         self.vocab_size = self._binding.vocab_size
         self.block_bytes = self._space.block_bytes
+        self.state_size = self._binding.state_size
+        self.is_recurrent = self.state_size.log > 0
 
     def grow_cache(self, block_count: int) -> None:
         self._space.grow_cache(block_count)
@@ -56,10 +59,12 @@ class KernelModel:
         probabilities: bool = False,
     ) -> Outputs:
         """`hidden` is a head's input for each segment. The top scores are logits, or else `probabilities`."""
-        if not 1 <= top_k <= MAX_TOP_K or bool(hidden) != bool(self.plan.head):
-            raise ValueError(f"top_k is from 1 to {MAX_TOP_K}, and a head, but no other model, takes hidden states.")
+        if not 1 <= top_k <= abi.MAX_TOP_K or bool(hidden) != bool(self.plan.head):
+            raise ValueError(f"top_k is from 1 to {abi.MAX_TOP_K}, and only a head takes hidden states.")
         if any(bool(segment.lookahead) != self.plan.is_dflash for segment in segments):
             raise ValueError("DFlash, and no other model, takes a lookahead.")
+        if any(bool(segment.state) != self.is_recurrent for segment in segments):
+            raise ValueError("A model with recurrent layers, and no other, takes a state.")
         batch = Batch(segments, self._binding.token_count, self._space.block_count)
         rows, scored = batch.row_count, batch.scored_count
         self._fit(rows + batch.context_count, scored, batch.longest)
@@ -68,6 +73,9 @@ class KernelModel:
             first = rows if self.plan.is_dflash else 0
             np.concatenate(hidden, out=space.view(head.hidden)[first : rows + batch.context_count])
         self._run(self._binding.ops, batch.struct(top_k, probabilities))
+        for segment in segments:
+            if segment.state:
+                segment.state.length = segment.settled
         schedule = self._binding.schedule
         return Outputs(
             top_ids=space.arrays["top_ids"][: scored * top_k].reshape(scored, top_k),
@@ -84,6 +92,16 @@ class KernelModel:
         layers = self._binding.kv_layers
         space = byref(self._space.struct)
         self._functions.ovspec_move_slots(layers, len(layers), space, slots.buffer_info()[0], len(moves))
+
+    def settle(self, state: RecurrentState, length: int, num_cached: int) -> None:
+        """Let the state read its log as far as `length`, with no pass. The rest of the log moves to the front."""
+        if not state.length <= length <= num_cached <= state.length + len(state.log):
+            raise ValueError("A state can read only the rows that its log holds.")
+        self._fit(1, 0, 1)
+        recurrence = state.struct(0, 0, length, length)
+        self._run(self._binding.recurrent_ops, abi.Batch(recurrences=addressof(recurrence), recurrence_count=1))
+        state.move_rows(range(length, num_cached), state.length)
+        state.length = length
 
     def project(self, features: np.ndarray) -> np.ndarray:
         """A head's `fc`: from the target's taps to the head's hidden states."""

@@ -9,12 +9,12 @@ from ovspec.backends.kernels import tiles
 from ovspec.backends.kernels.library import Library
 from ovspec.backends.kernels.memory import CACHE_LINE, round_up
 from ovspec.backends.kernels.plan import FLOAT_BYTES, Matrix, Span
+from ovspec.graph.views import Rows, join_rows, share
 from ovspec.graph.weights import Quantised, Weight
 from ovspec.utils import progress
 
 _HUGE_PAGE = 2 * 2**20
 
-_Rows = np.ndarray | Quantised
 _Contents = Callable[[], Iterable[np.ndarray]]
 
 
@@ -35,23 +35,23 @@ class Packer:
             self._spans[weight] = self._reserve(weight.size * FLOAT_BYTES, lambda: [weight.floats()])
         return self._spans[weight]
 
-    def matrix(self, parts: Sequence[Weight], *, is_sensitive: bool = False) -> Matrix:
-        """The parts are on one grid, and their outputs follow each other.
+    def matrix(self, parts: Sequence[Weight], *, is_sensitive: bool = False, experts: int = 1) -> Matrix:
+        """The parts are on one grid, and their outputs follow each other. Each holds its share of all the `experts`.
 
         A matrix that `is_sensitive` to the rounding of its inputs gets smaller blocks, for a fifth more arithmetic.
         """
         parts = tuple(parts)
         grid = parts[0].grid
         inputs = parts[0].shape[1]
-        outputs = sum(part.shape[0] for part in parts)
+        outputs = sum(part.shape[0] for part in parts) // experts
         tile = self.library.tile
         if parts not in self._spans:
-            size = round_up(outputs, tile) * tiles.bytes_per_output(grid, inputs)
-            self._spans[parts] = self._reserve(size, lambda: _tiles(parts, tile))
+            size = experts * round_up(outputs, tile) * tiles.bytes_per_output(grid, inputs)
+            self._spans[parts] = self._reserve(size, lambda: _tiles_by_expert(parts, experts, tile))
         sizes = tiles.block_sizes(grid, self.library) if grid else [0]
         # Without VNNI, int8 weights have gained the accuracy from their wide inputs.
         block_size = sizes[-1] if is_sensitive and not self.library.has_wide_inputs else sizes[0]
-        return Matrix(self._spans[parts], (outputs, inputs), grid, block_size)
+        return Matrix(self._spans[parts], (outputs, inputs), grid, block_size, experts)
 
     def write(self, file: BinaryIO) -> None:
         """In whole huge pages, since Linux then keeps the file in such pages, which are quicker to read."""
@@ -85,14 +85,19 @@ class Packer:
         return span
 
 
+def _tiles_by_expert(parts: Sequence[Weight], experts: int, tile: int) -> Iterator[np.ndarray]:
+    for expert in range(experts):
+        yield from _tiles([share(part, expert, experts) for part in parts], tile)
+
+
 def _tiles(parts: Sequence[Weight], tile: int) -> Iterator[np.ndarray]:
     """Rows that do not fill a tile wait for the next part's. The last ones are repeated to fill theirs."""
-    waiting: _Rows | None = None
+    waiting: Rows | None = None
     for part in parts:
         for chunk in part.chunks(tile):
             rows = part.read(chunk) if part.grid else part.array(chunk).astype(np.float16)
             if waiting is not None:
-                rows = _concatenate(waiting, rows)
+                rows = join_rows([waiting, rows])
             whole = _count(rows) // tile * tile
             waiting = rows[whole:] if whole < _count(rows) else None
             if whole:
@@ -101,12 +106,5 @@ def _tiles(parts: Sequence[Weight], tile: int) -> Iterator[np.ndarray]:
         yield tiles.to_tiles(waiting[np.arange(tile) % _count(waiting)], tile)
 
 
-def _count(rows: _Rows) -> int:
+def _count(rows: Rows) -> int:
     return len(rows.codes if isinstance(rows, Quantised) else rows)
-
-
-def _concatenate(first: _Rows, second: _Rows) -> _Rows:
-    if isinstance(first, Quantised) and isinstance(second, Quantised):
-        joined = {name: np.concatenate([values, second.arrays[name]]) for name, values in first.arrays.items()}
-        return Quantised(first.grid, **joined)
-    return np.concatenate([np.asarray(first), np.asarray(second)])

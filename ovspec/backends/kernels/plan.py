@@ -11,13 +11,13 @@ from pydantic import Field
 
 from ovspec.backends.kernels import abi
 from ovspec.backends.kernels.memory import round_up
-from ovspec.graph.ops import Rotation
+from ovspec.graph.ops import Activation, Rotation
 from ovspec.graph.weights import Borrowed, Grid
 
 FLOAT_BYTES = 4
 NO_WINDOW = 2**31 - 1
 
-Rows = Literal["own", "context", "all"]
+Rows = Literal["own", "context", "all", "pairs"]
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Matrix:
     shape: tuple[int, int]  # outputs, inputs
     grid: Grid | None  # None for FP16
     block_size: int
+    experts: int = 1  # each has a matrix of that shape
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,12 @@ class KvLayer:
 
 
 @dataclass(frozen=True)
+class StateLayer:
+    state: int
+    log: int
+
+
+@dataclass(frozen=True)
 class _Op:
     rows: Rows = field(default="own", kw_only=True)
 
@@ -119,7 +126,8 @@ class LinearOp(_Op):
 
     def fits(self) -> bool:
         outputs, inputs = self.matrix.shape
-        has_vectors = _has_floats(self.bias, outputs) and _has_floats(self.input_scales, inputs)
+        experts = self.matrix.experts if isinstance(self.matrix, Matrix) else 1
+        has_vectors = _has_floats(self.bias, experts * outputs) and _has_floats(self.input_scales, inputs)
         return has_vectors and (self.output.width, self.x.width) == (outputs, inputs)
 
 
@@ -178,11 +186,13 @@ class AttendOp(_Op):
     window_ends_at_anchor: bool
     scale: float
     softcap: float
+    sinks: Span | None = None
     kind: Literal["attend"] = "attend"
 
     def fits(self) -> bool:
         has_shape = self.layer.fits(self.queries) and self.output.width == self.queries.width
-        return has_shape and 0 < self.window <= NO_WINDOW and self.rows == "own"
+        has_sinks = _has_floats(self.sinks, self.queries.width // max(self.layer.head_size, 1))
+        return has_shape and has_sinks and 0 < self.window <= NO_WINDOW and self.rows == "own"
 
 
 @dataclass(frozen=True)
@@ -190,11 +200,102 @@ class GateOp(_Op):
     output: Place
     gate: Place
     up: Place
-    uses_gelu: bool
+    activation: Activation
     kind: Literal["gate"] = "gate"
 
     def fits(self) -> bool:
-        return self.output.width == self.gate.width == self.up.width
+        return self.output.width == self.up.width and self.gate.width in (1, self.up.width)
+
+
+@dataclass(frozen=True)
+class RouteOp(_Op):
+    output: Place
+    x: Place
+    scores: Place
+    top_k: int
+    uses_sigmoid: bool
+    normalises: bool
+    score_bias: Span | None
+    expert_scales: Span | None
+    kind: Literal["route"] = "route"
+
+    def fits(self) -> bool:
+        experts = self.scores.width
+        has_vectors = _has_floats(self.score_bias, experts) and _has_floats(self.expert_scales, experts)
+        has_choices = 0 < self.top_k <= min(experts, abi.MAX_TOP_K)
+        return has_vectors and has_choices and self.output.width == self.x.width and self.rows == "own"
+
+
+@dataclass(frozen=True)
+class MixOp(_Op):
+    output: Place
+    x: Place
+    top_k: int
+    scale: float = 1.0
+    adds: bool = False
+    kind: Literal["mix"] = "mix"
+
+    def fits(self) -> bool:
+        return self.output.width == self.x.width and self.rows == "own"
+
+
+@dataclass(frozen=True)
+class ConvolveOp(_Op):
+    output: Place
+    x: Place
+    layer: StateLayer
+    weights: Span
+    bias: Span | None
+    taps: int
+    activation: Activation
+    kind: Literal["convolve"] = "convolve"
+
+    def fits(self) -> bool:
+        width = self.x.width
+        has_vectors = _has_floats(self.weights, self.taps * width) and _has_floats(self.bias, width)
+        return has_vectors and 0 < self.taps <= abi.MAX_TAPS and self.output.width == width and self.rows == "own"
+
+    def layer_end(self, tile: int) -> StateLayer:
+        """As native/recurrent.h lays it out."""
+        width = round_up(self.x.width, tile)
+        return StateLayer(self.layer.state + (self.taps - 1) * width, self.layer.log + width)
+
+
+@dataclass(frozen=True)
+class DeltaOp(_Op):
+    output: Place
+    queries: Place
+    keys: Place
+    values: Place
+    decays: Place
+    strengths: Place
+    layer: StateLayer
+    decay_rates: Span
+    decay_biases: Span
+    key_size: int
+    cycles_keys: bool
+    kind: Literal["delta"] = "delta"
+
+    def fits(self) -> bool:
+        heads = self.decays.width
+        return (
+            self.key_size > 0
+            and self.keys.width % self.key_size == self.values.width % heads == 0
+            and (self.queries.width, self.strengths.width) == (self.keys.width, heads)
+            and self.output.width == self.values.width
+            and _has_floats(self.decay_rates, heads)
+            and _has_floats(self.decay_biases, heads)
+            and self.rows == "own"
+        )
+
+    def head_floats(self, tile: int) -> tuple[int, int]:
+        """Of one head's state, and of its part of a row of the log."""
+        value_size = round_up(self.values.width // self.decays.width, tile)
+        return self.key_size * value_size, value_size + round_up(self.key_size + 1, tile)
+
+    def layer_end(self, tile: int) -> StateLayer:
+        state, log = self.head_floats(tile)
+        return StateLayer(self.layer.state + self.decays.width * state, self.layer.log + self.decays.width * log)
 
 
 @dataclass(frozen=True)
@@ -222,8 +323,10 @@ class TopOp(_Op):
     kind: Literal["top"] = "top"
 
 
+RowOp = LinearOp | NormOp | GateOp | CopyOp | SoftcapOp  # these need no token and no position
+RecurrentOp = ConvolveOp | DeltaOp
 Op = Annotated[
-    EmbedOp | LinearOp | NormOp | RopeOp | CacheOp | AttendOp | GateOp | CopyOp | SoftcapOp | TopOp,
+    RowOp | RecurrentOp | EmbedOp | RopeOp | CacheOp | AttendOp | RouteOp | MixOp | TopOp,
     Field(discriminator="kind"),
 ]
 
@@ -238,7 +341,7 @@ class Tap:
 
 @dataclass(frozen=True)
 class HeadPlan:
-    kind: Literal["eagle3", "dflash"]
+    kind: Literal["eagle3", "dflash", "mtp"]
     projection: tuple[Op, ...]  # `fc` and what is before it, from `features` to `projected`
     features: Place
     projected: Place

@@ -25,7 +25,7 @@ class KernelRunner(BlockRunner):
         self._head = head
         self._is_draft = spec.is_draft
         self._is_head = spec.is_head
-        self._has_normed_state = bool(spec.bundle.eagle3 and spec.bundle.eagle3.normed_state)
+        self._has_normed_state = spec.head_kind == "mtp" or bool(spec.bundle.eagle3 and spec.bundle.eagle3.normed_state)
         self._gives_features = model.feature_width > 0 and not spec.is_head
         block_bytes = model.block_bytes
         if self._gives_features:
@@ -33,7 +33,7 @@ class KernelRunner(BlockRunner):
         super().__init__(spec, BLOCK_SIZE, block_bytes, available_memory(), model.grow_cache)
 
     def forward(self, inputs: Sequence[SequenceInput], pad_to: int = 0) -> list[SequenceOutput]:
-        segments = [_segment(entry) for entry in inputs]
+        segments = [self._segment(entry) for entry in inputs]
         hidden = [entry.hidden for entry in inputs if entry.hidden is not None]
         top_k = DRAFT_TOP_K if self._is_draft else 1
         started = time.perf_counter()
@@ -69,7 +69,6 @@ class KernelRunner(BlockRunner):
     def _move_keys_and_values(self, moves: Sequence[tuple[int, int]]) -> None:
         self._model.move_slots(moves)
 
-
-def _segment(entry: SequenceInput) -> Segment:
-    cache = entry.cache
-    return Segment(entry.tokens, len(cache.tokens), cache.block_table, entry.num_scored, entry.parents, entry.lookahead)
+    def _segment(self, entry: SequenceInput) -> Segment:
+        cache = entry.cache
+        return Segment(entry.tokens, cache.length, cache.block_table, entry.num_scored, entry.parents, entry.lookahead)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ovspec.backends.kernels.plan import CacheOp, CopyOp, Op, Place, Plan
+from ovspec.backends.kernels.plan import CacheOp, CopyOp, Op, Place, Plan, RecurrentOp, RouteOp
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Memory(NamedTuple):
 
     width: int
     has_scored_rows_only: bool
+    has_pairs: bool  # a row for each expert of each row
 
 
 class Schedule:
@@ -30,14 +31,17 @@ class Schedule:
         self.normed = plan.taps[-1].place
         self.memories: list[Memory] = []
         self.memory_of: dict[int, int] = {}  # by buffer
+        self._pair_buffers = {op.places[0].buffer for op in plan.ops if isinstance(op, RouteOp) or op.rows == "pairs"}
 
         ops = self._with_taps(plan, taps)
         inputs = [plan.head.hidden] if plan.head else []
         results = [self.stream, self.normed, plan.logits]
         lifetimes = _lifetimes(ops, [*inputs, self.features], [*results, self.features])
 
-        # Once the last keys are cached and the last tap is written, only the scored rows matter.
-        needs_all_rows = [isinstance(op, CacheOp) or op.places[0].buffer == self.features.buffer for op in ops]
+        # Once the last keys, state and tap are written, only the scored rows matter.
+        needs_all_rows = [
+            isinstance(op, CacheOp | RecurrentOp) or op.places[0].buffer == self.features.buffer for op in ops
+        ]
         cut = len(ops) - needs_all_rows[::-1].index(True)
         kept = [buffer for buffer, (first, last) in lifetimes.items() if first < cut <= last]
         places = [Place(buffer, 0, self.widths[buffer]) for buffer in kept if buffer != self.features.buffer]
@@ -47,6 +51,9 @@ class Schedule:
         if plan.head:
             projection = plan.head.projection
             self._share_memory(_lifetimes(projection, [plan.head.features], [plan.head.projected]), len(projection))
+
+    def has_pairs(self, place: Place) -> bool:
+        return place.buffer in self._pair_buffers
 
     def _with_taps(self, plan: Plan, taps: Sequence[int]) -> list[Op]:
         copies: dict[int, list[Op]] = defaultdict(list)
@@ -60,11 +67,12 @@ class Schedule:
         """A buffer takes over from one of its width that is done with, so every layer works in the same few."""
         busy_until: dict[int, int] = {}  # by memory
         for buffer, (first, last) in lifetimes.items():
-            width = self.widths[buffer]
-            free = (index for index, end in busy_until.items() if end < first and self.memories[index].width == width)
+            wanted = Memory(self.widths[buffer], first >= cut, buffer in self._pair_buffers)
+            will_do = (wanted, wanted._replace(has_scored_rows_only=False))
+            free = (index for index, end in busy_until.items() if end < first and self.memories[index] in will_do)
             index = next(free, len(self.memories))
             if index == len(self.memories):
-                self.memories.append(Memory(width, has_scored_rows_only=first >= cut))
+                self.memories.append(wanted)
             self.memory_of[buffer] = index
             busy_until[index] = last
 

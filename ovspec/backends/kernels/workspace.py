@@ -8,7 +8,6 @@ from ovspec.backends.kernels.memory import CACHE_LINE, aligned_zeros, round_up
 from ovspec.backends.kernels.plan import Place, Plan
 from ovspec.backends.kernels.threads import ThreadPool
 
-MAX_TOP_K = 32
 _LINE_FLOATS = CACHE_LINE // 4
 _ROW_STEP = 32
 _CONTEXT_STEP = 1024
@@ -29,6 +28,7 @@ class Workspace:
         self._slabs: list[np.ndarray] = []
         self._memories: dict[int, np.ndarray] = {}  # by their number in the schedule
         self._set("buffers", np.zeros(len(binding.schedule.widths), np.dtype(abi.Buffer)))
+        self._set("expert_pairs", np.zeros(binding.most_experts, np.int32))
         self.block_bytes = binding.block_halves * np.dtype(np.float16).itemsize
 
     def view(self, place: Place) -> np.ndarray:
@@ -56,21 +56,25 @@ class Workspace:
 
     def _grow_rows(self, rows: int) -> None:
         self._grow_memories(rows, has_scored_rows_only=False)
-        self._set_buffer("quantised", self._allocate(rows, self._binding.widest_input * _MOST_BYTES_PER_INPUT // 4))
+        pairs = rows * self._binding.most_choices
+        self._set("choices", np.zeros(pairs, np.dtype(abi.Choice)))
+        self._set("groups", np.zeros(pairs, np.dtype(abi.Group)))
+        self._set_buffer("quantised", self._allocate(pairs, self._binding.widest_input * _MOST_BYTES_PER_INPUT // 4))
         self._set("query_tiles", np.zeros(rows * self._binding.most_queries + 1, np.int32))
         self._rows = rows
 
     def _grow_scored_rows(self, rows: int) -> None:
         self._grow_memories(rows, has_scored_rows_only=True)
-        self._set("top_ids", np.zeros(rows * MAX_TOP_K, np.int32))
-        self._set("top_scores", np.zeros(rows * MAX_TOP_K, np.float32))
+        self._set("top_ids", np.zeros(rows * abi.MAX_TOP_K, np.int32))
+        self._set("top_scores", np.zeros(rows * abi.MAX_TOP_K, np.float32))
         self._scored_rows = rows
 
     def _grow_memories(self, rows: int, *, has_scored_rows_only: bool) -> None:
         schedule = self._binding.schedule
         for index, memory in enumerate(schedule.memories):
             if memory.has_scored_rows_only == has_scored_rows_only:
-                values = self._memories[index] = self._allocate(rows, memory.width)
+                count = rows * self._binding.most_choices if memory.has_pairs else rows
+                values = self._memories[index] = self._allocate(count, memory.width)
                 buffers = [buffer for buffer, own in schedule.memory_of.items() if own == index]
                 self.arrays["buffers"][buffers] = (values.ctypes.data, values.shape[1])
 
@@ -78,10 +82,12 @@ class Workspace:
         # Step by step, so that a position's angles are the same whichever way the table came to its size.
         tables = [self._angles(start) for start in range(self._context, context, _CONTEXT_STEP)]
         self._set_buffer("angles", np.concatenate([self.arrays.get("angles", tables[0])[: self._context], *tables]))
-        # A thread holds either a tile of queries with their scores, or one group on its way to being quantised.
+        # A thread holds a tile of queries with their scores, a group to quantise, a router's scores or a head's state.
+        binding = self._binding
         tile = self._pool.library.tile
-        attention = abi.QUERY_TILE * (round_up(self._binding.largest_head, tile) + context + tile)
-        self._set_buffer("scratch", self._allocate(self._pool.count, max(attention, self._binding.widest_input)))
+        attention = abi.QUERY_TILE * (round_up(binding.largest_head, tile) + context + tile)
+        width = max(attention, binding.widest_input, binding.most_experts, binding.delta_scratch)
+        self._set_buffer("scratch", self._allocate(self._pool.count, width))
         self._context = context
 
     def _angles(self, start: int) -> np.ndarray:

@@ -1,15 +1,15 @@
 """The paged runner for a hybrid model, whose recurrent layers have a state in place of keys and values.
 
 A state cannot be rolled back. So a pass writes the state after each scored row to a slot of its own, and
-accepting drafts is choosing one. A cached prefix is of use only as far as a state has been kept for it.
+accepting drafts is choosing one.
 """
 
-from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from itertools import accumulate
 
 from ovspec.backends.base import ModelSpec
 from ovspec.backends.call import Call
+from ovspec.backends.checkpoints import MOST_CHECKPOINTS, Checkpoints
 from ovspec.backends.paged.cache import STATE_TABLES, Tables
 from ovspec.backends.paged.runner import PagedRunner
 from ovspec.backends.runner import SequenceCache, SequenceInput, SequenceOutput
@@ -17,8 +17,6 @@ from ovspec.errors import InferenceError
 
 _ZEROS = 0  # the slot with the state before any token. It is never written
 _SCRATCH = 1  # where states go that nothing will read
-_MOST_CHECKPOINTS = 8
-_TEMPLATE_TAIL = 8  # tokens at a prompt's end, such as <think>, that the next turn's prompt may not repeat
 _MEMORY_SHARE = 1 / 4  # of what is free
 
 
@@ -31,26 +29,19 @@ class RecurrentPagedRunner(PagedRunner):
         self._num_slots = 0
         self._most_saved = spec.max_drafts + 1  # in one pass, for one sequence
         self._slots: dict[SequenceCache, dict[int, int]] = {}  # by the number of tokens that the state has read
-        self._checkpoints: OrderedDict[int, int] = OrderedDict()  # by the id of a prefix, oldest first
-        self._newest_checkpoint: dict[SequenceCache, int] = {}
-        affordable = int(self._states.free_bytes() * _MEMORY_SHARE) // self._states.block_bytes - _MOST_CHECKPOINTS
+        self._checkpoints: Checkpoints[int] = Checkpoints(self.block_size)
+        affordable = int(self._states.free_bytes() * _MEMORY_SHARE) // self._states.block_bytes - MOST_CHECKPOINTS
         self.max_sequences = max(min(self.max_sequences, affordable // (self._most_saved + 1)), 1)
 
     def open(self, tokens: Sequence[int], salt: Hashable = None, prompt_length: int = 0) -> SequenceCache:
         cache = super().open(tokens, salt, prompt_length)
-        while cache.prefix_ids and cache.prefix_ids[-1] not in self._checkpoints:
-            cache.prefix_ids.pop()
-        length = len(cache.prefix_ids) * self.pool.block_size
+        length, slot = self._checkpoints.find(cache, cache.length)
         super().rewind(cache, length)
-        if length:
-            self._checkpoints.move_to_end(cache.prefix_ids[-1])
-        self._slots[cache] = {length: self._checkpoints[cache.prefix_ids[-1]] if length else _ZEROS}
+        self._slots[cache] = {length: slot or _ZEROS}
         return cache
 
     def next_chunk(self, cache: SequenceCache, count: int) -> int:
-        """A pass ends at the prompt's checkpoint, so that there is a state to keep there."""
-        ahead = self._prompt_checkpoint(cache) - cache.length
-        return min(count, ahead) if ahead > 0 else count
+        return self._checkpoints.next_chunk(cache, count)
 
     def forward(self, inputs: Sequence[SequenceInput], pad_to: int = 0) -> list[SequenceOutput]:
         saved = self._take_slots(inputs)
@@ -70,7 +61,7 @@ class RecurrentPagedRunner(PagedRunner):
     def release(self, cache: SequenceCache) -> None:
         super().release(cache)
         self._slots.pop(cache, None)
-        self._newest_checkpoint.pop(cache, None)
+        self._checkpoints.release(cache)
 
     def clear_prefix_cache(self) -> None:
         super().clear_prefix_cache()
@@ -81,7 +72,6 @@ class RecurrentPagedRunner(PagedRunner):
         self._num_slots = 0
         self._slots.clear()
         self._checkpoints.clear()
-        self._newest_checkpoint.clear()
 
     def fill(self, cache: SequenceCache, length: int) -> None:
         super().fill(cache, length)
@@ -91,28 +81,13 @@ class RecurrentPagedRunner(PagedRunner):
         super()._publish(cache)
         slots = self._slots[cache]
         for length, slot in slots.items():
-            if length and length % self.pool.block_size == 0:
-                self._keep_checkpoint(cache, length, slot)
+            if self._checkpoints.lacks(cache, length):
+                self._checkpoints.keep(cache, length, slot)
         self._slots[cache] = {cache.length: slots[cache.length]}
-
-    def _prompt_checkpoint(self, cache: SequenceCache) -> int:
-        return (cache.prompt_length - _TEMPLATE_TAIL) // self.pool.block_size * self.pool.block_size
-
-    def _keep_checkpoint(self, cache: SequenceCache, length: int, slot: int) -> None:
-        """A sequence leaves two: near its prompt's end, and its newest."""
-        prefix_id = cache.prefix_ids[length // self.pool.block_size - 1]
-        if prefix_id in self._checkpoints:
-            return
-        self._checkpoints.pop(self._newest_checkpoint.pop(cache, -1), None)
-        self._checkpoints[prefix_id] = slot
-        if length != self._prompt_checkpoint(cache):
-            self._newest_checkpoint[cache] = prefix_id
-        if len(self._checkpoints) > _MOST_CHECKPOINTS:
-            self._checkpoints.popitem(last=False)
 
     def _take_slots(self, inputs: Sequence[SequenceInput]) -> list[list[int]]:
         """For each input, unused ones for its last rows. No slot is overwritten, so a failed pass spoils none."""
-        in_use = {_ZEROS, _SCRATCH, *self._checkpoints.values()}
+        in_use = {_ZEROS, _SCRATCH, *self._checkpoints.states()}
         in_use.update(slot for slots in self._slots.values() for slot in slots.values())
         counts = [min(entry.num_scored, self._most_saved) for entry in inputs]
         needed = len(in_use) + sum(counts)

@@ -7,14 +7,14 @@ from typing import Any
 import openvino as ov
 
 from ovspec.bundles.config import ModelConfig
-from ovspec.bundles.layout import GRAPH, MTP_GRAPH
+from ovspec.bundles.layout import GRAPH
 from ovspec.conversion.export.exportable import TEXT_TASK, export_task
 from ovspec.errors import ModelError, last_line
 from ovspec.transforms.reading import read_graph
 from ovspec.utils.quiet import quietly
 
 
-def export_decoder(source: Path, output: Path, *, fp32: bool, with_mtp: bool, trust_remote_code: bool) -> None:
+def export_decoder(source: Path, output: Path, *, fp32: bool, trust_remote_code: bool) -> None:
     """An ordinary stateful export, in fp32 or fp16."""
     config = ModelConfig(source)
     task = export_task(config, source)
@@ -27,10 +27,6 @@ def export_decoder(source: Path, output: Path, *, fp32: bool, with_mtp: bool, tr
         transformers.logging.set_verbosity_error()
         loading: dict[str, Any] = {"torch_dtype": torch.float32} if fp32 else {}
         try:
-            # Fine-tunes drop the head and keep its key in the config, which optimum-intel would fail on.
-            if config.lists_mtp_head and not (with_mtp and _stores_mtp_head(source)):
-                loading["config"] = transformers.AutoConfig.from_pretrained(source)
-                loading["config"].get_text_config().mtp_num_hidden_layers = 0
             main_export(
                 str(source),
                 output,
@@ -50,19 +46,9 @@ def export_decoder(source: Path, output: Path, *, fp32: bool, with_mtp: bool, tr
     gc.collect()
 
 
-def _stores_mtp_head(folder: Path) -> bool:
-    from safetensors import safe_open
-
-    for file in folder.glob("*.safetensors"):
-        with safe_open(file, "np") as tensors:
-            if "mtp.fc.weight" in tensors.keys():  # noqa: SIM118 (it is no mapping)
-                return True
-    return False
-
-
 def _keep_text_part(folder: Path) -> None:
     """Of a vision-language export, as one graph that takes token ids."""
-    parts = [file for file in folder.glob("openvino_*_model.*") if file.stem != Path(MTP_GRAPH).stem]
+    parts = list(folder.glob("openvino_*_model.*"))
     ov.save_model(read_graph(folder), folder / GRAPH, compress_to_fp16=False)
     gc.collect()  # Windows cannot delete a file that is still mapped
     for file in parts:

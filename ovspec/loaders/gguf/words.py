@@ -42,7 +42,7 @@ _RULES = {
     "default gpt-2 phi-2 mpt olmo mellum trillion granite-docling": WordRule((_GPT2,)),
     "smollm refact starcoder command-r exaone minerva-7b": WordRule((_DIGIT, _GPT2)),
     "falcon": WordRule((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
-    "llama-bpe llama3 llama-v3 falcon3 midm-2.0": WordRule((_gpt4(_THREE_DIGITS),), True, adds_bos=True),
+    "llama-bpe llama3 llama-v3 falcon3 midm-2.0 lfm2": WordRule((_gpt4(_THREE_DIGITS),), True, adds_bos=True),
     "smaug-bpe dbrx glm4": WordRule((_gpt4(_THREE_DIGITS),), True),
     "qwen2 deepseek-r1-qwen megrez": WordRule((_gpt4(_DIGIT),), composes=True),
     "qwen35": WordRule((_gpt4(_DIGIT, r"\p{L}\p{M}"),), composes=True),

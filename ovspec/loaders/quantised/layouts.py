@@ -7,6 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from ovspec.errors import ModelError
+from ovspec.graph.views import flatten
 from ovspec.graph.weights import FLOAT_TYPES, Grid, Quantised, Weight
 from ovspec.loaders.quantised.matrix import CodedMatrix, Rows, unpack_bits, words_for
 from ovspec.loaders.quantised.scheme import Scheme
@@ -83,6 +84,11 @@ def unpack_tensors(stored: Mapping[str, Weight], scheme: Scheme) -> dict[str, We
     left = {name: tensor for name, tensor in stored.items() if not _OF_ACTIVATIONS.fullmatch(name)}
     weights = {}
     for name in list(left):
+        if scheme.name == "MXFP4":
+            if name.endswith("_blocks"):
+                module = name.removesuffix("_blocks")
+                weights[f"{module}.weight"] = _mxfp4_experts(module, left, scheme)
+            continue
         module, _, part = name.rpartition(".")
         if name in left and (read := _READERS[scheme.name].get(part)):
             weights[f"{module}.weight"] = read(_Module(module, left, scheme))
@@ -93,6 +99,20 @@ def unpack_tensors(stored: Mapping[str, Weight], scheme: Scheme) -> dict[str, We
                 "Download the whole checkpoint again, or use the unquantised one."
             )
     return left | weights
+
+
+def _mxfp4_experts(name: str, left: dict[str, Weight], scheme: Scheme) -> Weight:
+    """gpt-oss's, with all the experts' rows in turn."""
+    parent, _, projection = name.rpartition(".")
+    module = _Module(parent, left, scheme)
+    blocks = module.take(f"{projection}_blocks", ("uint8",), None, None, None, _MXFP4.group_size // 2)
+    codes = flatten(blocks, name)
+    exponents = flatten(module.take(f"{projection}_scales", ("uint8",), *blocks.shape[:3]), name)
+
+    def read_rows(rows: slice) -> Quantised:
+        return Quantised(_MXFP4, unpack_bits(codes.array(rows), _MXFP4.bits), exponents.array(rows))
+
+    return Weight(f"{name}.weight", (codes.shape[0], 2 * codes.shape[1]), _MXFP4, read_rows)
 
 
 @lru_cache(maxsize=9)  # the three tensors each of q, k and v

@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ovspec.architectures.registry import ARCHITECTURES
 from ovspec.errors import ModelError
 
 QUANTISATION_KEYS = ("quantization", "quantization_config", "compression_config")  # MLX writes the first two
 
+# The families whose tensors keep their names and shapes in MLX.
+_KEPT_BY_MLX = ("gemma2", "gemma3", "gemma3_text", "granite", "llama", "mistral", "phi3", "qwen2", "qwen3", "smollm3")
 _MLX_BITS = (2, 3, 4, 5, 6, 8)
 _MLX_GROUP_SIZE = 64  # where its config says null
 _COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
@@ -18,7 +19,7 @@ _COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "na
 class Scheme:
     """What the tensors' own shapes do not say."""
 
-    name: Literal["AWQ", "GPTQ", "compressed-tensors", "FP8", "MLX"]
+    name: Literal["AWQ", "GPTQ", "compressed-tensors", "FP8", "MLX", "MXFP4"]
     bits: tuple[int, ...] = ()  # all that its modules may have
     blocks: tuple[tuple[int, int], ...] = ()  # the outputs and inputs that may share a scale
     zero_points_less_one: bool = False  # GPTQ's first format stores them so
@@ -34,11 +35,11 @@ def read_scheme(config: Mapping[str, Any]) -> Scheme | None:
         return None
     try:
         method = _method(settings)
-        if method == "mxfp4" and config.get("model_type") == "gpt_oss":  # optimum-intel reads that itself
-            return None
+        if method == "mxfp4" and config.get("model_type") == "gpt_oss":
+            return Scheme("MXFP4")
         if method not in _READERS:
             raise _refused(method)
-        if method == "mlx" and config.get("model_type") not in (*ARCHITECTURES, "gemma3"):
+        if method == "mlx" and config.get("model_type") not in _KEPT_BY_MLX:
             raise _refused(f"MLX, which renames and reshapes the tensors of a {config.get('model_type')} model")
         return _READERS[method](settings)
     except ModelError:

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import families
 import ovspec
 import support
 import synthetic
@@ -13,12 +14,18 @@ import synthetic
 pytestmark = pytest.mark.skipif(not synthetic.libraries(), reason="the kernels do not run here")
 
 NEW_TOKENS = 12
+# Between them, these have experts, sinks, both recurrent ops and a shared KV cache.
+NEW_OPS = ["gpt-oss", "lfm2, experts", "qwen3.5, experts, odd sizes", "gemma4"]
 
 
-@pytest.fixture(scope="module", params=["starter", "llama", "mistral"])
+@pytest.fixture(scope="module", params=["starter", "llama", "mistral", *NEW_OPS])
 def engines(request, zoo, tmp_path_factory):
     if request.param == "starter":
         bundle = request.getfixturevalue("starter")
+    elif request.param in NEW_OPS:
+        folder = tmp_path_factory.mktemp("int4")
+        source = families.write_variant(folder / "source", request.param)
+        bundle = ovspec.convert(source, folder / "bundle", weight_format="int4", draft_model=source)
     else:
         folder = tmp_path_factory.mktemp("int4")
         draft = {"eagle3": support.write_head(folder / "head")}
@@ -63,7 +70,9 @@ def test_drafts_batches_caches_chunks_and_threads_change_no_bit(engines, prompt,
     others = [engine.add_request([9] * length, max_new_tokens=5) for length in (2, 40)]
     request, rows = start(engine, prompt, options)
     stats = support.drive(engine, request, support.scripted(answer, 6, wrong_from)).stats
-    assert rows == wanted and stats.cached_prompt_tokens == (len(prompt) - 1) // 32 * 32
+    assert rows == wanted
+    tail = 8 if engine._core.bundle.is_recurrent else 1  # a state is kept a little before a prompt's end
+    assert stats.cached_prompt_tokens >= (len(prompt) - tail) // 32 * 32
     assert stats.accepted > 0
     request, rows = start(engine, prompt, options)
     support.drive(engine, request, support.scripted_trees(answer, seed, size=12))
@@ -75,6 +84,21 @@ def test_drafts_batches_caches_chunks_and_threads_change_no_bit(engines, prompt,
     request, rows = start(engine, prompt + answer[:-1], options | {"max_new_tokens": 1})
     request.result()
     assert rows == wanted[-1:]
+
+
+def test_preemption_changes_no_bit(engines, monkeypatch):
+    prompts = [[token] * 20 for token in range(5, 9)]
+    options = {"max_new_tokens": 50}
+    wanted = [start(engines(drafter="none", threads=1), prompt, options) for prompt in prompts]
+    crowded = engines(draft_tokens=3, draft_shape="tree", cache_tokens=160)
+    runner = crowded._core.runner
+    opened = []
+    monkeypatch.setattr(runner, "open", lambda *arguments, own=runner.open: opened.append(1) or own(*arguments))
+    found = [start(crowded, prompt, options) for prompt in prompts]
+    for request, _ in found + wanted:
+        request.result()
+    assert [rows for _, rows in found] == [rows for _, rows in wanted]
+    assert len(opened) > len(prompts)
 
 
 def test_the_story_that_drafts_once_changed(starter, monkeypatch):

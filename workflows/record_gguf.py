@@ -1,0 +1,81 @@
+"""Have llama.cpp's own converter write the tests' tiny GGUF files, and record their originals' logits beside them.
+
+    python workflows/record_gguf.py LLAMA_CPP_SOURCE
+
+These are the families whose files differ most from their checkpoints. They get no vocabulary.
+"""
+
+import argparse
+import importlib
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
+import families
+import recorded
+from ovspec.utils.files import read_json, write_json
+
+_SMALL = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 32}
+_CHANGES = {
+    "qwen3, experts in one layer": {"mlp_only_layers": [], "norm_topk_prob": True},
+    "mixtral": {},
+    "granite, experts": {},
+    "gpt-oss": {},
+    "lfm2": {"conv_bias": False},
+    "lfm2, experts": {"routed_scaling_factor": 1.0, "tie_word_embeddings": True},
+    "qwen3.5": {},
+    "qwen3.5, experts, odd sizes": {},
+    "gemma4": {},
+    "gemma4-experts": {},
+}
+
+
+def write_source(folder: Path, variant: str) -> None:
+    """With values that FP16 holds, so that the file loses nothing."""
+    families.write_variant(folder, variant, **_SMALL | _CHANGES[variant])
+    tensors = {
+        name.replace(".language_model", ""): one for name, one in load_file(folder / "model.safetensors").items()
+    }
+    config = read_json(folder / "config.json")
+    if variant.startswith("qwen3.5"):  # its attention layer stands in for an MTP head's
+        layer = f"model.layers.{config['layer_types'].index('full_attention')}."
+        tensors |= {name.replace(layer, "mtp.layers.0."): tensors[name] / 2 for name in tensors if layer in name}
+        norms = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+        tensors |= {f"mtp.{name}.weight": tensors["model.norm.weight"] * index for index, name in enumerate(norms, 1)}
+        tensors["mtp.fc.weight"] = np.hstack([tensors["lm_head.weight"], tensors["model.embed_tokens.weight"]])
+        write_json(folder / "config.json", config | {"mtp_num_hidden_layers": 1})
+    rounded = {name: values.astype(np.float16).astype(np.float32) for name, values in tensors.items()}
+    save_file(rounded, folder / "model.safetensors", {"format": "pt"})
+
+
+def convert(source: Path, output: Path) -> None:
+    conversion = importlib.import_module("conversion")
+    gguf = importlib.import_module("gguf")
+    converter = conversion.get_model_class(read_json(source / "config.json")["architectures"][0])
+    converter.set_vocab = lambda self: self.gguf_writer.add_tokenizer_model("none")
+    converter(source, gguf.LlamaFileType.MOSTLY_F16, output).write()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("llama_cpp", type=Path)
+    llama_cpp = parser.parse_args().llama_cpp
+    sys.path[:0] = [str(llama_cpp), str(llama_cpp / "gguf-py")]
+    with zipfile.ZipFile(recorded.GGUF_FILES, "w", zipfile.ZIP_DEFLATED) as archive:
+        for variant in _CHANGES:
+            with tempfile.TemporaryDirectory() as scratch:
+                source, file = Path(scratch, "source"), Path(scratch, "model.gguf")
+                write_source(source, variant)
+                convert(source, file)
+                archive.write(file, f"{variant}.gguf")
+                with archive.open(f"{variant}.npy", "w") as logits:
+                    np.save(logits, families.short_logits(source))
+
+
+if __name__ == "__main__":
+    main()
