@@ -14,7 +14,7 @@ app = Typer(help="List or remove converted models.", no_args_is_help=True)
 
 @app.command("list")
 def list_entries() -> None:
-    """List the converted models. `compiled` is compiled blobs, packed weights and device timings."""
+    """List the converted models. `drafts` were found for them; `compiled` is packed weights, blobs and timings."""
     from ovspec.bundles.bundle import read_draft_check
 
     staging.sweep()

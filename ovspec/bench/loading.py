@@ -18,7 +18,7 @@ from ovspec.bundles.config import head_kind
 from ovspec.bundles.layout import is_small
 from ovspec.conversion.convert import convert_into_cache
 from ovspec.conversion.options import ConvertOptions
-from ovspec.conversion.resolve import convert_device, open_model, weight_format
+from ovspec.conversion.resolve import open_model, weight_format
 from ovspec.conversion.settings import Conversion, find_source
 from ovspec.pipelines.engine import EngineCore
 from ovspec.pipelines.loading import load_engine
@@ -43,7 +43,7 @@ def open_pair(model: str | None, draft: str | None, options: RunOptions) -> Bund
         draft_model=None if kind else draft,
         lora=options.lora,
         weight_format=options.weight_format,
-        device=convert_device(options),
+        device=options.convert_device,
     )
     return Bundle.open(convert_into_cache(Conversion.plan(model or catalog.starter().target, wanted)))
 

@@ -1,7 +1,7 @@
 """A converted model on disk: the target's export, an optional draft, and the manifest that ties them."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,6 +40,12 @@ class Bundle:
     @staticmethod
     def is_runnable(folder: Path) -> bool:
         return (folder / MANIFEST).is_file() or is_exported(folder) or is_linked(folder)
+
+    def with_draft_of(self, folder: Path) -> "Bundle":
+        """`folder` is as a bundle, but for having no target."""
+        other = read_manifest(folder)
+        manifest = self.manifest.model_copy(update={"draft": other.draft, "hidden_layers": other.hidden_layers})
+        return replace(self, draft=_with_graph(folder / "draft"), manifest=manifest)
 
     @property
     def draft_kind(self) -> str | None:

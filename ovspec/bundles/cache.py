@@ -28,6 +28,11 @@ def compiled() -> Path:
     return derived.folder()
 
 
+def drafts() -> Path:
+    """Those that were found for models without one."""
+    return root() / "drafts"
+
+
 def model_named(name: PathLike) -> Path | None:
     """The converted model that `ovspec cache list` shows under this name. A folder of that name comes first."""
     is_name = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*", name) and not Path(name).exists()
@@ -49,13 +54,13 @@ def preferred(source: str) -> Path | None:
 
 
 def entries() -> list[Entry]:
-    folders = [*(models() / name for name in model_names()), compiled()]
+    folders = [*(models() / name for name in model_names()), drafts(), compiled()]
     return [Entry(folder.name, folder, folder_size(folder)) for folder in folders if folder.is_dir()]
 
 
 def removed_folders() -> list[Path]:
     """Those of removals that did not finish."""
-    return [*models().glob(".*.removed"), *root().glob(f".{derived.FOLDER}.removed")]
+    return [*models().glob(".*.removed"), *root().glob(".*.removed")]
 
 
 def remove(name: str) -> Entry:

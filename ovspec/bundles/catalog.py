@@ -1,4 +1,4 @@
-"""The known pairs of target and head."""
+"""The known pairs of target and head, and the small models that can draft for their larger siblings."""
 
 import difflib
 import re
@@ -10,6 +10,8 @@ from ovspec.utils.files import read_json, shipped
 STARTER_HEAD = "starter"
 
 _LEAST_LIKENESS = 0.75
+# What a quantised copy's name adds to its original's.
+_FORMAT_ENDINGS = re.compile(r"([-._](gguf|awq|gptq|mlx|ov|openvino|dynamic|cw|(int|fp|bf)\d+|\d+bit|w\d+a\d+))+$")
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,11 @@ def for_target(name: str, kind: str) -> Pair | None:
     return next((pair for pair in pairs() if pair.kind == kind and _bare(pair.target) == _bare(name)), None)
 
 
+def sibling_for(name: str) -> str | None:
+    siblings = read_json(shipped("catalog.json"))["siblings"]
+    return next((small for small, larger in siblings.items() if _bare(name) in map(_bare, larger)), None)
+
+
 def suggestion(name: str) -> str:
     """A sentence to add to an error, if a known name is close."""
     known = [known for pair in pairs() for known in (pair.name, pair.target, pair.head)] + cache.model_names()
@@ -54,4 +61,5 @@ def suggestion(name: str) -> str:
 
 
 def _bare(name: str) -> str:
-    return re.sub(r"[^a-z0-9]", "", name.rpartition("/")[2].lower()).removeprefix("meta")
+    name = _FORMAT_ENDINGS.sub("", name.rpartition("/")[2].lower())
+    return re.sub(r"[^a-z0-9]", "", name).removeprefix("meta")

@@ -69,6 +69,7 @@ class Manifest(_Record):
     format_version: Literal[1, 2]
     source: str | None = None
     revision: str | None = None
+    base_models: list[str] | None = None
     lora: str | None = None
     weight_format: str | None = None
     sym: bool = False

@@ -9,6 +9,7 @@ from typing import Any
 from ovspec.bundles import cache, catalog, staging
 from ovspec.bundles.hub import HubRepo
 from ovspec.bundles.layout import EMBEDDING_GRAPH, GRAPH, LANGUAGE_GRAPH, MTP_GRAPH, is_exported
+from ovspec.bundles.lineage import MODEL_CARD, base_models
 from ovspec.bundles.manifest import MANIFEST
 from ovspec.errors import ModelError
 from ovspec.loaders.checkpoint import weight_files
@@ -138,7 +139,11 @@ class Source:
         has_weights = any(name.endswith((".safetensors", ".bin")) for name in names)
         if not has_weights and (choices := parts.models_by_tag(names)):
             raise ModelError(f"{self.name} holds GGUF files. {self._how_to_choose(choices)}")
-        small = [name for name in names if "/" not in name and (name.endswith(_SMALL_ENDINGS) or name in _GRAPHS)]
+        small = [
+            name
+            for name in names
+            if "/" not in name and (name.endswith(_SMALL_ENDINGS) or name in (*_GRAPHS, MODEL_CARD))
+        ]
         if "tokenizer.json" not in names:
             small += filter(_OPENVINO_TOKENIZER.fullmatch, names)
         return small if {"config.json", ADAPTER_CONFIG} & set(names) else []
@@ -167,12 +172,13 @@ class Source:
             raise ModelError(f"{self.name} is GGUF, and a head or an adapter must be a folder or a Hugging Face id.")
         return self.weights()
 
-    def describe(self) -> dict[str, str | None]:
+    def describe(self) -> dict[str, Any]:
         """For the manifest, once its files have been fetched."""
         if self.local and (self.local.parent / MANIFEST).is_file():
             earlier = read_optional_json(self.local.parent / MANIFEST)
-            return {"source": earlier.get("source"), "revision": earlier.get("revision")}
-        return {"source": self.name, "revision": self.hub.revision if self.hub else None}
+            return {key: earlier.get(key) for key in ("source", "revision", "base_models")}
+        revision = self.hub.revision if self.hub else None
+        return {"source": self.name, "revision": revision, "base_models": base_models(self.small_files())}
 
 
 def _weight_names(folder: Path, names: list[str], with_code: bool) -> list[str]:

@@ -10,6 +10,8 @@ from ovspec.bundles.bundle import Bundle, read_draft_check
 from ovspec.bundles.checksums import checksums
 from ovspec.bundles.description import linked_identity
 from ovspec.bundles.manifest import write_manifest
+from ovspec.bundles.origin import Origin
+from ovspec.bundles.sources import Source
 from ovspec.conversion import trial
 from ovspec.conversion.acceptance import POOR_TOKENS_PER_PASS
 from ovspec.conversion.decoder import add_decoder
@@ -19,10 +21,11 @@ from ovspec.conversion.loss_check import report_loss
 from ovspec.conversion.mtp import drop_mtp
 from ovspec.conversion.options import ConvertOptions
 from ovspec.conversion.settings import Conversion
+from ovspec.pipelines.options import RunOptions
 from ovspec.text.tokenizer import shared_tokenizer
 from ovspec.utils import progress
 from ovspec.utils.extras import require_converter
-from ovspec.utils.files import PathLike
+from ovspec.utils.files import PathLike, remove_tree
 from ovspec.utils.version import __version__
 
 log = logging.getLogger("ovspec")
@@ -91,7 +94,7 @@ def _write(conversion: Conversion, plan: DecoderPlan, output: Path) -> None:
     with staging.staged(output) as folder:
         manifest: dict[str, Any] = {"ovspec": __version__}
         manifest |= add_decoder(plan, folder / "target", may_link=conversion.may_link)
-        manifest |= write_draft(folder, manifest["weight_format"])
+        manifest |= write_draft(Bundle.open(folder / "target"), folder / "draft", manifest["weight_format"])
         drop_mtp(folder / "target")
         write_manifest(folder, manifest)
         if "draft" in manifest:
@@ -104,6 +107,26 @@ def _write(conversion: Conversion, plan: DecoderPlan, output: Path) -> None:
         gc.collect()  # Windows cannot rename a folder whose files are still mapped
     if "loss" in manifest:
         report_loss(manifest["loss"], plan.compression)
+
+
+def try_draft(bundle: Bundle, kind: str, draft: Source, run: RunOptions, output: Path) -> None:
+    """Write a draft for a model that is converted already. If it does not pay, `output` is left empty."""
+    target = Origin(Source(bundle.path.name, bundle.target))
+    options = ConvertOptions(device=run.convert_device)
+    conversion = Conversion(target, draft, options, kind, run)
+    write_draft = prepare_draft(conversion, DecoderPlan(target, options, "copy", options.compression), output)
+    with staging.staged(output) as folder:
+        manifest = write_draft(bundle, folder / "draft", bundle.manifest.weight_format or "")
+        write_manifest(folder, manifest)
+        paired = bundle.with_draft_of(folder)
+        with progress.stage("Trying a draft, once"):
+            tokens_per_pass, first = trial.acceptance(paired)
+        manifest["draft"] |= {"tokens_per_pass": round(tokens_per_pass, 3), "acceptance": round(first, 3)}
+        write_manifest(folder, manifest | {"checksums": checksums(folder)})
+        gc.collect()  # Windows cannot rename or delete a folder whose files are still mapped
+        if tokens_per_pass < trial.least_tokens_per_pass(paired):
+            remove_tree(folder)
+            folder.mkdir()
 
 
 def _check_acceptance(bundle: Bundle) -> dict[str, float]:

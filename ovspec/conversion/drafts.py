@@ -28,8 +28,8 @@ from ovspec.text.tokenizer import Tokenizer, shared_tokenizer
 from ovspec.utils import progress
 from ovspec.utils.files import read_optional_json, write_json
 
-# Given a bundle's folder with the target in it, and the target's weight format. Returns the manifest's new keys.
-WriteDraft = Callable[[Path, str], dict[str, Any]]
+# Given the converted target, the draft's folder and the target's weight format. Returns the manifest's new keys.
+WriteDraft = Callable[[Bundle, Path, str], dict[str, Any]]
 
 
 def prepare_draft(conversion: Conversion, target: DecoderPlan, output: Path) -> WriteDraft:
@@ -63,41 +63,40 @@ def _prepare_model(conversion: Conversion, target: DecoderPlan, draft: Source, o
         )
     room.check_disk_to_convert(output, target.disk_bytes() + plan.disk_bytes())
 
-    def write(folder: Path, weight_format: str) -> dict[str, Any]:
+    def write(target: Bundle, output: Path, weight_format: str) -> dict[str, Any]:
         chosen = replace(plan, compression=Compression("fp32"), keep="none") if weight_format == "fp32" else plan
-        return {"draft": {"kind": "model"} | add_decoder(chosen, folder / "draft", may_link=conversion.may_link)}
+        return {"draft": {"kind": "model"} | add_decoder(chosen, output, may_link=conversion.may_link)}
 
     return write
 
 
-def _prepare_eagle3(conversion: Conversion, target: ModelConfig, draft: Source) -> WriteDraft:
+def _prepare_eagle3(conversion: Conversion, config: ModelConfig, draft: Source) -> WriteDraft:
     options = conversion.options
-    head = heads.read_eagle3(draft.fetch(), target, options.hidden_layers)
+    head = heads.read_eagle3(draft.fetch(), config, options.hidden_layers)
     own_embedding = _uses_own_embedding(options, head)
-    if options.head_embedding == "target" and head.config.hidden_size != target.hidden_size:
+    if options.head_embedding == "target" and head.config.hidden_size != config.hidden_size:
         raise InputError(
             "This head's width is not the target's, so it needs its own embedding. Leave --head-embedding out."
         )
 
-    def write(folder: Path, weight_format: str) -> dict[str, Any]:
+    def write(target: Bundle, output: Path, weight_format: str) -> dict[str, Any]:
         with progress.stage("Fitting the head"):
-            bundle = Bundle.open(folder / "target")
-            fitted, facts = heads.fit_eagle3(head, bundle, options.rope_theta, own_embedding=own_embedding)
-        described = _write_head(conversion, fitted, folder / "draft", weight_format)
-        write_json(folder / "draft" / "config.json", to_json(fitted.config))
+            fitted, facts = heads.fit_eagle3(head, target, options.rope_theta, own_embedding=own_embedding)
+        described = _write_head(conversion, fitted, output, weight_format)
+        write_json(output / "config.json", to_json(fitted.config))
         return {"hidden_layers": head.config.taps, "draft": described | facts}
 
     return write
 
 
-def _prepare_dflash(conversion: Conversion, target: ModelConfig, draft: Source) -> WriteDraft:
-    head = heads.read_dflash(draft.fetch(), target, conversion.options.hidden_layers)
+def _prepare_dflash(conversion: Conversion, config: ModelConfig, draft: Source) -> WriteDraft:
+    head = heads.read_dflash(draft.fetch(), config, conversion.options.hidden_layers)
     own_embedding = _uses_own_embedding(conversion.options, head)
 
-    def write(folder: Path, weight_format: str) -> dict[str, Any]:
+    def write(target: Bundle, output: Path, weight_format: str) -> dict[str, Any]:
         with progress.stage("Fitting the draft"):
-            fitted, facts = heads.fit_dflash(head, Bundle.open(folder / "target"), own_embedding=own_embedding)
-        described = _write_head(conversion, fitted, folder / "draft", weight_format)
+            fitted, facts = heads.fit_dflash(head, target, own_embedding=own_embedding)
+        described = _write_head(conversion, fitted, output, weight_format)
         return {"hidden_layers": head.config.taps, "draft": described | facts}
 
     return write
@@ -117,15 +116,17 @@ def _write_head(conversion: Conversion, head: HeadCheckpoint, output: Path, targ
     return {"kind": conversion.draft_kind} | source.describe()
 
 
-def _write_mtp(conversion: Conversion, target: DecoderPlan, folder: Path, weight_format: str) -> dict[str, Any]:
+def _write_mtp(
+    conversion: Conversion, plan: DecoderPlan, target: Bundle, output: Path, weight_format: str
+) -> dict[str, Any]:
     if not conversion.wants_mtp:
         return {}
-    lists_head = target.route == "build" and ModelConfig(target.origin.source.small_files()).lists_mtp_head
-    if lists_head and (head := target.origin.mtp_head()):
-        _write_built(target.origin, head, folder / "draft", weight_format, links=conversion.may_link)
-    elif mtp_graph(folder / "target"):
+    lists_head = plan.route == "build" and ModelConfig(plan.origin.source.small_files()).lists_mtp_head
+    if lists_head and (head := plan.origin.mtp_head()):
+        _write_built(plan.origin, head, output, weight_format, links=conversion.may_link)
+    elif mtp_graph(target.target):
         with progress.stage("Adding the MTP head"):
-            move_mtp(folder / "target", folder / "draft", weight_format)
+            move_mtp(target.target, output, weight_format)
     elif conversion.draft_kind == "mtp":
         raise no_mtp_head(conversion.target)
     else:

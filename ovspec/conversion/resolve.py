@@ -9,6 +9,7 @@ from ovspec.bundles import cache, catalog
 from ovspec.bundles.bundle import Bundle
 from ovspec.bundles.manifest import MANIFEST
 from ovspec.bundles.sources import Source
+from ovspec.conversion.draft_search import with_found_draft
 from ovspec.conversion.options import ConvertOptions
 from ovspec.conversion.settings import Conversion
 from ovspec.conversion.tokenizer_files import has_tokenizer_files
@@ -20,11 +21,6 @@ from ovspec.utils import progress
 from ovspec.utils.extras import require_converter
 from ovspec.utils.files import PathLike
 from ovspec.utils.validation import check_type
-
-
-def convert_device(run: RunOptions) -> str:
-    """The emulation runs on the CPU, where int4 would only be slower and less exact."""
-    return "NPU" if run.device.startswith("NPU") and not run.emulate_npu else "CPU"
 
 
 def locate(
@@ -40,16 +36,29 @@ def locate(
             is_bare_export = not (folder / MANIFEST).is_file()
             return (is_bare_export and cache.preferred(Source.find(folder).identity)) or folder
     name = catalog.starter().name if model is None else model
-    pair, device = None if Path(name).is_dir() else catalog.find(str(name)), convert_device(run)
-    head: dict[str, Any] = {pair.kind: True} if pair and with_head and pair.kind != "mtp" else {}
-    options = ConvertOptions(weight_format=run.weight_format, device=device, lora=run.lora, **head)
-    conversion = replace(Conversion.plan(pair.target if pair else name, options), run=run)
+    pair = None if Path(name).is_dir() else catalog.find(str(name))
+
+    def planned(**head: Any) -> Conversion:
+        options = ConvertOptions(weight_format=run.weight_format, device=run.convert_device, lora=run.lora, **head)
+        return replace(Conversion.plan(pair.target if pair else name, options), run=run)
+
+    conversion = planned()
+    if pair and with_head and pair.kind != "mtp":
+        paired = planned(**{pair.kind: True})
+        conversion = paired if _asks_for_head(str(name), pair, run) or paired.cached() else conversion
     if model is not None and (preferred := cache.preferred(conversion.origin.identity)):
         if not (obstacle := _obstacle(Bundle.open(preferred), run, pair)):
             return preferred
         if explains:
             progress.log.warning("Your bundle %s is not used, nor any draft in it, since %s.", preferred.name, obstacle)
     return conversion.cached() or conversion
+
+
+def _asks_for_head(name: str, pair: catalog.Pair, run: RunOptions) -> bool:
+    """Otherwise `auto` looks for it later, when a failed download does no harm."""
+    if pair.head == catalog.STARTER_HEAD or run.drafter == pair.kind:
+        return True
+    return run.drafter == "auto" and name.lower() != pair.target.lower()
 
 
 def _obstacle(bundle: Bundle, run: RunOptions, pair: catalog.Pair | None) -> str | None:
@@ -79,7 +88,8 @@ def open_model(model: PathLike | None, run: RunOptions, *, with_head: bool = Tru
         raise InputError(
             f"{found} is converted already, with {stored} weights. Leave --weight-format out, or give the original."
         )
-    return bundle
+    wants_draft = with_head and bundle.draft is None and run.drafter == "auto" and run.draft_tokens != 0
+    return with_found_draft(bundle, run) if wants_draft else bundle
 
 
 def small_files(model: PathLike | None, run: RunOptions) -> Path:
@@ -90,7 +100,7 @@ def small_files(model: PathLike | None, run: RunOptions) -> Path:
     require_converter()
     origin = found.origin.with_its_base()
     if origin.lora and has_tokenizer_files(origin.lora.small_files()):  # only the bundle has them merged
-        return open_model(model, run).target
+        return open_model(model, run, with_head=False).target
     return origin.source.small_files()
 
 

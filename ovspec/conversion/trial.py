@@ -9,7 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ovspec.bundles.bundle import Bundle
+from ovspec.bundles.config import ModelConfig
 from ovspec.bundles.description import read_description
+from ovspec.bundles.room import parameter_count
+from ovspec.conversion.acceptance import POOR_TOKENS_PER_PASS
 from ovspec.conversion.divergence import EngineScorer, with_answers
 from ovspec.errors import ModelError
 from ovspec.pipelines.engine import EngineCore
@@ -24,6 +27,7 @@ from ovspec.text.prompts import encode_prompt
 from ovspec.text.tokenizer import Tokenizer
 
 _ANSWER_TOKENS = 40
+_DRAFTS = 3
 _CALIBRATION_SEEDS = 4
 _CALIBRATION_TOKENS = 128
 _MOST_CALIBRATION_TEXTS = 128
@@ -102,8 +106,16 @@ def _spread(passages: abc.Iterable[Passage], count: int) -> list[Passage]:
     return heapq.nsmallest(count, passages, key=lambda _: order.random())
 
 
+def least_tokens_per_pass(bundle: Bundle) -> float:
+    """At which the draft pays in `acceptance`. Each pass of a draft model costs about its share of the weights."""
+    if bundle.draft is None or bundle.has_head:
+        return POOR_TOKENS_PER_PASS
+    share = parameter_count(ModelConfig(bundle.draft).raw) / parameter_count(bundle.config.raw)
+    return POOR_TOKENS_PER_PASS + _DRAFTS * share
+
+
 def acceptance(bundle: Bundle) -> tuple[float, float]:
     """With three drafts: tokens per pass, and the share of first drafts that were accepted."""
-    engine = trial_engine(bundle, RunOptions.parse({"drafter": bundle.draft_kind, "draft_tokens": 3}))
+    engine = trial_engine(bundle, RunOptions.parse({"drafter": bundle.draft_kind, "draft_tokens": _DRAFTS}))
     stats = [engine.result(sequence).stats for sequence in _start(engine)]
     return pooled_tokens_per_pass(stats), next(iter(pooled_acceptance(stats)), 0.0)

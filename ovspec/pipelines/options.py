@@ -24,7 +24,7 @@ Adapter = Annotated[
 class RunOptions(BackendOptions):
     drafter: Annotated[
         Literal["auto", "eagle3", "dflash", "mtp", "lookup", "model", "none"],
-        Flag("KIND", "auto (default: all that the model has), eagle3, dflash, mtp, model, lookup or none."),
+        Flag("KIND", "auto (default: the best that there is), eagle3, dflash, mtp, model, lookup or none."),
     ] = "auto"
     draft_tokens: Annotated[
         Literal["auto"] | _DraftCount,
@@ -51,6 +51,11 @@ class RunOptions(BackendOptions):
         if chosen.get("emulate_npu") and str(chosen.get("draft_device")).strip().upper() != "NPU":
             chosen.setdefault("device", "NPU")
         return cls(**chosen)
+
+    @property
+    def convert_device(self) -> str:
+        """What to convert for on the fly. The emulation runs on the CPU, where int4 would only be less exact."""
+        return "NPU" if self.device.startswith("NPU") and not self.emulate_npu else "CPU"
 
     @property
     def fixed_lengths(self) -> Mapping[int, int] | None:

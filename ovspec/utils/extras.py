@@ -20,8 +20,12 @@ def require_extra(extra: str, purpose: str) -> None:
     )
 
 
+def has_converter() -> bool:
+    return importlib.util.find_spec("huggingface_hub") is not None
+
+
 def require_converter() -> None:
-    if not importlib.util.find_spec("huggingface_hub"):
+    if not has_converter():
         raise ModelError(
             "Converting needs libraries that the slim install leaves out. In a clone of ovspec, add them with: "
             "pip install . Or convert on another machine, and run a copy of that bundle with -m."

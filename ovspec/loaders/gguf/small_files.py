@@ -23,7 +23,8 @@ def write_small_files(path: Path, folder: Path) -> None:
     with file.checking_values():
         eos_ids = write_tokenizer(file, folder)
         write_json(folder / "generation_config.json", {"eos_token_id": eos_ids} | _sampling(file))
-    origin = {"name": file.get("general.name"), "weight_type": file.weight_type}
+    base_model = file.get("general.base_model.0.repo_url") or file.get("general.base_model.0.name")
+    origin = {"name": file.get("general.name"), "base_model": base_model, "weight_type": file.weight_type}
     write_json(folder / "config.json", config | {"gguf": origin})
 
 
