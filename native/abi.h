@@ -101,6 +101,7 @@ typedef struct {
     const float *input_scales;  // or null
     float scale;
     int64_t adds;
+    int64_t is_lm_head;
 } LinearOp;
 
 // RMS norm. Where the norm is narrower than the row, each such part is normalised alone.
@@ -299,6 +300,8 @@ typedef struct {
     const int32_t *indices;
     int64_t top_k;
     int64_t wants_probabilities;  // as the top scores, in place of logits
+    const int32_t *logit_tiles;   // if not null, the LM head gives these tiles alone, side by side. All are whole
+    int64_t logit_tile_count;
     const Recurrence *recurrences;
     int64_t recurrence_count;
     int64_t pair_count;  // the pass sets these two

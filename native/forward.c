@@ -70,12 +70,14 @@ static void top_row(const void *context, int64_t row, int thread) {
     const Job *job = context;
     const TopOp *op = job->op;
     const Workspace *space = job->pass->space;
-    int64_t k = job->pass->batch->top_k;
+    const Batch *batch = job->pass->batch;
+    int64_t k = batch->top_k;
+    int64_t count = batch->logit_tiles ? batch->logit_tile_count * TILE : op->logits.width;
     const float *logits = values_at(job->pass, op->logits, row);
     float *scores = space->top_scores + (row * k);
-    find_top(logits, op->logits.width, k, space->top_ids + (row * k), scores);
-    if (job->pass->batch->wants_probabilities) {
-        to_probabilities(logits, op->logits.width, k, scores);
+    find_top(logits, count, k, space->top_ids + (row * k), scores);
+    if (batch->wants_probabilities) {
+        to_probabilities(logits, count, k, scores);
     }
 }
 

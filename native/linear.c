@@ -17,7 +17,8 @@ typedef struct {
     int64_t rows;
     int64_t task_rows;
     int64_t tiles;
-    const Group *groups;  // null unless the rows are pairs
+    const int32_t *chosen_tiles;  // null for all of them
+    const Group *groups;          // null unless the rows are pairs
 } Product;
 
 static void quantise_task(const void *context, int64_t row, int thread) {
@@ -67,9 +68,11 @@ static void multiply_task(const void *context, int64_t task, int thread) {
     const Matrix *matrix = &product->op->matrix;
     int64_t index = task % product->tiles;
     Group group = rows_of_task(product, task);
-    const uint8_t *weights = matrix->tiles + (((group.expert * product->tiles) + index) * matrix->tile_bytes);
+    int64_t stored = product->chosen_tiles ? product->chosen_tiles[index] : index;
+    const uint8_t *weights = matrix->tiles + (((group.expert * product->tiles) + stored) * matrix->tile_bytes);
+    const float *bias = product->op->bias;
+    const float *biases = bias ? bias + (group.expert * matrix->outputs) + (stored * TILE) : 0;
     int64_t column = index * TILE;
-    const float *biases = product->op->bias ? product->op->bias + (group.expert * matrix->outputs) + column : 0;
     int64_t count = min(TILE, matrix->outputs - column);
     int64_t row = group.first;
     int64_t end = row + group.count;
@@ -116,6 +119,10 @@ void linear(const Pass *pass, const LinearOp *op) {
         .tiles = divide_up(matrix->outputs, TILE),
         .groups = pass->has_pairs ? pass->space->groups : 0,
     };
+    if (op->is_lm_head && pass->batch->logit_tiles) {
+        product.chosen_tiles = pass->batch->logit_tiles;
+        product.tiles = pass->batch->logit_tile_count;
+    }
     if (matrix->bits != HALF_BITS) {
         for_each_row(pool, rows, matrix->inputs, quantise_task, &product);
     }

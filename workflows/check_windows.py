@@ -62,6 +62,7 @@ _NPU_CASES = (
     ("tiny-smollm3", 7, "trees", "head"),
     ("tiny-granite", 7, "trees", "head"),
     ("tiny-gemma3_text", 7, "trees", "head"),
+    ("tiny-gemma4", 7, "trees", "lookup"),
 )
 _SELF_CHECK = """
 from ovspec.backends.kernels import checks, library
@@ -82,7 +83,10 @@ def make_bundles(folder: Path) -> dict[str, Path]:
     for name, bundle in bundles.items():
         if bundle.exists():
             continue
-        if name.startswith("tiny-"):
+        if name.removeprefix("tiny-") in families.RECORDED:
+            source = families.write_variant(folder / f"{name}-source", name.removeprefix("tiny-"))
+            ovspec.convert(source, bundle, device="NPU")
+        elif name.startswith("tiny-"):
             kind = name.removeprefix("tiny-")
             source = support.write_model(folder / f"{name}-source", kind, **families.TEXT_MODELS.get(kind, {}))
             head = support.write_head(folder / "head")

@@ -11,7 +11,7 @@ DRAFT_TOP_K = 5  # the guesses that a draft model gives for each row
 MAX_SCORED_ROWS = 33
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class SequenceCache:
     """One sequence's share of a KV cache. Only its runner changes it, and a failed pass may shorten it."""
 
@@ -78,7 +78,7 @@ class Runner(ABC):
     max_tree_context = sys.maxsize  # a tree must end within this many rows
     has_static_rows = False  # whether a pass costs the same, however few of its rows are used
     takes_any_width = False  # whether a change of row count costs nothing, so that no pass is ever padded
-    target_ids: np.ndarray | None = None  # of each of a head's logits
+    target_ids: np.ndarray | None = None  # of each of a draft's logits in the last pass, unless it has them all
     infer_seconds = 0.0  # all the time spent on the model's own work
 
     @property

@@ -8,6 +8,7 @@ import block_drafts
 import families
 import ovspec
 import support
+import synthetic
 from block_drafts import tokens_per_pass
 from drafting import DraftSpy
 from ovspec import ModelError
@@ -94,3 +95,14 @@ def test_a_model_without_one_converts_but_not_with_mtp(zoo, tmp_path):
     fine_tune = families.write_family(tmp_path / "fine-tune", "qwen3_5")
     block_drafts.list_mtp_head(fine_tune)  # in its config alone
     assert "mtp" not in ovspec.Pipeline(fine_tune, weight_format="fp32").description
+
+
+@pytest.mark.skipif(not synthetic.libraries(), reason="the kernels do not run here")
+def test_on_the_kernels_it_drafts_trees_over_recurrent_layers(fitted):
+    pipe = ovspec.Pipeline(fitted.source, drafter="mtp", draft_tokens=5, draft_shape="tree")
+    plain = ovspec.Pipeline(fitted.source, drafter="none")
+    assert "trees; ovspec kernels" in pipe.description and "the draft on" not in pipe.description
+    prompts = [text[:12] for text in fitted.texts]
+    results = [pipe.generate(prompt, max_new_tokens=12) for prompt in prompts]
+    assert [result.token_ids for result in results] == [plain.generate(p, max_new_tokens=12).token_ids for p in prompts]
+    assert np.mean([result.stats.tokens_per_pass for result in results]) > 2

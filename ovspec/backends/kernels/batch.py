@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
 
+import numpy as np
+
 from ovspec.backends.kernels import abi
 from ovspec.backends.kernels.state import LOG_ROWS, RecurrentState
 from ovspec.errors import InferenceError
@@ -70,12 +72,14 @@ class Batch:
         self._recurrences = (abi.Recurrence * len(recurrences))(*recurrences)
         self._arrays = array("i", rows + context_rows), array("i", scored), array("i", indices)
 
-    def struct(self, top_k: int, wants_probabilities: bool) -> ctypes.Structure:
+    def struct(self, top_k: int, wants_probabilities: bool, logit_tiles: np.ndarray | None) -> ctypes.Structure:
         """It points into this batch, and serves for one call."""
         rows, scored, indices = (values.buffer_info()[0] for values in self._arrays)
         counts = self.row_count, self.context_count
         recurrences = ctypes.addressof(self._recurrences), len(self._recurrences)
-        return abi.Batch(rows, *counts, scored, self.scored_count, indices, top_k, wants_probabilities, *recurrences)
+        tiles = (None, 0) if logit_tiles is None else (logit_tiles.ctypes.data, len(logit_tiles))
+        outputs = top_k, wants_probabilities, *tiles
+        return abi.Batch(rows, *counts, scored, self.scored_count, indices, *outputs, *recurrences)
 
 
 def _check_settling(segment: Segment, state: RecurrentState) -> None:

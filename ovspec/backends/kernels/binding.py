@@ -105,6 +105,8 @@ class Binding:
         model = self._packed.plan
         _check({plan.EmbedOp, plan.LinearOp, plan.CacheOp} <= {type(op) for op in model.ops})
         _check(model.ops[-1] == plan.TopOp(model.logits) and len(model.taps) >= 2)
+        lm_heads = [op for op in model.ops if isinstance(op, plan.LinearOp) and op.is_lm_head]
+        _check([op.output.width for op in lm_heads] == [model.logits.width])
         _check(all(0 <= tap < len(model.taps) for tap in taps))
         _check(all(0 <= tap.after < len(model.ops) for tap in model.taps))
         places = [tap.place for tap in model.taps] + [place for op in model.ops for place in op.places]

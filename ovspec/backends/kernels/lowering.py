@@ -72,6 +72,7 @@ class _Lowering:
         self.angles: dict[ops.Rotation, plan.Angles] = {}
         self.taps: dict[Value, plan.Tap] = {}
         self._model = model
+        self._lm_head = model.lm_head
         self._packer = packer
         self._borrowed = borrowed
         self._producers = {op.output: op for op in model.ops}
@@ -182,7 +183,8 @@ class _Lowering:
             input_scales = self._packer.array(np.frombuffer(self._input_scales_of(op), np.float32))
 
         output = self.new_buffer(matrix.shape[0])
-        self._native.append(plan.LinearOp(output, x, matrix, bias, input_scales, rows=self._rows[op.x]))
+        linear = plan.LinearOp(output, x, matrix, bias, input_scales, rows=self._rows[op.x])
+        self._native.append(replace(linear, is_lm_head=op is self._lm_head))
         start = 0
         for part in joined:
             self._define(part.output, output.part(start, part.output.width), self._rows[op.x])

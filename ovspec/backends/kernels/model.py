@@ -42,6 +42,7 @@ class KernelModel:
         self._functions = packed.library.functions
         self._space = Workspace(self.plan, self._binding, pool)
         self.feature_width = self._binding.feature_width
+        self.tile = packed.library.tile
         self.vocab_size = self._binding.vocab_size
         self.block_bytes = self._space.block_bytes
         self.state_size = self._binding.state_size
@@ -57,8 +58,21 @@ class KernelModel:
         *,
         top_k: int = 1,
         probabilities: bool = False,
+        logit_tiles: np.ndarray | None = None,
     ) -> Outputs:
-        """`hidden` is a head's input for each segment. The top scores are logits, or else `probabilities`."""
+        """`hidden` is a head's input for each segment. The top scores are logits, or else `probabilities`.
+
+        With `logit_tiles`, only those tiles of the vocabulary get logits, and the top ids count within them.
+        """
+        logit_count = self.vocab_size
+        if logit_tiles is not None:
+            logit_tiles = logit_tiles.astype(np.int32)
+            logit_count = len(logit_tiles) * self.tile
+            if (
+                logit_count > self.vocab_size
+                or not 0 <= logit_tiles.min() <= logit_tiles.max() < self.vocab_size // self.tile
+            ):
+                raise ValueError("The vocabulary has no such tiles.")
         if not 1 <= top_k <= abi.MAX_TOP_K or bool(hidden) != bool(self.plan.head):
             raise ValueError(f"top_k is from 1 to {abi.MAX_TOP_K}, and only a head takes hidden states.")
         if any(bool(segment.lookahead) != self.plan.is_dflash for segment in segments):
@@ -72,7 +86,7 @@ class KernelModel:
         if head := self.plan.head:
             first = rows if self.plan.is_dflash else 0
             np.concatenate(hidden, out=space.view(head.hidden)[first : rows + batch.context_count])
-        self._run(self._binding.ops, batch.struct(top_k, probabilities))
+        self._run(self._binding.ops, batch.struct(top_k, probabilities, logit_tiles))
         for segment in segments:
             if segment.state:
                 segment.state.length = segment.settled
@@ -80,7 +94,7 @@ class KernelModel:
         return Outputs(
             top_ids=space.arrays["top_ids"][: scored * top_k].reshape(scored, top_k),
             top_scores=space.arrays["top_scores"][: scored * top_k].reshape(scored, top_k),
-            logits=space.view(self.plan.logits)[:scored],
+            logits=space.view(self.plan.logits)[:scored, :logit_count],
             stream=space.view(schedule.stream)[:scored],
             normed=space.view(schedule.normed)[:scored],
             features=space.view(schedule.features)[:rows],

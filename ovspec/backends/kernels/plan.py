@@ -122,6 +122,7 @@ class LinearOp(_Op):
     input_scales: Span | None = None
     scale: float = 1.0
     adds: bool = False
+    is_lm_head: bool = False
     kind: Literal["linear"] = "linear"
 
     def fits(self) -> bool:

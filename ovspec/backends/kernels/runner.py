@@ -7,6 +7,7 @@ import numpy as np
 
 from ovspec.backends.base import ModelSpec
 from ovspec.backends.block_runner import BlockRunner
+from ovspec.backends.kernels import shortlist
 from ovspec.backends.kernels.abi import BLOCK_SIZE
 from ovspec.backends.kernels.batch import Segment
 from ovspec.backends.kernels.model import KernelModel
@@ -27,6 +28,10 @@ class KernelRunner(BlockRunner):
         self._is_head = spec.is_head
         self._has_normed_state = spec.head_kind == "mtp" or bool(spec.bundle.eagle3 and spec.bundle.eagle3.normed_state)
         self._gives_features = model.feature_width > 0 and not spec.is_head
+        self._shortlist = None
+        vocab_size = min(model.vocab_size, spec.bundle.config.vocab_size)
+        if spec.is_draft and model.target_ids is None and vocab_size >= shortlist.LARGE_VOCABULARY:
+            self._shortlist = shortlist.Shortlist(vocab_size, model.tile, spec.bundle.tokenizer)
         block_bytes = model.block_bytes
         if self._gives_features:
             block_bytes += BLOCK_SIZE * model.feature_width * np.dtype(np.float32).itemsize
@@ -36,12 +41,15 @@ class KernelRunner(BlockRunner):
         segments = [self._segment(entry) for entry in inputs]
         hidden = [entry.hidden for entry in inputs if entry.hidden is not None]
         top_k = DRAFT_TOP_K if self._is_draft else 1
+        tiles = self._shortlist.tiles((entry.cache, entry.tokens) for entry in inputs) if self._shortlist else None
         started = time.perf_counter()
-        result = self._model.forward(segments, hidden, top_k=top_k, probabilities=self._is_draft)
+        result = self._model.forward(segments, hidden, top_k=top_k, probabilities=self._is_draft, logit_tiles=tiles)
         self.infer_seconds += time.perf_counter() - started
         if self._gives_features:
             self._store_features(inputs, result.features)
 
+        if self._shortlist:
+            self.target_ids = None if tiles is None else self._shortlist.token_ids(tiles)
         top_tokens = (result.top_ids if self.target_ids is None else self.target_ids[result.top_ids]).tolist()
         top_scores = result.top_scores.tolist()
         states = result.normed if self._has_normed_state else result.stream
