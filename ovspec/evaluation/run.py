@@ -67,7 +67,7 @@ def evaluate(
     if not total:
         raise InputError(f"{entries[0].origin} is too short to measure on. Give more text.")
     is_converted = isinstance(locate(model, run), Path)
-    bundle = open_model(model, run.replace(drafter="none"), with_head=is_converted)
+    bundle = open_model(model, run, with_head=is_converted)
     plan = plan_decoder(origin or _original_of(model, bundle, run), ConvertOptions(weight_format="fp16"), "all")
     source = plan.origin.source
     original = source.small_files()
