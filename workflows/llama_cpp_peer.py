@@ -35,3 +35,25 @@ class LlamaCpp:
             tokens += unread
             arrivals.append(time.perf_counter() - started)
         return Timing([tokens], [arrivals], time.perf_counter() - started)
+
+
+def all_logits(gguf: str, texts: Sequence[list[int]], flash_attention: bool) -> list[np.ndarray]:
+    """For each text, a row for each of its tokens."""
+    import llama_cpp
+
+    threads = default_thread_count()
+    model = llama_cpp.Llama(
+        gguf,
+        n_ctx=max(map(len, texts)),
+        n_threads=threads,
+        n_threads_batch=threads,
+        flash_attn=flash_attention,
+        logits_all=True,
+        verbose=False,
+    )
+    found = []
+    for text in texts:
+        model.reset()
+        model.eval(text)
+        found.append(model.scores[: len(text)].copy())
+    return found

@@ -65,6 +65,8 @@ def load(kind, zoo, route):
     trees = {"draft_tokens": 4, "draft_shape": "tree"}
     if route == "kernels":
         return kind(zoo.target("llama", "int8"), kernels="ovspec")
+    if route == "recurrent kernels":
+        return kind(zoo.mtp().source, kernels="ovspec", **trees)
     if route == "recurrent":
         return kind(zoo.mtp().bundle, exact=True, draft_tokens=2)
     if route == "dflash":
@@ -72,7 +74,7 @@ def load(kind, zoo, route):
     return kind(zoo.bundle("llama"), exact=True, **support.RUNNERS[route], **trees)
 
 
-@pytest.fixture(params=[*support.RUNNERS, "kernels", "recurrent", "dflash"])
+@pytest.fixture(params=[*support.RUNNERS, "kernels", "recurrent kernels", "recurrent", "dflash"])
 def route(request):
     return request.param
 

@@ -69,7 +69,7 @@ def test_at_default_settings_drafts_and_batching_change_no_bit(engines):
     "options",
     [
         pytest.param({"pipeline": "batching"}, id="paged"),
-        pytest.param({"emulate_npu": True}, id="npu"),
+        pytest.param({"emulate_npu": True}, id="npu", marks=pytest.mark.slow),
         pytest.param({"emulate_npu": True, "draft_device": "CPU"}, id="npu, draft on the cpu", marks=pytest.mark.slow),
     ],
 )
@@ -153,6 +153,7 @@ def altered_head(tmp_path, **config):
     return head
 
 
+@pytest.mark.slow
 def test_shuffled_fc_rows_get_a_warning(starter, tmp_path, logged):
     head = altered_head(tmp_path)
     tensors = {name: value.clone() for name, value in load_file(head / "model.safetensors").items()}

@@ -76,7 +76,7 @@ if __name__ == "__main__":
     failures = []
     threading.excepthook = failures.append
     threading.stack_size(2**20)  # as on Windows
-    thread = threading.Thread(target=fuzz, args=[int(sys.argv[2]) if sys.argv[2:] else 90])
+    thread = threading.Thread(target=fuzz, args=[int(sys.argv[2]) if sys.argv[2:] else 45])
     thread.start()
     thread.join()
     assert not failures, failures

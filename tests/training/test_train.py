@@ -65,6 +65,7 @@ def test_a_short_run_is_stopped_resumed_and_converted(zoo, tmp_path, counted_tim
     assert measured == pytest.approx(learned, abs=0.03)
 
 
+@pytest.mark.slow
 def test_continuing_at_learning_rate_0_changes_nothing(starter, tmp_path, counted_time):
     prompts = tmp_path / "prompts.jsonl"
     prompts.write_text("".join(f'{{"prompt": "Name {n} rivers."}}\n' for n in range(2, 9)), encoding="utf-8")

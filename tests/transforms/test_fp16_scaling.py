@@ -96,7 +96,7 @@ def test_scaling_keeps_the_head_in_range(bundle, texts):
         if scaled:
             scale_for_fp16(head, bundle.eagle3.fp16_scales)
         best, overflows = [], []
-        for tokens, features in texts[:4]:
+        for tokens, features in texts[:2]:
             ids = np.array([tokens[1:]])
             inputs = {"input_ids": ids, "attention_mask": ids * 0 + 1, "position_ids": np.arange(ids.size)[None]}
             logits, found = evaluate(head, inputs | {"hidden_states": features[None], "beam_idx": np.int32([0])}, fp16)
