@@ -30,6 +30,7 @@ _COMPILE = """
 import sys
 from dataclasses import replace
 from pathlib import Path
+import logging
 import ovspec
 from ovspec.backends.base import ModelSpec
 from ovspec.backends.devices import Device
@@ -38,6 +39,7 @@ from ovspec.backends.npu.backend import NpuBackend
 from ovspec.backends.options import BackendOptions
 from ovspec.bundles.bundle import Bundle
 
+logging.basicConfig(level=logging.INFO)
 folder, platform, context, drafts, shape, drafter = sys.argv[1:]
 bundle, uses_head = Bundle.open(Path(folder)), drafter == "head"
 npu = Device("NPU", overrides={"NPU_COMPILER_TYPE": "PLUGIN", "NPU_PLATFORM": platform})
@@ -45,8 +47,10 @@ context = min(int(context), bundle.config.max_context)
 spec = ModelSpec(bundle, BackendOptions(), npu, context, int(drafts), uses_draft=uses_head)
 target = NpuBackend(spec)
 wired = Graphs(bundle, uses_draft=uses_head, in_fp16=True).wired
-models = [(target, wired.target), (NpuBackend(replace(spec, target=target)), wired.draft)]
-for backend, model in models[: 1 + uses_head]:
+models = [(target, wired.target)]
+if uses_head:
+    models.append((NpuBackend(replace(spec, target=target)), wired.draft))
+for backend, model in models:
     backend.transform(model, with_trees=shape == "trees")
     backend.compile(model, backend.properties(model))
 """
@@ -133,7 +137,12 @@ def check_npu(wine: Wine, bundles: dict[str, Path], platforms: list[str], contex
             status, output = wine.run(
                 "-c", _COMPILE, wine.path(bundles[name]), platform, context, drafts, shape, drafter
             )
-            yield f"{name} compiles for {platform}, with {shape} of {drafts} from its {drafter}", status == 0, output
+            how = " at its second try" if "Compiling it again" in output else ""
+            yield (
+                f"{name} compiles{how} for {platform}, with {shape} of {drafts} from its {drafter}",
+                status == 0,
+                output,
+            )
 
 
 def check_cache(wine: Wine) -> Iterator[Finding]:

@@ -31,6 +31,11 @@ class AttentionLayers:
         self._mask = cache(self._new_mask)
         self._block_mask = cache(self._new_block_mask)
 
+    def take_sizes_from(self, embedded: ov.Node) -> None:
+        """The NPU plugin makes a subgraph of whatever depends on the inputs' sizes alone, and cannot compile that."""
+        self._batch = size_of(embedded, 0)
+        self._new_rows = size_of(embedded, 1)
+
     def rope(self, op: Rope, heads: ov.Node) -> ov.Node:
         cos, sin = self._cos_sin(op.rotation)
         half = len(op.rotation.frequencies)
@@ -97,8 +102,9 @@ class AttentionLayers:
 
     def _new_mask(self, window: int | None) -> ov.Node:
         """By the rows of the cache. The back ends that leave masked rows in it give windows a mask of their own."""
-        end = ops.squeeze(self._all_rows, ints(0))
-        first_query = ops.subtract(end, ops.squeeze(self._new_rows, ints(0)))
+        new_rows = ops.squeeze(self._new_rows, ints(0))
+        first_query = ops.subtract(ops.squeeze(self._all_rows, ints(0)), new_rows)
+        end = ops.add(first_query, new_rows)
         keys = ops.unsqueeze(ops.range(scalar(0), end, scalar(1), "i64"), ints(0, 1, 2))
         queries = ops.unsqueeze(ops.range(first_query, end, scalar(1), "i64"), ints(0, 1, 3))
         is_past = ops.less_equal(keys, queries)

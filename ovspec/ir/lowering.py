@@ -44,6 +44,8 @@ def lower(model: Model, matrices: Matrices) -> ov.Model:
         outputs["logits"] = model.logits
     for op in model.ops_for(outputs.values()):
         lowering.add(op)
+        if op.output == model.streams[0] and not model.head:
+            lowering.layers.take_sizes_from(lowering.flat(op.output))
 
     results = [_result(name, lowering.flat(value)) for name, value in outputs.items()]
     if model.head and (target_ids := model.head.target_ids) is not None:

@@ -28,6 +28,8 @@ from ovspec.utils import progress
 _FALLBACKS = (
     # With some tapped layers it cannot find those that are alike. Windows' and Linux's C++ libraries word that.
     (re.compile("invalid map<|map::at"), "NPUW_ONLINE_PIPELINE", "NONE"),
+    # It can cut out a part that has no input, which its compiler does not take.
+    (re.compile("Failed to compile .*_FCEW"), "NPUW_ONLINE_PIPELINE", "NONE"),
     # It takes keys without a rotary embedding, as SmolLM3 has, for values.
     (re.compile("undeclared parameters"), "NPUW_LLM_OPTIMIZE_V_TENSORS", "NO"),
 )

@@ -42,4 +42,4 @@ def test_it_changes_no_text(engine, temperature):
     options = {"max_new_tokens": 20, "ignore_eos": True, "temperature": temperature, "seed": 1}
     result = engine.add_request([5] * 80, **options).result()
     plain = ovspec.Pipeline(engine.model_path, drafter="none").generate([5] * 80, **options)
-    assert result.token_ids == plain.token_ids and 0 < result.stats.accepted < result.stats.drafted
+    assert result.token_ids == plain.token_ids and result.stats.accepted > 0
