@@ -99,13 +99,17 @@ def _time_rows(
         runner.rewind(cache, context)
         return elapsed
 
+    def changed_and_repeated(count: int) -> tuple[float, float]:
+        changed = timed(count)
+        return changed, changed if runner.takes_any_width else timed(count)
+
     runner.reserve(cache, context)
     if context > cache.length:
         runner.fill(cache, context)
     rounds: list[list[tuple[float, float]]] = []
     deadline = time.perf_counter() + _MOST_SECONDS
     while len(rounds) < (_MOST_ROUNDS if time.perf_counter() < deadline else _FEWEST_ROUNDS):
-        rounds.append([(timed(count), timed(count)) for count in rows])
+        rounds.append([changed_and_repeated(count) for count in rows])
     reshaped, steady = typical(np.array(rounds)).T
     return np.minimum(steady, reshaped), reshaped - steady
 

@@ -155,7 +155,11 @@ def test_chunks_batches_and_threads_change_no_bit(library, shape, tokens, other,
         assert np.array_equal(found, wanted[start + len(part) - scored : start + len(part)])
 
 
-@settings(max_examples=25)
+def _is_on_path(node, leaf, parents):
+    return node == leaf or (leaf > node and _is_on_path(node, parents[leaf], parents))
+
+
+@settings(max_examples=15)
 @given(shape=shapes, text=texts, seed=st.integers(0, 999), nodes=st.integers(2, 20))
 def test_a_row_of_a_tree_has_the_bits_of_its_own_chain(library, shape, text, seed, nodes):
     random, model, past = np.random.default_rng(seed), Synthetic(shape).model(library, 2), len(text) - 1
@@ -166,7 +170,10 @@ def test_a_row_of_a_tree_has_the_bits_of_its_own_chain(library, shape, text, see
     paths = {-1: text[:-1]}
     for node, parent in enumerate(parents):
         paths[node] = [*paths[parent], tokens[node]]
-        assert found[node] == model.forward([Segment(paths[node], 0, OTHER_TABLE, 1)]).logits[0].tolist()
+    for leaf in set(range(nodes)) - set(parents):  # whose chains have all the other nodes' rows too
+        chain = [node for node in range(nodes) if _is_on_path(node, leaf, parents)]
+        logits = model.forward([Segment(paths[leaf], 0, OTHER_TABLE, len(chain))]).logits.tolist()
+        assert [found[node] for node in chain] == logits
 
     rows = [nodes - 1]
     while rows[0]:

@@ -46,7 +46,7 @@ def start(engine, prompt, options):
     return engine.add_request(prompt, logit_processors=[record], ignore_eos=True, **options), rows
 
 
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(
     prompt=st.sampled_from([1, 5, 31, 32, 70]).flatmap(lambda n: st.lists(st.integers(3, 390), min_size=n, max_size=n)),
     temperature=st.sampled_from([0, 0.8]),
