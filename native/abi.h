@@ -44,7 +44,8 @@ typedef struct {
     int64_t scale_format;
     int64_t has_zero_points;  // one for each group, in place of `zero_point`
     int64_t has_offsets;
-    int64_t has_table;  // without one, a level is the code itself
+    int64_t has_table;        // without one, a level is the code itself
+    int64_t has_byte_levels;  // whether they need all of a byte. Where HAS_WIDE_INPUTS, its inputs then have 16 bits
     uint8_t table[16];
     float zero_point;
 } Matrix;

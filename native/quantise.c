@@ -49,7 +49,7 @@ INLINE const float *prepare(const float *from, const float *factors, int64_t siz
 
 void quantise_row(uint8_t *to, const float *from, const LinearOp *op, float *scratch) {
     const Matrix shape = op->matrix;
-    bool is_wide = HAS_WIDE_INPUTS && has_byte_levels(shape.bits, shape.has_table != 0);
+    bool is_wide = HAS_WIDE_INPUTS && shape.has_byte_levels;
     float largest = is_wide ? INT16_MAX : INT8_MAX;
     for (int64_t group = 0; group < shape.inputs; group += shape.group_size) {
         const float *factors = op->input_scales ? op->input_scales + group : 0;

@@ -8,8 +8,5 @@
 
 #include "pass.h"
 
-// Whether a matrix's levels need all of a byte. Where HAS_WIDE_INPUTS, its inputs then have 16 bits, and not 8.
-INLINE bool has_byte_levels(int64_t bits, bool has_table) { return bits == __CHAR_BIT__ || has_table; }
-
 // `scratch` has room for one group with its padding.
 void quantise_row(uint8_t *to, const float *from, const LinearOp *op, float *scratch);

@@ -10,6 +10,7 @@ typedef struct {
     int rows;
     int bits;
     bool has_table;
+    bool has_byte_levels;
     bool has_small_groups;
 } Version;
 
@@ -41,7 +42,7 @@ INLINE void advance(Cursor *at, const int bytes) {
 INLINE bool has_nibble_levels(Version version) { return version.bits == NIBBLE_BITS && !version.has_table; }
 
 INLINE Ints dot(Ints sums, Bits levels, Ints inputs, Version version) {
-    if (has_byte_levels(version.bits, version.has_table)) {
+    if (version.has_byte_levels) {
         return dot_bytes(sums, levels, inputs);
     }
     return has_nibble_levels(version) ? dot_nibbles(sums, levels, inputs) : dot_small_bytes(sums, levels, inputs);
@@ -54,7 +55,7 @@ INLINE void add_quad(Dots dots, Cursor *at, int quad, Version version) {
         levels[v] = version.has_table ? look_up(at->matrix->table, codes) : codes;
     }
     // Wide inputs take a quad's even bytes, and then its odd ones.
-    const bool is_wide = HAS_WIDE_INPUTS && has_byte_levels(version.bits, version.has_table);
+    const bool is_wide = HAS_WIDE_INPUTS && version.has_byte_levels;
     UNROLL for (int part = 0; part < 1 + is_wide; part++) {
         UNROLL for (int row = 0; row < version.rows; row++) {
             Ints inputs = (Ints){0} + *(const int32_t *)input_of(at, row);
@@ -76,7 +77,7 @@ INLINE void add_step(Dots dots, Cursor *at, Version version) {
 INLINE void multiply_block(Dots dots, Cursor *at, Version version) {
     int64_t size = at->matrix->block_size;
     FOR_EACH_SUM(row, v) { dots[row][v] = (Ints){0}; }
-    if (HAS_WIDE_INPUTS && has_byte_levels(version.bits, version.has_table) && !version.has_small_groups) {
+    if (HAS_WIDE_INPUTS && version.has_byte_levels && !version.has_small_groups) {
         for (int64_t done = 0; done < size; done += INPUT_STEP) {
             add_step(dots, at, version);
         }
@@ -172,13 +173,14 @@ INLINE void multiply_rows(Sums sums, Cursor at, Version version) {
 }
 
 // Unrolled, this makes the versions for each row count.
-INLINE void multiply_codes(Sums sums, Cursor at, int64_t rows, const int bits, const bool has_table) {
+INLINE void multiply_codes(Sums sums, Cursor at, int64_t rows, const int bits, const bool has_table,
+                           const bool has_byte_levels) {
     bool has_small_groups = at.matrix->group_size <= min(at.matrix->block_size, 2 * INPUT_STEP);
     UNROLL for (int count = 1; count <= rows_in_registers(bits); count++) {
         if (rows == count && has_small_groups) {
-            multiply_rows(sums, at, (Version){count, bits, has_table, true});
+            multiply_rows(sums, at, (Version){count, bits, has_table, has_byte_levels, true});
         } else if (rows == count) {
-            multiply_rows(sums, at, (Version){count, bits, has_table, false});
+            multiply_rows(sums, at, (Version){count, bits, has_table, has_byte_levels, false});
         }
     }
 }
@@ -186,15 +188,17 @@ INLINE void multiply_codes(Sums sums, Cursor at, int64_t rows, const int bits, c
 void multiply_tile(float outputs[restrict][TILE], Buffer inputs, int64_t rows, const Matrix *matrix, const Tile *tile) {
     Floats(*sums)[TILE_VECTORS] = (void *)outputs;
     Cursor at = {*tile, (const uint8_t *)inputs.data, inputs.stride * (int64_t)sizeof(float), 0, matrix};
-    if (matrix->has_table) {
-        multiply_codes(sums, at, rows, NIBBLE_BITS, true);
+    if (matrix->has_table && (matrix->has_byte_levels || !HAS_WIDE_INPUTS)) {
+        multiply_codes(sums, at, rows, NIBBLE_BITS, true, true);
+    } else if (matrix->has_table) {
+        multiply_codes(sums, at, rows, NIBBLE_BITS, true, false);
     } else if (matrix->bits == NIBBLE_BITS) {
-        multiply_codes(sums, at, rows, NIBBLE_BITS, false);
+        multiply_codes(sums, at, rows, NIBBLE_BITS, false, false);
     } else if (matrix->bits == FIVE_BITS) {
-        multiply_codes(sums, at, rows, FIVE_BITS, false);
+        multiply_codes(sums, at, rows, FIVE_BITS, false, false);
     } else if (matrix->bits == SIX_BITS) {
-        multiply_codes(sums, at, rows, SIX_BITS, false);
+        multiply_codes(sums, at, rows, SIX_BITS, false, false);
     } else {
-        multiply_codes(sums, at, rows, BYTE_BITS, false);
+        multiply_codes(sums, at, rows, BYTE_BITS, false, true);
     }
 }

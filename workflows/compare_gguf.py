@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 from llama_cpp_peer import LlamaCpp, all_logits
+from measure_kernels import beside_a_read, passes
 
 from ovspec.api import open_engine
 from ovspec.backends.kernels.library import choose_library
@@ -21,12 +22,13 @@ from ovspec.backends.runner import SequenceInput
 from ovspec.bench.cases import Case, OvspecCase
 from ovspec.bundles.description import read_model
 from ovspec.graph.reference import Reference, Rows
+from ovspec.loaders.gguf.file import GgufFile
 from ovspec.pipelines.engine import EngineCore
 from ovspec.sampling.options import DecodingOptions
 from ovspec.text.prompt_file import built_in_prompts
 from ovspec.text.prompts import encode_prompt
 
-PARTS = ("logits", "speed")
+PARTS = ("logits", "speed", "passes")
 _ANSWER_TOKENS = 64
 _SHORT_PROMPT = 32  # which decoding follows
 _LONG_PROMPT = 256  # whose prefill is timed
@@ -106,6 +108,23 @@ def print_speeds(file: Path, engine: EngineCore, rounds: int) -> None:
     print()
 
 
+def bytes_for_one_token(file: GgufFile) -> float:
+    """Of an embedding it takes one row, unless that is the LM head too. Of the experts it takes some."""
+    sizes: dict[str, float] = {name: tensor.total_bytes for name, tensor in file.tensors.items()}
+    sizes.pop("per_layer_token_embd.weight", None)
+    if "output.weight" in sizes:
+        del sizes["token_embd.weight"]
+    used, experts = (file.get(f"{file.architecture}.{key}", 1) for key in ("expert_used_count", "expert_count"))
+    return sum(size * used / experts if "_exps." in name else size for name, size in sizes.items())
+
+
+def print_passes(file: Path, engine: EngineCore, weights: np.ndarray) -> None:
+    seconds, read_seconds = beside_a_read(passes(engine, "ovspec", (1, 4)), weights)
+    one, four = seconds["ovspec", 1], seconds["ovspec", 4]
+    limit = read_seconds * bytes_for_one_token(GgufFile(file)) / weights.nbytes
+    print(f"One row takes {1000 * one:.1f} ms, at {limit / one:.0%} of the limit. Four take {four / one:.2f}x that.\n")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("files", nargs="+", type=Path)
@@ -116,12 +135,15 @@ def main() -> None:
     for file in args.files:
         engine = open_engine(file, {"drafter": "none", "kernels": "ovspec"}, one_user=False)
         library = choose_library()
-        size = load_decoder(engine.bundle.target, library).data.nbytes / file.stat().st_size
+        weights = load_decoder(engine.bundle.target, library).data
+        size = weights.nbytes / file.stat().st_size
         print(f"{file.name} with {library.isa}: its packed weights are {size:.3f}x the file.\n")
         if "logits" in args.parts:
             print_logits(file, engine, args.prompts)
         if "speed" in args.parts:
             print_speeds(file, engine, args.rounds)
+        if "passes" in args.parts:
+            print_passes(file, engine, weights)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -64,20 +64,33 @@ def run_pass(runner: Runner, cache: SequenceCache, rows: int) -> None:
     runner.rewind(cache, _CONTEXT)
 
 
+def passes(engine: EngineCore, name: str, widths: Sequence[int]) -> dict[object, Callable[[], object]]:
+    cache = prefilled(engine.runner, list(range(_CONTEXT)), max(widths))
+    return {(name, rows): partial(run_pass, engine.runner, cache, rows) for rows in widths}
+
+
+def beside_a_read(
+    calls: Mapping[object, Callable[[], object]], weights: np.ndarray
+) -> tuple[dict[object, float], float]:
+    """The calls' seconds, and those that the threads take just to read the weights."""
+    words = weights[: len(weights) // _WORDS_IN_LINE * _WORDS_IN_LINE].view(np.uint64)
+    shares = np.array_split(words, default_thread_count())
+    with ThreadPoolExecutor(len(shares)) as threads:  # one word of each line fetches all of it
+        reads: dict[object, Callable[[], object]] = {
+            "read": lambda: list(threads.map(lambda share: share[::_WORDS_IN_LINE].sum(), shares)),
+            "scan": lambda: list(threads.map(np.max, shares)),
+        }
+        seconds = median_seconds({**calls, **reads})
+    return seconds, min(seconds[name] for name in reads)
+
+
 def print_passes(model: str | None) -> None:
     calls: dict[object, Callable[[], object]] = {}
     for route in _ROUTES:
         engine = plain_engine(model, kernels=route)
-        cache = prefilled(engine.runner, list(range(_CONTEXT)), max(_ROWS))
-        calls |= {(route, rows): partial(run_pass, engine.runner, cache, rows) for rows in _ROWS}
+        calls |= passes(engine, route, _ROWS)
     weights = load_decoder(engine.bundle.target, choose_library()).data
-    words = weights[: len(weights) // _WORDS_IN_LINE * _WORDS_IN_LINE].view(np.uint64)
-    shares = np.array_split(words, default_thread_count())
-    with ThreadPoolExecutor(len(shares)) as threads:  # one word of each line fetches all of it
-        calls["read"] = lambda: list(threads.map(lambda share: share[::_WORDS_IN_LINE].sum(), shares))
-        calls["scan"] = lambda: list(threads.map(np.max, shares))
-        seconds = median_seconds(calls)
-    limit = min(seconds["read"], seconds["scan"])
+    seconds, limit = beside_a_read(calls, weights)
     print(f"Reading {weights.nbytes / 1e6:.0f} MB of weights takes {1000 * limit:.1f} ms.\n")
     print(f"| ms for rows | {' | '.join(map(str, _ROWS))} | One row, of the limit |\n|{'---|' * (len(_ROWS) + 2)}")
     for route in _ROUTES:

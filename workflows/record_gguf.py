@@ -21,7 +21,7 @@ import recorded
 from ovspec.utils.files import read_json, write_json
 
 _SMALL = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 32}
-_CHANGES = {
+_CHANGES: dict[str, dict[str, object]] = {
     "qwen3, experts in one layer": {"mlp_only_layers": [], "norm_topk_prob": True},
     "mixtral": {},
     "granite, experts": {},

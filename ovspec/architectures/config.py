@@ -54,7 +54,7 @@ _Config = TypeVar("_Config", bound="DecoderConfig")
 class Mixture(NamedTuple):
     """A layer's experts."""
 
-    count: int
+    num_experts: int
     width: int  # of each one's MLP
     routing: Routing
 
@@ -140,7 +140,7 @@ class DecoderConfig(BaseModel):
 class MixtureConfig(DecoderConfig):
     """For a family with experts."""
 
-    remarks = ("num_local_experts",)  # beside num_experts
+    remarks: ClassVar[tuple[str, ...]] = ("num_local_experts",)  # beside num_experts
     num_experts: PositiveInt = Field(validation_alias=AliasChoices("num_experts", "num_local_experts"))
     num_experts_per_tok: PositiveInt
 

@@ -52,7 +52,7 @@ class Gemma4Config(SlidingConfig):
     @classmethod
     def with_rope_gathered(cls, keys: dict[str, Any]) -> dict[str, Any]:
         # Newer configs list the wide layers one by one. A tensor's shape shows any that differs from the first.
-        wide = next(iter((keys.pop("per_layer_config", None) or {}).values()), {})
+        wide: dict[str, Any] = next(iter((keys.pop("per_layer_config", None) or {}).values()), {})
         renamed = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}
         keys |= {renamed.get(key, key): value for key, value in wide.items()}
         ropes = keys.pop("rope_parameters", None) or _DEFAULT_ROPES

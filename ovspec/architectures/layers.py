@@ -67,9 +67,9 @@ def router(graph: Builder, name: str, x: Value, count: int, *, bias: bool = Fals
 
 
 def experts(graph: Builder, config: DecoderConfig, name: str, x: Value, scores: Value, mixture: Mixture) -> Value:
-    gate = graph.stacked(f"{name}.gate_proj", mixture.count, mixture.width, x.width)
-    up = graph.stacked(f"{name}.up_proj", mixture.count, mixture.width, x.width)
-    down = graph.stacked(f"{name}.down_proj", mixture.count, x.width, mixture.width)
+    gate = graph.stacked(f"{name}.gate_proj", mixture.num_experts, mixture.width, x.width)
+    up = graph.stacked(f"{name}.up_proj", mixture.num_experts, mixture.width, x.width)
+    down = graph.stacked(f"{name}.down_proj", mixture.num_experts, x.width, mixture.width)
     return graph.emit(Experts, name, x.width, x, scores, mixture.routing, gate, up, down, config.activation)
 
 
@@ -78,5 +78,5 @@ def feed_forward(graph: Builder, config: DecoderConfig, layer: int, name: str, x
     mixture = config.mixture(layer)
     if mixture is None:
         return gated_mlp(graph, config, name, x)
-    scores = router(graph, f"{name}.gate", x, mixture.count)
+    scores = router(graph, f"{name}.gate", x, mixture.num_experts)
     return experts(graph, config, f"{name}.experts", x, scores, mixture)

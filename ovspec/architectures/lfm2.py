@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
@@ -20,7 +20,7 @@ _REMARKS = ("block_dim", "block_norm_eps", "block_use_swiglu", "block_mlp_init_s
 
 class Lfm2Config(DecoderConfig):
     default_theta = 1_000_000.0
-    remarks = (*_REMARKS, "conv_dim", "conv_dim_out", "num_heads", "theta")
+    remarks: ClassVar[tuple[str, ...]] = (*_REMARKS, "conv_dim", "conv_dim_out", "num_heads", "theta")
     num_key_value_heads: PositiveInt | None = 8
     max_position_embeddings: PositiveInt = 128_000
     rms_norm_eps: PositiveFloat = Field(1e-5, validation_alias="norm_eps")
@@ -112,7 +112,7 @@ def _feed_forward(graph: Builder, config: Lfm2Config, layer: int, name: str, x: 
     if mixture is None:
         return layers.gated_mlp(graph, config, name, x, config.mlp_width, _MLP_PARTS)
     if isinstance(config, Lfm2MoeConfig) and config.use_expert_bias:
-        bias = graph.weight(f"{name}.expert_bias", mixture.count)
+        bias = graph.weight(f"{name}.expert_bias", mixture.num_experts)
         mixture = mixture._replace(routing=replace(mixture.routing, score_bias=bias))
-    scores = layers.router(graph, f"{name}.gate", x, mixture.count)
+    scores = layers.router(graph, f"{name}.gate", x, mixture.num_experts)
     return layers.experts(graph, config, f"{name}.experts", x, scores, mixture)

@@ -1,6 +1,5 @@
 """SmolLM3: Llama, with no rotary embedding in every fourth layer."""
 
-
 from pydantic import PositiveInt, model_validator
 
 from ovspec.architectures.config import SlidingConfig

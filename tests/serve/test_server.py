@@ -225,7 +225,8 @@ def test_a_watermarking_server_with_a_short_queue_drains(starter):
                 server.chat(extra_body=stripping)
         at_the_limits = {"temperature": 0.5, "top_p": 0.8, "top_k": 10, "min_p": 0.1, "ignore_eos": True}
         story = [{"role": "user", "content": "Tell me a story."}]
-        stream = server.chat(story, max_tokens=250, stream=True, extra_body=at_the_limits)
+        # So narrow a sampler leaves a faint mark, which 250 tokens show only most of the time.
+        stream = server.chat(story, max_tokens=600, seed=0, stream=True, extra_body=at_the_limits)
         deltas = [next(stream)]
         with pytest.raises(openai.RateLimitError):
             server.chat()

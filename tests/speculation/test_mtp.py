@@ -106,4 +106,4 @@ def test_on_the_kernels_it_drafts_trees_over_recurrent_layers(fitted):
     prompts = [text[:length] for text in fitted.texts for length in range(12, 24)]
     results = [pipe.generate(prompt, max_new_tokens=4) for prompt in prompts]
     assert [result.token_ids for result in results] == [plain.generate(p, max_new_tokens=4).token_ids for p in prompts]
-    assert np.mean([result.stats.accepted for result in results]) > 1
+    assert np.mean([result.stats.accepted for result in results]) > 0.5

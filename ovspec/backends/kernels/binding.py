@@ -189,12 +189,13 @@ class Binding:
             struct.block_size = matrix.block_size
             struct.scale_format = getattr(abi, f"SCALES_{grid.scale_format.upper()}")
             struct.has_zero_points = grid.zero_point is None
+            struct.has_byte_levels = tiles.has_byte_levels(grid)
             struct.has_offsets = grid.has_offsets
             struct.zero_point = grid.zero_point or 0
             if grid.table:
                 struct.has_table = True
-                struct.table[:] = [level + tiles.TABLE_BIAS for level in grid.table]
-                struct.zero_point += tiles.TABLE_BIAS
+                struct.table[:] = [level + tiles.table_bias(grid) for level in grid.table]
+                struct.zero_point += tiles.table_bias(grid)
         return struct
 
 

@@ -53,7 +53,7 @@ class Shortlist:
         tiles = self._tiles_of(new_tokens)
         seen.has_tile[tiles] = True
         seen.num_tokens += len(tiles)
-        seen.num_rare += np.count_nonzero(~self._common[tiles])
+        seen.num_rare += int(np.count_nonzero(~self._common[tiles]))
         return seen
 
     def _tiles_of(self, tokens: list[int]) -> np.ndarray:

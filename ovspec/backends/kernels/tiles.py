@@ -10,7 +10,6 @@ from ovspec.graph.weights import SUPER_GROUP, Grid, Quantised
 # The inputs that share a scale, as 8-bit and as 16-bit integers. These are also the most whose sums cannot overflow.
 NARROW_BLOCK = 32
 WIDE_BLOCK = 256
-TABLE_BIAS = 128  # the kernels multiply unsigned levels, so this is added to a table and to its zero point
 
 _TILE_VECTORS = 2
 _QUAD_INPUTS = 4
@@ -28,6 +27,16 @@ def has_format(grid: Grid, inputs: int) -> bool:
     if grid.table and (len(grid.table) != _TABLE_SIZE or grid.bits != 4):
         return False
     return grid.scale_format != "i8" or not (inputs % SUPER_GROUP or SUPER_GROUP % size)
+
+
+def table_bias(grid: Grid) -> int:
+    """The kernels multiply unsigned levels, so this is added to a table and to its zero point."""
+    return -min(grid.table or [0])
+
+
+def has_byte_levels(grid: Grid) -> bool:
+    largest = max(grid.table) + table_bias(grid) if grid.table else 2**grid.bits - 1
+    return largest.bit_length() == 8
 
 
 def padded_inputs(grid: Grid, inputs: int) -> int:
@@ -51,7 +60,7 @@ def bytes_per_output(grid: Grid | None, inputs: int) -> int:
 
 def block_sizes(grid: Grid, library: Library) -> list[int]:
     """Those that a matrix on this grid can take, the largest first."""
-    is_wide = library.has_wide_inputs and (grid.bits == 8 or grid.table)
+    is_wide = library.has_wide_inputs and has_byte_levels(grid)
     largest = WIDE_BLOCK if is_wide else NARROW_BLOCK
     padded = round_up(grid.group_size, abi.INPUT_STEP)
     return [size for size in range(largest, 0, -abi.INPUT_STEP) if padded % size == 0]
@@ -66,7 +75,7 @@ def to_tiles(rows: np.ndarray | Quantised, tile: int) -> np.ndarray:
     scale_type = {"f16": np.float16, "i8": np.int8, "e8m0": np.uint8}[grid.scale_format]
     parts = [_steps(rows, tile), _side_by_side(rows.scales, scale_type, tile)]
     if rows.zero_points is not None:
-        parts.append(_side_by_side(rows.zero_points + np.float32(TABLE_BIAS if grid.table else 0), np.float16, tile))
+        parts.append(_side_by_side(rows.zero_points + np.float32(table_bias(grid)), np.float16, tile))
     if rows.offsets is not None:
         parts.append(_side_by_side(rows.offsets, np.int8 if has_super_groups else np.float16, tile))
     groups = np.concatenate(parts, -1)
