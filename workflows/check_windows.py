@@ -27,7 +27,9 @@ _QUESTION, _ANSWER = "What is the capital of France?", "Paris"
 
 # The NPU's back end, up to where it would need the device.
 _COMPILE = """
+import os
 import sys
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 import logging
@@ -35,8 +37,8 @@ import ovspec
 from ovspec.backends.base import ModelSpec
 from ovspec.backends.devices import Device
 from ovspec.backends.graphs import Graphs
-from ovspec.backends.npu.backend import NpuBackend
 from ovspec.backends.options import BackendOptions
+from ovspec.backends.registry import choose_backend
 from ovspec.bundles.bundle import Bundle
 
 logging.basicConfig(level=logging.INFO)
@@ -45,14 +47,14 @@ bundle, uses_head = Bundle.open(Path(folder)), drafter == "head"
 npu = Device("NPU", overrides={"NPU_COMPILER_TYPE": "PLUGIN", "NPU_PLATFORM": platform})
 context = min(int(context), bundle.config.max_context)
 spec = ModelSpec(bundle, BackendOptions(), npu, context, int(drafts), uses_draft=uses_head)
-target = NpuBackend(spec)
-wired = Graphs(bundle, uses_draft=uses_head, in_fp16=True).wired
-models = [(target, wired.target)]
-if uses_head:
-    models.append((NpuBackend(replace(spec, target=target)), wired.draft))
-for backend, model in models:
-    backend.transform(model, with_trees=shape == "trees")
-    backend.compile(model, backend.properties(model))
+target = choose_backend(spec)
+backends = [choose_backend(replace(spec, target=target)), target] if uses_head else [target]
+graphs = Graphs(bundle, uses_draft=uses_head, in_fp16=True)
+with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
+    os.environ["OVSPEC_CACHE"] = cache  # to read a blob back, the plugin would need the device
+    for backend in backends:
+        for model in backend.prepare(graphs, with_trees=shape == "trees"):
+            backend.compile(model, backend.properties(model))
 """
 # A bundle, the drafts, their shape, and who makes them.
 _NPU_CASES = (
@@ -67,6 +69,17 @@ _NPU_CASES = (
     ("tiny-granite", 7, "trees", "head"),
     ("tiny-gemma3_text", 7, "trees", "head"),
     ("tiny-gemma4", 7, "trees", "lookup"),
+    ("gemma4-experts", 7, "trees", "lookup"),
+    ("gemma2", 7, "trees", "lookup"),
+    ("qwen3-moe", 7, "trees", "head"),
+    ("mixtral", 7, "trees", "head"),
+    ("granite-moe", 7, "trees", "head"),
+    ("gpt-oss", 7, "trees", "head"),
+    ("lfm2", 7, "chains", "head"),
+    ("lfm2-moe", 7, "chains", "head"),
+    ("qwen3.5", 7, "chains", "head"),
+    ("qwen3.5", 0, "chains", "lookup"),
+    ("qwen3.5-moe", 7, "chains", "head"),
 )
 _SELF_CHECK = """
 from ovspec.backends.kernels import checks, library

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 from ovspec.backends.runner import SequenceCache
 
 MOST_CHECKPOINTS = 8
-_TEMPLATE_TAIL = 8  # tokens at a prompt's end, such as <think>, that the next turn's prompt may not repeat
+TEMPLATE_TAIL = 8  # tokens at a prompt's end, such as <think>, that the next turn's prompt may not repeat
 
 State = TypeVar("State")
 
@@ -60,4 +60,4 @@ class Checkpoints(Generic[State]):
         self._newest.clear()
 
     def _of_prompt(self, cache: SequenceCache) -> int:
-        return (cache.prompt_length - _TEMPLATE_TAIL) // self._block_size * self._block_size
+        return (cache.prompt_length - TEMPLATE_TAIL) // self._block_size * self._block_size

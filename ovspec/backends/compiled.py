@@ -27,32 +27,43 @@ class CompiledBackend(Backend):
         ensure_graph(spec.folder)
 
     def load(self, graphs: Graphs, *, with_trees: bool) -> Runner:
+        is_draft = self.spec.is_draft
+        target_ids = graphs.wired.target_ids if is_draft else None
+        models = self.prepare(graphs, with_trees=with_trees)
+        runner = self.make_runner([Call(self._compile_or_explain(model), is_draft, target_ids) for model in models])
+        runner.target_ids = target_ids
+        return runner
+
+    def prepare(self, graphs: Graphs, *, with_trees: bool) -> list[ov.Model]:
+        """The graphs to compile."""
         spec = self.spec
         model = graphs.wired.draft if spec.is_draft else graphs.wired.target
-        target_ids = graphs.wired.target_ids if spec.is_draft else None
         # Fusing copies the weights. In a large model that costs real memory, and saves little: calls are long anyway.
         if spec.device.kind == "CPU" and is_small(spec.folder):
             fuse_projections(model)
         self.transform(model, with_trees=with_trees)
         if spec.device.picks_tokens and spec.is_draft:
-            add_top_k(model, DRAFT_TOP_K, target_ids)
+            add_top_k(model, DRAFT_TOP_K, graphs.wired.target_ids)
         elif spec.device.picks_tokens:
             add_argmax(model)
-        runner = self.make_runner(Call(self._compile_or_explain(model), spec.is_draft, target_ids))
-        runner.target_ids = target_ids
-        return runner
+        return [model]
 
     @abstractmethod
     def transform(self, model: ov.Model, *, with_trees: bool) -> None:
         """Apply the graph passes that the runner needs."""
 
     @abstractmethod
-    def make_runner(self, call: Call) -> Runner: ...
+    def make_runner(self, calls: list[Call]) -> Runner:
+        """There is a call for each graph that was prepared."""
+
+    @property
+    def caches_blobs(self) -> bool:
+        """The CPU compiles in about the time that a blob takes to read, and cannot read a paged model's back."""
+        return self.spec.device.kind != "CPU" and not self.spec.device.emulated
 
     def properties(self, model: ov.Model) -> dict[str, Any]:
         device = self.spec.device
-        # The CPU compiles in about the time that a blob takes to read, and cannot read a paged model's back.
-        if device.kind == "CPU" or device.emulated:
+        if not self.caches_blobs:
             return device.properties()
         blobs = derived.claim(graph_key(self.spec.folder), derived.BLOBS, self.spec.folder)
         return {"CACHE_DIR": str(blobs)} | device.properties()
@@ -63,7 +74,7 @@ class CompiledBackend(Backend):
     def _compile_or_explain(self, model: ov.Model) -> ov.CompiledModel:
         device = self.spec.device
         role = "draft" if self.spec.is_draft else "model"
-        wait = " (minutes the first time; then it is cached)" if device.kind == "NPU" and not device.emulated else ""
+        wait = " (minutes the first time; then it is cached)" if device.kind == "NPU" and self.caches_blobs else ""
         with progress.stage(f"Compiling the {role} for {device}{wait}"):
             try:
                 return self.compile(model, self.properties(model))

@@ -36,9 +36,13 @@ class Graphs:
 
     @cached_property
     def wired(self) -> Wired:
-        bundle = self._bundle
-        target = read_stateful_graph(bundle.target)
+        target = read_stateful_graph(self._bundle.target)
         check_inputs(target)
+        return self.wire(target)
+
+    def wire(self, target: ov.Model) -> Wired:
+        """Give a graph of the target the output that a head reads."""
+        bundle = self._bundle
         if self._raw_taps:
             tap_layers(target, self._raw_taps, bundle.config.layers, with_final=True)
         if not (self._uses_draft and bundle.draft):

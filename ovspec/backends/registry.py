@@ -4,11 +4,13 @@ from ovspec.backends.base import Backend, ModelSpec
 from ovspec.backends.errors import UnsupportedError
 from ovspec.backends.kernels.backend import KernelBackend
 from ovspec.backends.npu.backend import NpuBackend
+from ovspec.backends.npu.stateless_backend import StatelessBackend
 from ovspec.backends.paged.backend import PagedBackend
 from ovspec.backends.stateful import StatefulBackend
 
 BACKENDS: tuple[type[Backend], ...] = (
     KernelBackend,
+    StatelessBackend,
     NpuBackend,
     PagedBackend,
     StatefulBackend,

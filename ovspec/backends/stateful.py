@@ -57,7 +57,8 @@ class StatefulBackend(CompiledBackend):
             add_tree_mask(model)
         select_rows(model, _ROW_AXIS, skip_last_mlp=self.spec.head_kind == "eagle3")
 
-    def make_runner(self, call: Call) -> Runner:
+    def make_runner(self, calls: list[Call]) -> Runner:
+        (call,) = calls
         if self.spec.head_kind == "dflash":
             return RunnerPool(lambda: StatefulRunner(call.another(), self.spec))
         return (RecurrentStatefulRunner if self.spec.is_recurrent else StatefulRunner)(call, self.spec)

@@ -37,14 +37,7 @@ class AttentionLayers:
         self._new_rows = size_of(embedded, 1)
 
     def rope(self, op: Rope, heads: ov.Node) -> ov.Node:
-        cos, sin = self._cos_sin(op.rotation)
-        half = len(op.rotation.frequencies)
-        is_partial = 2 * half < op.head_size
-        x = columns(heads, 0, 2 * half) if is_partial else heads
-        negated = ops.multiply(columns(x, half), np.float32(-1))
-        swapped = ops.concat([negated, columns(x, 0, half)], -1)
-        turned = ops.add(ops.multiply(x, cos), ops.multiply(swapped, sin))
-        return ops.concat([turned, columns(heads, 2 * half)], -1) if is_partial else turned
+        return rotate(op, heads, *self._cos_sin(op.rotation))
 
     def attend(self, op: Attention, queries: ov.Node, keys: ov.Node, values: ov.Node) -> ov.Node:
         if op.keys not in self._caches:
@@ -134,6 +127,16 @@ class AttentionLayers:
 
     def _is_live(self) -> ov.Node:
         return ops.convert(ops.unsqueeze(self.attention_mask, ints(1, 2)), ov.Type.boolean)
+
+
+def rotate(op: Rope, heads: ov.Node, cos: ov.Node, sin: ov.Node) -> ov.Node:
+    half = len(op.rotation.frequencies)
+    is_partial = 2 * half < op.head_size
+    x = columns(heads, 0, 2 * half) if is_partial else heads
+    negated = ops.multiply(columns(x, half), np.float32(-1))
+    swapped = ops.concat([negated, columns(x, 0, half)], -1)
+    turned = ops.add(ops.multiply(x, cos), ops.multiply(swapped, sin))
+    return ops.concat([turned, columns(heads, 2 * half)], -1) if is_partial else turned
 
 
 def _additive(visible: ov.Node) -> ov.Node:

@@ -1,9 +1,8 @@
-"""From ops to an OpenVINO graph with the inputs and outputs of optimum-intel's exports: one method for each op."""
+"""From ops to OpenVINO's nodes: one method for each op."""
 
-import json
 from collections.abc import Callable
-from functools import cache, singledispatchmethod
-from typing import Protocol
+from functools import singledispatchmethod
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import openvino as ov
@@ -15,78 +14,57 @@ from ovspec.graph.model import Model
 from ovspec.graph.ops import Value
 from ovspec.graph.weights import Borrowed, Weight
 from ovspec.ir import nodes
-from ovspec.ir.attention import AttentionLayers
-from ovspec.ir.experts import mix_experts
-from ovspec.ir.nodes import floats, ints, new_input, rank_of, times
-from ovspec.ir.recurrent import RecurrentLayers
+from ovspec.ir.nodes import floats, ints, new_input, rank_of, swap_rows_and_heads, times
 
 # The NPU plugin knows these by name.
 HIDDEN_IN, HIDDEN_OUT, EMBEDS = "hidden_states", "last_hidden_state", "inputs_embeds"
 
-_SWAP_ROWS_AND_HEADS = (0, 2, 1, 3)
-_ACTIVATION_SCALE = "8.0"  # optimum-intel's hint, by which FP16 devices keep a decoder's sums in range
+
+class AttentionForm(Protocol):
+    """Heads are laid out as [batch, head, row, size]."""
+
+    context_rows: ov.Node | None  # how many come before DFlash's block
+
+    def rope(self, op: ops.Rope, heads: ov.Node) -> ov.Node: ...
+
+    def attend(self, op: ops.Attention, queries: ov.Node, keys: ov.Node, values: ov.Node) -> ov.Node: ...
 
 
-class Matrices(Protocol):
-    parameters: list[ov.op.Parameter]  # the inputs that its nodes read
+class RecurrentForm(Protocol):
+    def convolve(self, op: ops.Convolution, x: ov.Node) -> ov.Node: ...
 
-    def matrix(self, weight: Weight, experts: int = 0) -> ov.Node:
-        """The node that has its values as f32, with an axis for any `experts` in front."""
+    def apply_delta_rule(
+        self, op: ops.DeltaRule, queries: ov.Node, keys: ov.Node, values: ov.Node, decays: ov.Node, strengths: ov.Node
+    ) -> ov.Node: ...
 
 
-def lower(model: Model, matrices: Matrices) -> ov.Model:
-    """A head leaves out what it borrows from its target."""
-    lowering = _Lowering(cache(matrices.matrix))
+class Layers(NamedTuple):
+    """What a stateful graph and a stateless one write differently."""
+
+    attention: AttentionForm
+    recurrent: RecurrentForm
+    mix_experts: Callable[[ops.Experts, ov.Node, ov.Node], ov.Node]
+
+
+def outputs_of(model: Model) -> dict[str, Value]:
+    """By name. A head leaves out what it borrows from its target."""
     outputs = {}
     if model.head and model.head.kind != "eagle3":
         outputs[HIDDEN_OUT] = model.normed
     if not isinstance(model.lm_head.weight, Borrowed):
         outputs["logits"] = model.logits
-    for op in model.ops_for(outputs.values()):
-        lowering.add(op)
-        if op.output == model.streams[0] and not model.head:
-            lowering.layers.take_sizes_from(lowering.flat(op.output))
-
-    results = [_result(name, lowering.flat(value)) for name, value in outputs.items()]
-    if model.head and (target_ids := model.head.target_ids) is not None:
-        results.append(_result("d2t", opset.constant(target_ids - np.arange(len(target_ids)))))
-    layers = lowering.layers
-    inputs = [lowering.tokens, layers.attention_mask, layers.position_ids, *lowering.features, layers.beam_idx]
-    graph = ov.Model(results, layers.sinks + lowering.recurrent.sinks, inputs + matrices.parameters, "model")
-    if model.head:
-        lowering.flat(model.streams[-1]).set_friendly_name("model.midlayer/output")  # GenAI taps it by this name
-    else:
-        graph.set_rt_info(_ACTIVATION_SCALE, ["runtime_options", "ACTIVATIONS_SCALE_FACTOR"])
-        _mark_layers(graph, [lowering.flat(stream) for stream in model.streams[1:]], lowering.flat(model.normed))
-    if not (model.head or any(isinstance(weight, Weight) and weight.grid for weight in model.matrices())):
-        graph.set_rt_info("f16", ["runtime_options", "KV_CACHE_PRECISION"])
-    return graph
+    return outputs
 
 
-def _mark_layers(graph: ov.Model, outputs: list[ov.Node], normed: ov.Node) -> None:
-    """GenAI finds what Eagle3 taps by the nodes' names, and what DFlash taps from a note that the exporter leaves."""
-    for layer, node in enumerate(outputs):
-        node.set_friendly_name(f"model.layers.{layer}/output")
-    tapped = [*outputs[:-1], normed]  # as in transformers, the last hidden state is the normalised one
-    layers = {layer: {"producer": node.get_friendly_name(), "output_index": 0} for layer, node in enumerate(tapped)}
-    graph.set_rt_info(json.dumps({"layers": layers}), "hidden_states_decoder_layers")
+class Lowering:
+    """`shape` is the inputs' batch and rows, each -1 if it may vary."""
 
-
-def _result(name: str, node: ov.Node) -> ov.op.Result:
-    node.output(0).set_names({name})
-    result = opset.result(node, name=f"{name}/result")
-    if name == "d2t":  # or the NPU plugin may look for the LM head behind it
-        result.get_rt_info()["manually_added_output"] = True
-    return result
-
-
-class _Lowering:
-    def __init__(self, matrix: Callable[..., ov.Node]) -> None:
-        self.layers = AttentionLayers()
-        self.recurrent = RecurrentLayers(self.layers)
+    def __init__(self, matrix: Callable[[Weight], ov.Node], layers: Layers, shape: tuple[int, int]) -> None:
         self.tokens: ov.op.Parameter | None = None
         self.features: list[ov.op.Parameter] = []
         self._matrix = matrix
+        self._layers = layers
+        self._shape = shape
         self._nodes: dict[Value, ov.Node] = {}  # each [batch, row, width], or [batch, head, row, size]
 
     def add(self, op: ops.Op) -> None:
@@ -100,7 +78,7 @@ class _Lowering:
 
     def _by_head(self, value: Value, head_size: int) -> ov.Node:
         node = self._nodes[value]
-        return node if rank_of(node) == 4 else _heads_first(_split(node, value.width, head_size))
+        return node if rank_of(node) == 4 else swap_rows_and_heads(_split(node, value.width, head_size))
 
     @singledispatchmethod
     def _lower(self, op: ops.Op) -> ov.Node:
@@ -109,16 +87,16 @@ class _Lowering:
     @_lower.register
     def _embed(self, op: ops.Embed) -> ov.Node:
         if isinstance(op.table, Borrowed):
-            self.tokens = new_input(EMBEDS, ov.Type.f32, [-1, -1, op.output.width])
+            self.tokens = new_input(EMBEDS, ov.Type.f32, [*self._shape, op.output.width])
             return self.tokens
         if self.tokens is None:
-            self.tokens = new_input("input_ids", ov.Type.i64, [-1, -1])
+            self.tokens = new_input("input_ids", ov.Type.i64, [*self._shape])
         token_ids = opset.convert(self.tokens, ov.Type.i32)
         return opset.gather(self._matrix(op.table), token_ids, opset.constant(np.int32(0)))
 
     @_lower.register
     def _features(self, op: ops.Features) -> ov.Node:
-        self.features.append(new_input(HIDDEN_IN, ov.Type.f32, [-1, -1, op.output.width]))
+        self.features.append(new_input(HIDDEN_IN, ov.Type.f32, [*self._shape, op.output.width]))
         return self.features[-1]
 
     @_lower.register
@@ -136,18 +114,18 @@ class _Lowering:
         mean = opset.reduce_mean(opset.power(x, floats(2, rank)), ints(-1), True)
         inverse = opset.divide(floats(1, rank), opset.sqrt(opset.add(mean, floats(op.epsilon, rank))))
         normed = opset.multiply(floats(op.weight.floats(), rank), opset.multiply(x, inverse))
-        return _heads_first(normed) if is_by_head else normed
+        return swap_rows_and_heads(normed) if is_by_head else normed
 
     @_lower.register
     def _rope(self, op: ops.Rope) -> ov.Node:
-        return self.layers.rope(op, self._by_head(op.x, op.head_size))
+        return self._layers.attention.rope(op, self._by_head(op.x, op.head_size))
 
     @_lower.register
     def _attention(self, op: ops.Attention) -> ov.Node:
         heads = [self._by_head(value, op.head_size) for value in op.inputs]
-        attended = _joined(self.layers.attend(op, *heads), op.output.width)
+        attended = _joined(self._layers.attention.attend(op, *heads), op.output.width)
         # The context gets queries too, since OpenVINO's fused attention wants one for each new key.
-        return nodes.rows_from(attended, self.layers.context_rows) if op.lookahead else attended
+        return nodes.rows_from(attended, self._layers.attention.context_rows) if op.lookahead else attended
 
     @_lower.register
     def _gate(self, op: ops.Gate) -> ov.Node:
@@ -155,15 +133,15 @@ class _Lowering:
 
     @_lower.register
     def _experts(self, op: ops.Experts) -> ov.Node:
-        return mix_experts(op, self.flat(op.x), self.flat(op.scores), self._matrix)
+        return self._layers.mix_experts(op, self.flat(op.x), self.flat(op.scores))
 
     @_lower.register
     def _convolution(self, op: ops.Convolution) -> ov.Node:
-        return self.recurrent.convolve(op, self.flat(op.x))
+        return self._layers.recurrent.convolve(op, self.flat(op.x))
 
     @_lower.register
     def _delta_rule(self, op: ops.DeltaRule) -> ov.Node:
-        return self.recurrent.apply_delta_rule(op, *map(self.flat, op.inputs))
+        return self._layers.recurrent.apply_delta_rule(op, *map(self.flat, op.inputs))
 
     @_lower.register
     def _add(self, op: ops.Add) -> ov.Node:
@@ -188,8 +166,8 @@ class _Lowering:
     @_lower.register
     def _prepend_context(self, op: ops.PrependContext) -> ov.Node:
         context = self.flat(op.context)
-        if self.layers.context_rows is None:
-            self.layers.context_rows = nodes.size_of(self.features[0], 1)
+        if self._layers.attention.context_rows is None:
+            self._layers.attention.context_rows = nodes.size_of(self.features[0], 1)
         return opset.concat([context, self.flat(op.block)], 1)
 
 
@@ -197,9 +175,5 @@ def _split(x: ov.Node, width: int, head_size: int) -> ov.Node:
     return opset.reshape(x, ints(0, 0, width // head_size, head_size), True)
 
 
-def _heads_first(x: ov.Node) -> ov.Node:
-    return opset.transpose(x, ints(*_SWAP_ROWS_AND_HEADS))
-
-
 def _joined(heads: ov.Node, width: int) -> ov.Node:
-    return opset.reshape(opset.transpose(heads, ints(*_SWAP_ROWS_AND_HEADS)), ints(0, 0, width), True)
+    return opset.reshape(swap_rows_and_heads(heads), ints(0, 0, width), True)

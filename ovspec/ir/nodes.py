@@ -62,11 +62,27 @@ def columns(x: ov.Node, start: int, stop: int = _TO_THE_END, step: int = 1) -> o
 
 def size_of(x: ov.Node, axis: int) -> ov.Node:
     """As a vector of one number."""
-    return ops.gather(ops.shape_of(x), ints(axis), scalar(0))
+    size = x.get_output_partial_shape(0)[axis]
+    return ints(size.get_length()) if size.is_static else ops.gather(ops.shape_of(x), ints(axis), scalar(0))
+
+
+def shape_of(x: ov.Node) -> ov.Node:
+    shape = x.get_output_partial_shape(0)
+    return ints(*shape.to_shape()) if shape.is_static else ops.shape_of(x)
 
 
 def rows_from(x: ov.Node, start: ov.Node, axis: int = 1) -> ov.Node:
     return ops.slice(x, start, ints(_TO_THE_END), ints(1), ints(axis))
+
+
+def swap_rows_and_heads(x: ov.Node | ov.Output) -> ov.Node:
+    return ops.transpose(x, ints(0, 2, 1, 3))
+
+
+def new_result(name: str, node: ov.Node) -> ov.op.Result:
+    result = ops.result(node, name=f"{name}/result")
+    result.output(0).set_names({name})  # on the result, so that the name outlasts a pass that rewires it
+    return result
 
 
 def new_input(name: str, element_type: ov.Type, shape: list[int]) -> ov.op.Parameter:

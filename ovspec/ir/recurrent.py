@@ -9,10 +9,9 @@ from openvino.op.util import Variable
 
 from ovspec.graph.ops import L2_EPSILON, Convolution, DeltaRule
 from ovspec.ir.attention import AttentionLayers
-from ovspec.ir.nodes import activate, floats, ints, rows_from, scalar, size_of
+from ovspec.ir.nodes import activate, floats, ints, rows_from, scalar, size_of, swap_rows_and_heads
 
 _SWAP_ROWS_AND_COLUMNS = (0, 2, 1)
-_SWAP_ROWS_AND_HEADS = (0, 2, 1, 3)
 _ROW_AXIS = 2  # once the heads come first
 
 
@@ -38,23 +37,21 @@ class RecurrentLayers:
         self, op: DeltaRule, queries: ov.Node, keys: ov.Node, values: ov.Node, decays: ov.Node, strengths: ov.Node
     ) -> ov.Node:
         value_size = op.values.width // op.heads
-        steps = ops.softplus(ops.add(decays, floats(op.decay_biases.floats(), 3)))
-        log_decays = ops.multiply(floats(-np.exp(op.log_rates.floats()), 3), steps)
-        values = _heads_first(ops.reshape(values, ints(0, 0, op.heads, value_size), True))
-        queries = _unit_heads(op, queries)
+        values = swap_rows_and_heads(ops.reshape(values, ints(0, 0, op.heads, value_size), True))
+        queries = unit_heads(op, queries)
         key_size = ops.convert(ops.gather(ops.shape_of(queries), scalar(3), scalar(0)), ov.Type.f32)
         by_row = [
             ops.divide(queries, ops.power(key_size, np.float32(0.5))),  # a constant would not be recognised
-            _unit_heads(op, keys),
+            unit_heads(op, keys),
             values,
-            ops.transpose(log_decays, ints(*_SWAP_ROWS_AND_COLUMNS)),
+            ops.transpose(log_decays(op, decays), ints(*_SWAP_ROWS_AND_COLUMNS)),
             ops.transpose(ops.sigmoid(strengths), ints(*_SWAP_ROWS_AND_COLUMNS)),
         ]
         state, variable = self._read_state("ssm", op.heads, op.key_size, value_size)
         outputs, last_state = _loop(by_row, state, ops.shape_of(values))
         self.sinks.append(ops.assign(state, variable))
         self.sinks[-1].input(0).replace_source_output(last_state)  # `assign` takes only a node's first output
-        return ops.reshape(_heads_first(outputs), ints(0, 0, op.values.width), True)
+        return ops.reshape(swap_rows_and_heads(outputs), ints(0, 0, op.values.width), True)
 
     def _read_state(self, kind: str, *shape: int) -> tuple[ov.Node, Variable]:
         name = f"{kind}.{self._counts[kind]}"
@@ -62,18 +59,19 @@ class RecurrentLayers:
         return self._attention.read_state(f"cache_params.past.{name}cache_params.present.{name}", list(shape))
 
 
-def _heads_first(x: ov.Node | ov.Output) -> ov.Node:
-    return ops.transpose(x, ints(*_SWAP_ROWS_AND_HEADS))
+def log_decays(op: DeltaRule, decays: ov.Node) -> ov.Node:
+    steps = ops.softplus(ops.add(decays, floats(op.decay_biases.floats(), 3)))
+    return ops.multiply(floats(-np.exp(op.log_rates.floats()), 3), steps)
 
 
-def _unit_heads(op: DeltaRule, x: ov.Node) -> ov.Node:
+def unit_heads(op: DeltaRule, x: ov.Node) -> ov.Node:
     """One for each value head."""
     heads = ops.reshape(x, ints(0, 0, op.keys.width // op.key_size, op.key_size), True)
     if op.key_heads != list(range(op.heads)):
         heads = ops.gather(heads, ints(*op.key_heads), scalar(2))
     squares = ops.reduce_sum(ops.multiply(heads, heads), ints(-1), True)
     inverse = ops.divide(floats(1, 4), ops.sqrt(ops.add(squares, floats(L2_EPSILON, 4))))
-    return _heads_first(ops.multiply(heads, inverse))
+    return swap_rows_and_heads(ops.multiply(heads, inverse))
 
 
 def _loop(by_row: list[ov.Node], state: ov.Node, output_shape: ov.Node) -> tuple[ov.Output, ov.Output]:

@@ -13,8 +13,8 @@ from openvino import opset13 as ops
 
 from ovspec.graph.model import Model
 from ovspec.graph.weights import Weight
-from ovspec.ir.lowering import lower
 from ovspec.ir.nodes import ints
+from ovspec.ir.stateful import lower
 from ovspec.ir.storage import SCALE, VALUES, ZERO_POINT, StoredTensor, aligned, write_rows
 
 _DECOMPRESSED = "/decompressed"

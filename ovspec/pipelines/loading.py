@@ -7,7 +7,6 @@ from dataclasses import replace
 from ovspec.backends.base import ModelSpec
 from ovspec.backends.errors import DraftCompileError, PagingError
 from ovspec.backends.loading import LoadedModels, checked_devices, context_limit
-from ovspec.backends.npu.limits import NOT_ON_NPU
 from ovspec.bundles.bundle import Bundle
 from ovspec.errors import InputError, ModelError
 from ovspec.pipelines.engine import EngineCore
@@ -40,9 +39,10 @@ def load_engine(
     bundle: Bundle, options: RunOptions, *, one_user: bool, raw_taps: tuple[int, ...] = (), least_drafts: int = 0
 ) -> EngineCore:
     device, _ = checked_devices(options)
-    if options.pipeline == "stateful" and bundle.is_recurrent:
+    is_on_npu = device.kind == "NPU"
+    if options.pipeline == "stateful" and bundle.is_recurrent and not is_on_npu:
         options = _without_drafts(options)
-    if options.device.startswith("NPU") and bundle.draft_kind in NOT_ON_NPU and _uses_draft(bundle, options):
+    if is_on_npu and bundle.dflash and _uses_draft(bundle, options):  # the plugin does not know its inputs
         options = options.replace(draft_device=options.draft_device or "CPU")
     max_context = context_limit(bundle.config.max_context, options)
     max_drafts = max(_max_drafts(bundle, options, one_user), least_drafts)

@@ -32,7 +32,9 @@ def make_int8_symmetric(model: ov.Model) -> int:
 
 def _centre(stored: np.ndarray, zero_points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Signed values, and the factor by which each group's scale grows."""
-    zero_points = np.broadcast_to(zero_points, (*stored.shape[:-1], 1))
+    shape = stored.shape
+    zero_points = np.broadcast_to(zero_points, (*shape[:-1], 1)).reshape(-1, 1)
+    stored = stored.reshape(-1, shape[-1])
     values = np.empty(stored.shape, np.int8)
     stretches = np.empty(zero_points.shape, np.float32)
     for start in range(0, len(stored), _ROWS_AT_ONCE):
@@ -40,4 +42,4 @@ def _centre(stored: np.ndarray, zero_points: np.ndarray) -> tuple[np.ndarray, np
         centred = stored[rows] - zero_points[rows]
         stretches[rows] = np.maximum(np.abs(centred).max(-1, keepdims=True) / _LARGEST, 1)
         values[rows] = np.rint(centred / stretches[rows])
-    return values, stretches
+    return values.reshape(shape), stretches.reshape(*shape[:-1], 1)

@@ -52,18 +52,12 @@ def check_against_transformers(engine, reference, prompt, wanted, takes_drafts=T
 
 @pytest.mark.parametrize("runner", ["stateful", "paged", "npu"])
 @pytest.mark.parametrize("kind", families.ALL)
-def test_a_family_gives_transformers_tokens(family, kind, runner, logged):
+def test_a_family_gives_transformers_tokens(family, kind, runner):
     _, reference, bundle = family(kind)
     options = support.RUNNERS[runner] | {"exact": True, "drafter": "none"}
-    if runner == "npu" and kind in (*families.HYBRID, "qwen3_moe", "gpt_oss"):
-        logged.clear()
-        with pytest.raises(DeviceError, match=r"recurrent layers|mixture of experts"):
-            ovspec.Engine(bundle, **options)
-        assert "Compiling" not in logged.text
-        return
     prompt, wanted = support.without_near_ties(reference, ANSWER, prompt_length=45)
     engine = ovspec.Engine(bundle, **options)
-    takes_drafts = runner == "paged" or kind not in families.HYBRID
+    takes_drafts = runner != "stateful" or kind not in families.HYBRID
     check_against_transformers(engine, reference, prompt, wanted, takes_drafts)
     if kind not in families.HYBRID:
         trees = ovspec.Engine(bundle, **options | {"draft_shape": "tree", "draft_tokens": 7})
@@ -84,11 +78,12 @@ def test_a_recurrent_state_is_reused_only_where_it_was_kept(family, kind):
     assert min(cached[:2]) >= 96 and cached[2] == 0
 
 
+@pytest.mark.parametrize("runner", ["paged", "npu"])
 @pytest.mark.parametrize("kind", families.HYBRID)
-def test_a_recurrent_model_drafts_too(family, kind, tmp_path):
+def test_a_recurrent_model_drafts_too(family, kind, runner, tmp_path):
     _, reference, bundle = family(kind)
     paired = ovspec.convert(bundle, tmp_path / "b", draft_model=bundle)
-    pipe = ovspec.Pipeline(paired, exact=True, drafter="model", draft_tokens=3)
+    pipe = ovspec.Pipeline(paired, exact=True, drafter="model", draft_tokens=3, **support.RUNNERS[runner])
     prompt, wanted = support.without_near_ties(reference, 25, prompt_length=90)
     for prediction in (None, "a wrong one, which displaces some drafts"):
         result = pipe.generate(prompt, max_new_tokens=25, prediction=prediction)
@@ -146,9 +141,9 @@ def test_a_ready_made_vision_export_runs_its_text_part(family, tmp_path):
         ({"model_type": "gemma"}, {}, r'pip install "optimum-intel\[openvino\]==[\d.]+" "transformers<=5\.0'),
         ({"model_type": "distilbert"}, {}, "does not export as a text decoder"),
         ({"model_type": "t5", "is_encoder_decoder": True}, {}, "encoder-decoder"),
-        ({"layer_types": ["conv", "full_attention"] * 3}, {"device": "NPU"}, "recurrent layers"),
-        ({"conv_L_cache": 3}, {"device": "NPU"}, "recurrent layers"),
-        ({"model_type": "gemma2", "attn_logit_softcapping": 50.0}, {"device": "NPU"}, "softcap"),
+        ({"model_type": "mamba", "conv_kernel": 4}, {"device": "NPU"}, "recurrent layers"),
+        ({"model_type": "qwen2_moe", "num_experts": 4}, {"device": "NPU"}, "mixture of experts"),
+        ({"model_type": "vaultgemma", "attn_logit_softcapping": 50.0}, {"device": "NPU"}, "softcap"),
     ],
 )
 def test_a_model_that_cannot_work_is_refused_from_its_config(zoo, tmp_path, changes, options, message):

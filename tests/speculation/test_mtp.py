@@ -58,6 +58,15 @@ def test_a_fitted_head_is_accepted(fitted):
     assert read_json(fitted.bundle / "ovspec.json")["format_version"] == 2
 
 
+@pytest.mark.parametrize("devices", [{}, {"draft_device": "CPU"}, {"device": "CPU", "draft_device": "NPU"}])
+def test_it_accepts_as_much_on_the_emulated_npu(fitted, devices):
+    engine = ovspec.Engine(fitted.bundle, emulate_npu=True, **CHAIN | devices)
+    text = fitted.texts[0]
+    assert (" on " in engine.description.replace("emulated on", "").partition(";")[0]) == bool(devices)
+    assert tokens_per_pass(engine, fitted.texts) > FLOOR
+    assert engine.add_request(text[:10], max_new_tokens=20).result().token_ids == text[10:30]
+
+
 def test_the_gpus_graph_accepts_as_much(fitted, monkeypatch):
     monkeypatch.setattr(Device, "picks_tokens", True)
     assert tokens_per_pass(ovspec.Engine(fitted.bundle, **CHAIN), fitted.texts) > FLOOR

@@ -8,7 +8,7 @@ import openvino as ov
 from ovspec.backends.base import ModelSpec
 from ovspec.backends.call import Call
 from ovspec.backends.compiled import CompiledBackend
-from ovspec.backends.npu.limits import NOT_ON_NPU, check_runs_on_npu
+from ovspec.backends.npu.limits import check_runs_on_npu, needs_stateless_graph
 from ovspec.backends.npu.runner import NpuRunner
 from ovspec.backends.npu.sizes import StaticSizes
 from ovspec.backends.runner import Runner
@@ -42,8 +42,8 @@ class NpuBackend(CompiledBackend):
         super().__init__(spec)
         if not spec.is_head:
             check_runs_on_npu(spec.folder)
-        if spec.head_kind in NOT_ON_NPU:
-            raise DeviceError(f"The {spec.head_kind} drafter cannot run on the NPU. Use --draft-device CPU or GPU.")
+        elif spec.head_kind != "eagle3" and not needs_stateless_graph(spec.folder):
+            raise DeviceError(f"This {spec.head_kind} drafter cannot run on the NPU. Use --draft-device CPU or GPU.")
         self.sizes = StaticSizes.plan(spec.max_context, spec.max_drafts)
 
     @staticmethod
@@ -56,11 +56,7 @@ class NpuBackend(CompiledBackend):
     def transform(self, model: ov.Model, *, with_trees: bool) -> None:
         """The plugin mistakes any input that it does not know by name for its cache, so few can be added."""
         device = self.spec.device
-        if stored_weights(model).asymmetric_int4:  # the compiler can abort the whole process on these
-            raise DeviceError(
-                f"{self.spec.folder} has asymmetric int4 weights, which the NPU cannot run. "
-                "Convert the original model again with `ovspec convert MODEL --device NPU`."
-            )
+        self.fit_weights(model)
         match_rope_table(model)
         if any(self.spec.windows):  # the plugin's own repair of a window knows only some families' masks
             slide_by_position(model, self.spec.windows)
@@ -70,16 +66,35 @@ class NpuBackend(CompiledBackend):
             add_tree_mask(model)
         if device.may_be_npu_3720:
             split_kv_heads(model)
-        if not device.exact:  # which only the emulation can be
-            make_int8_symmetric(model)
         if with_trees:
             drop_inner_names(model)
 
+    def fit_weights(self, model: ov.Model) -> None:
+        if stored_weights(model).asymmetric_int4:  # the compiler can abort the whole process on these
+            raise DeviceError(
+                f"{self.spec.folder} has asymmetric int4 weights, which the NPU cannot run. "
+                "Convert the original model again with `ovspec convert MODEL --device NPU`."
+            )
+        if not self.spec.device.exact:  # which only the emulation can be
+            make_int8_symmetric(model)
+
     def properties(self, model: ov.Model) -> dict[str, Any]:
         device = self.spec.device
+        chosen = {"NPU_USE_NPUW": "YES"} | self.pipeline_properties(model)
+        if device.emulated or self.spec.is_head:
+            chosen["NPUW_ONLINE_PIPELINE"] = "NONE"  # one layer has no repeats to partition by
+            chosen["NPUW_F16IC"] = "NO"  # with FP16 between subgraphs, a prefill mismatches a type
+        # The plugin's rewrite of int4 matmuls can crash the CPU's compiler, and with one group a row, the plugin.
+        if device.emulated or stored_weights(model).has_lone_group:
+            chosen["NPUW_DQ"] = "NO"
+        if device.emulated:
+            chosen["NPUW_DEVICES"] = "CPU"
+        return chosen | super().properties(model)
+
+    def pipeline_properties(self, model: ov.Model) -> dict[str, Any]:
+        """Those of the plugin's LLM pipeline, which makes the shapes static and keeps the cache."""
         is_eagle = graph.has_output(model, graph.HIDDEN_OUT)
         chosen: dict[str, Any] = {
-            "NPU_USE_NPUW": "YES",
             "NPUW_LLM": "YES",
             "NPUW_LLM_BATCH_DIM": 0,
             "NPUW_LLM_SEQ_LEN_DIM": 2,
@@ -94,18 +109,10 @@ class NpuBackend(CompiledBackend):
             chosen["NPUW_EAGLE"] = "YES"
         if is_eagle or self.sizes.rows > 1:
             chosen["NPUW_SLICE_OUT"] = "NO"
-        if device.emulated or self.spec.is_head:
-            chosen["NPUW_ONLINE_PIPELINE"] = "NONE"  # one layer has no repeats to partition by
-            chosen["NPUW_F16IC"] = "NO"  # with FP16 between subgraphs, a prefill mismatches a type
         # The default reads strided inputs, which 3720's compiler does not take. In 2026.5 it splits a head wrongly.
-        if device.may_be_npu_3720 or self.spec.is_head:
+        if self.spec.device.may_be_npu_3720 or self.spec.is_head:
             chosen["NPUW_LLM_PREFILL_ATTENTION_HINT"] = "STATIC"
-        # The plugin's rewrite of int4 matmuls can crash the CPU's compiler, and with one group a row, the plugin.
-        if device.emulated or stored_weights(model).has_lone_group:
-            chosen["NPUW_DQ"] = "NO"
-        if device.emulated:
-            chosen["NPUW_DEVICES"] = "CPU"
-        return chosen | super().properties(model)
+        return chosen
 
     def compile(self, model: ov.Model, properties: dict[str, Any]) -> ov.CompiledModel:
         try:
@@ -118,5 +125,6 @@ class NpuBackend(CompiledBackend):
         progress.log.info("The NPU plugin failed on this model. Compiling it again with %s.", remedy)
         return self.compile(model, properties | remedy)
 
-    def make_runner(self, call: Call) -> Runner:
+    def make_runner(self, calls: list[Call]) -> Runner:
+        (call,) = calls
         return NpuRunner(call, self.spec.max_context, self.sizes)

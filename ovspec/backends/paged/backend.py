@@ -66,5 +66,6 @@ class PagedBackend(CompiledBackend):
             slide_by_position(model, self.spec.windows)
         select_rows(model, _ROW_AXIS, skip_last_mlp=self.spec.head_kind == "eagle3")
 
-    def make_runner(self, call: Call) -> Runner:
+    def make_runner(self, calls: list[Call]) -> Runner:
+        (call,) = calls
         return (RecurrentPagedRunner if self.spec.is_recurrent else PagedRunner)(call, self.spec)

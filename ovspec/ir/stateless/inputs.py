@@ -1,0 +1,84 @@
+"""A stateless graph's inputs and outputs: their names, and the values of those that say where a pass's rows are.
+
+A pass has a fixed number of rows, and its padding comes last.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import openvino as ov
+
+from ovspec.graph.model import Model
+from ovspec.graph.ops import Attention, Convolution, DeltaRule, Rope, Rotation
+from ovspec.ir.nodes import FP16_LOWEST
+
+# The host keeps two kinds of tensor between passes, each an input whose name starts with one of these.
+PAST = "past."  # a layer's cached keys or values. Its output has those of the pass's rows
+STATE = "state."  # a recurrent layer's. Its output is the state after the settled rows
+OUTPUT_SUFFIX = ".new"
+
+SETTLED = "settled"  # one for each row that the recurrent states take in, and zero for the rest
+
+
+@dataclass(frozen=True)
+class Sizes:
+    rows: int
+    context: int
+    kept_type: ov.Type  # of the tensors that the host keeps
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Of a pass's rows, without its padding."""
+
+    num_past: int  # the cached rows that they all come after
+    positions: np.ndarray
+    sees: np.ndarray  # for each, which of them it may attend to
+    num_settled: int
+
+
+def mask_name(window: int | None) -> str:
+    return f"mask.{window or 'all'}"
+
+
+def history_name(taps: int) -> str:
+    return f"history.{taps}"
+
+
+class RowInputs:
+    def __init__(self, model: Model) -> None:
+        self._rotations = list(dict.fromkeys(op.rotation for op in model.ops_of(Rope)))
+        self._windows = {op.window for op in model.ops_of(Attention)}
+        self._taps = {op.taps for op in model.ops_of(Convolution)}
+        self._has_delta_rule = bool(model.ops_of(DeltaRule))
+
+    def cos_sin_names(self, rotation: Rotation) -> tuple[str, str]:
+        index = self._rotations.index(rotation)
+        return f"cos.{index}", f"sin.{index}"
+
+    def values(self, placement: Placement, rows: int, context: int) -> Iterator[tuple[str, np.ndarray]]:
+        positions = np.zeros(rows, np.float32)
+        positions[: len(placement.positions)] = placement.positions
+        for rotation in self._rotations:  # on the host, since FP16 could not hold the angles
+            angles = np.tile(positions[:, None] * np.array(rotation.frequencies, np.float32), 2)[None, None]
+            cos_name, sin_name = self.cos_sin_names(rotation)
+            yield cos_name, np.cos(angles) * rotation.gain
+            yield sin_name, np.sin(angles) * rotation.gain
+        for window in self._windows:
+            yield mask_name(window), _mask(placement, window, rows, context)[None, None]
+        for taps in self._taps:  # which of the old state's rows and the pass's make the new state
+            yield history_name(taps), placement.num_settled + np.arange(taps - 1)
+        if self._has_delta_rule:
+            yield SETTLED, (np.arange(rows) < placement.num_settled)[None, None, None]
+
+
+def _mask(placement: Placement, window: int | None, rows: int, context: int) -> np.ndarray:
+    """Over the whole cache and then the pass's rows. A row of padding sees itself alone."""
+    count = len(placement.positions)
+    oldest = placement.positions[:, None] - (window or context) + 1
+    visible = np.zeros((rows, context + rows), bool)
+    visible[:, context:] = np.eye(rows, dtype=bool)
+    visible[:count, : placement.num_past] = np.arange(placement.num_past) >= oldest
+    visible[:count, context : context + count] = placement.sees & (placement.positions >= oldest)
+    return np.where(visible, np.float32(0), FP16_LOWEST)
