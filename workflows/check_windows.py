@@ -69,17 +69,17 @@ _NPU_CASES = (
     ("tiny-granite", 7, "trees", "head"),
     ("tiny-gemma3_text", 7, "trees", "head"),
     ("tiny-gemma4", 7, "trees", "lookup"),
-    ("gemma4-experts", 7, "trees", "lookup"),
-    ("gemma2", 7, "trees", "lookup"),
-    ("qwen3-moe", 7, "trees", "head"),
-    ("mixtral", 7, "trees", "head"),
-    ("granite-moe", 7, "trees", "head"),
-    ("gpt-oss", 7, "trees", "head"),
-    ("lfm2", 7, "chains", "head"),
-    ("lfm2-moe", 7, "chains", "head"),
-    ("qwen3.5", 7, "chains", "head"),
-    ("qwen3.5", 0, "chains", "lookup"),
-    ("qwen3.5-moe", 7, "chains", "head"),
+    ("tiny-gemma4-experts", 7, "trees", "lookup"),
+    ("tiny-gemma2", 7, "trees", "lookup"),
+    ("tiny-qwen3_moe", 7, "trees", "head"),
+    ("tiny-mixtral", 7, "trees", "head"),
+    ("tiny-granitemoe", 7, "trees", "head"),
+    ("tiny-gpt_oss", 7, "trees", "head"),
+    ("tiny-lfm2", 7, "chains", "head"),
+    ("tiny-lfm2_moe", 7, "chains", "head"),
+    ("tiny-qwen3_5", 7, "chains", "head"),  # its MTP head
+    ("tiny-qwen3_5", 0, "chains", "lookup"),
+    ("tiny-qwen3_5_moe_text", 7, "chains", "head"),
 )
 _SELF_CHECK = """
 from ovspec.backends.kernels import checks, library
@@ -90,27 +90,40 @@ for isa in library.runnable_isas():
 Finding = tuple[str, bool, str]  # what was checked, whether it passed, and its output
 
 
-def make_bundles(folder: Path) -> dict[str, Path]:
+def make_bundles(folder: Path, only: str) -> dict[str, Path]:
     """Converted on Linux, as users convert on a larger machine."""
-    sys.path.insert(0, str(ROOT / "tests"))
-    import families
-    import support
-
-    bundles = {name: folder / name for name in dict.fromkeys(case[0] for case in _NPU_CASES)}
+    bundles = {name: folder / name for name in dict.fromkeys(case[0] for case in _NPU_CASES if only in case[0])}
     for name, bundle in bundles.items():
         if bundle.exists():
             continue
-        if name.removeprefix("tiny-") in families.RECORDED:
-            source = families.write_variant(folder / f"{name}-source", name.removeprefix("tiny-"))
-            ovspec.convert(source, bundle, device="NPU")
-        elif name.startswith("tiny-"):
-            kind = name.removeprefix("tiny-")
-            source = support.write_model(folder / f"{name}-source", kind, **families.TEXT_MODELS.get(kind, {}))
-            head = support.write_head(folder / "head")
-            ovspec.convert(source, bundle, eagle3=head, device="NPU")
+        if name.startswith("tiny-"):
+            _convert_tiny_model(name.removeprefix("tiny-"), bundle)
         else:
             ovspec.convert(catalog.starter().target, bundle, eagle3=True, device="NPU" if "int4" in name else "CPU")
     return bundles
+
+
+def _convert_tiny_model(kind: str, bundle: Path) -> None:
+    """With its drafter, if the tests can make one."""
+    sys.path.insert(0, str(ROOT / "tests"))
+    import block_drafts
+    import families
+    import support
+
+    source = bundle.with_name(f"{bundle.name}-source")
+    if kind in families.RECORDED:
+        ovspec.convert(families.write_variant(source, kind), bundle, device="NPU")
+    elif kind == "qwen3_5":
+        families.write_family(source, kind)
+        block_drafts.add_fitted_mtp(source, families.reference(source, kind), [list(range(3, 99))])
+        ovspec.convert(source, bundle, mtp=True, device="NPU")
+    else:
+        settings = families.TEXT_MODELS.get(kind) or dict(families.VARIANTS.values()).get(kind, {})
+        if layer_types := settings.get("layer_types"):
+            settings = settings | {"layer_types": (layer_types * support.LAYERS)[: support.LAYERS]}
+        support.write_model(source, kind, **settings)
+        head = None if kind == "gemma2" else support.write_head(bundle.with_name("head"))
+        ovspec.convert(source, bundle, eagle3=head, device="NPU")
 
 
 def check_cpu(wine: Wine, bundle: Path) -> Iterator[Finding]:
@@ -146,7 +159,7 @@ def check_server(wine: Wine, bundle: Path) -> Finding:
 
 def check_npu(wine: Wine, bundles: dict[str, Path], platforms: list[str], context: int) -> Iterator[Finding]:
     for name, drafts, shape, drafter in _NPU_CASES:
-        for platform in platforms:
+        for platform in platforms if name in bundles else ():
             status, output = wine.run(
                 "-c", _COMPILE, wine.path(bundles[name]), platform, context, drafts, shape, drafter
             )
@@ -169,10 +182,11 @@ def main() -> int:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--platforms", nargs="*", choices=PLATFORMS, default=list(PLATFORMS))
     parser.add_argument("--max-context", type=int, default=4096)
+    parser.add_argument("--only", default="", help="check only the NPU's models whose names contain this")
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
-    wine, bundles = Wine(args.folder.resolve()), make_bundles(args.folder.resolve())
-    cpu = check_cpu(wine, bundles["starter-int8"])
+    wine, bundles = Wine(args.folder.resolve()), make_bundles(args.folder.resolve(), args.only)
+    cpu = check_cpu(wine, bundles["starter-int8"]) if "starter-int8" in bundles else ()
     failures, started = 0, time.monotonic()
     for findings in (cpu, check_npu(wine, bundles, args.platforms, args.max_context), check_cache(wine)):
         for name, has_passed, output in findings:
