@@ -17,12 +17,12 @@ def convert(
     options: Keywords,
     model: Annotated[str, Argument(help="A Hugging Face id or folder, a GGUF file, an adapter or an export.")],
     head: Annotated[
-        str | None, Argument(help="With --eagle3 or --dflash: the head's id or folder. Default: the catalog's.")
+        str | None, Argument(help="After its flag: the head's id, folder or GGUF file. Default: the catalog's.")
     ] = None,
     output: Annotated[Path | None, Option("-o", "--output", metavar="DIR", help="Default: the cache.")] = None,
 ) -> None:
     """Convert a model, with its head or draft model, into a bundle."""
-    head_kinds = options.keys() & {"eagle3", "dflash"}
+    head_kinds = options.keys() & {"eagle3", "dflash", "assistant"}
     if head and not head_kinds:
         raise InputError(
             f"{head} follows the model. If it is a head, add --eagle3 or --dflash; if a small model, --draft-model."

@@ -13,7 +13,7 @@
 #define EXPORT __attribute__((visibility("default")))
 #endif
 
-enum { ABI_VERSION = 5 };  // raise it with any change to this file or to a layout in memory
+enum { ABI_VERSION = 6 };  // raise it with any change to this file or to a layout in memory
 enum { BLOCK_SIZE = 32 };  // slots in a block of the KV cache
 enum { QUERY_TILE = 6 };   // queries that share each load of a key or value
 enum { INPUT_STEP = 16 };  // inputs that are quantised and multiplied together
@@ -84,6 +84,7 @@ typedef struct {
     int64_t offset;  // in FP16 values
     int64_t kv_heads;
     int64_t head_size;
+    int64_t slides;  // then it is in the window blocks, of which a sequence holds only those that it can still see
 } KvLayer;
 
 // Each token's row of the table, times the scale.
@@ -271,9 +272,10 @@ typedef struct {
     int32_t position;
     int32_t slot;
     int32_t trunk;
-    int32_t table;   // where its sequence's block table starts in `indices`
-    int32_t branch;  // where its branch's slots start in `indices`
-    int32_t anchor;  // the first position of its lookahead
+    int32_t table;         // where its sequence's block table starts in `indices`
+    int32_t window_table;  // likewise
+    int32_t branch;        // where its branch's slots start in `indices`
+    int32_t anchor;        // the first position of its lookahead
 } Row;
 
 // What the recurrent ops keep for one sequence. The state has read its first `state_length` slots, and cannot forget
@@ -335,8 +337,9 @@ typedef struct Pool Pool;
 typedef struct {
     Pool *pool;
     uint16_t *const *blocks;  // of the KV cache, by number
-    const Buffer *buffers;    // by number. Those that are never in use together share their memory
-    Buffer angles;            // a row for each position
+    uint16_t *const *window_blocks;
+    const Buffer *buffers;  // by number. Those that are never in use together share their memory
+    Buffer angles;          // a row for each position
     Buffer quantised;
     Buffer scratch;        // a row for each thread
     int32_t *query_tiles;  // room for one more than a pass has queries
@@ -366,6 +369,7 @@ EXPORT void ovspec_pool_close(Pool *pool);
 
 EXPORT void ovspec_run(const Op *ops, int count, const Workspace *space, const Batch *batch);
 
-// Copies keys and values from each pair's first slot to its second, in order. Slots count through all the blocks.
+// Copies keys and values from each pair's first slot to its second, in order. Slots count through all the blocks,
+// so the layers must all slide, or none.
 EXPORT void ovspec_move_slots(const KvLayer *layers, int layer_count, const Workspace *space, const int32_t *pairs,
                               int count);

@@ -91,11 +91,12 @@ static void move_task(const void *context, int64_t index, int thread) {
     (void)thread;
     const Moving *work = context;
     const KvLayer *layer = &work->layers[index];
+    Half *const *blocks = blocks_of(work->space, layer);
     for (int64_t kv_head = 0; kv_head < layer->kv_heads; kv_head++) {
         int64_t offset = head_offset(layer, kv_head);
         for (const int32_t *pair = work->pairs; pair < work->pairs + (2 * work->count); pair += 2) {
-            const Half *from = work->space->blocks[pair[0] / BLOCK_SIZE] + offset;
-            Half *to = work->space->blocks[pair[1] / BLOCK_SIZE] + offset;
+            const Half *from = blocks[pair[0] / BLOCK_SIZE] + offset;
+            Half *to = blocks[pair[1] / BLOCK_SIZE] + offset;
             move_place(layer->head_size, to, pair[1] % BLOCK_SIZE, from, pair[0] % BLOCK_SIZE);
         }
     }

@@ -21,16 +21,23 @@ typedef struct {
     const int32_t *indices;
     int64_t keys;  // where they start in every block
     int64_t values;
+    bool slides;
 } KvHead;
+
+INLINE Half *const *blocks_of(const Workspace *space, const KvLayer *layer) {
+    return layer->slides ? space->window_blocks : space->blocks;
+}
 
 INLINE KvHead kv_head_of(const Pass *pass, const KvLayer *layer, int64_t kv_head) {
     int64_t keys = head_offset(layer, kv_head);
-    return (KvHead){pass->space->blocks, pass->batch->indices, keys, keys + (BLOCK_SIZE * layer->head_size)};
+    int64_t values = keys + (BLOCK_SIZE * layer->head_size);
+    return (KvHead){blocks_of(pass->space, layer), pass->batch->indices, keys, values, layer->slides != 0};
 }
 
 // The block that holds a slot of a row's sequence.
 INLINE Half *block_of(const KvHead *head, const Row *row, int64_t slot) {
-    return head->blocks[head->indices[row->table + (slot / BLOCK_SIZE)]];
+    int32_t table = head->slides ? row->window_table : row->table;
+    return head->blocks[head->indices[table + (slot / BLOCK_SIZE)]];
 }
 
 INLINE Half *keys_of(const KvHead *head, const Row *row, int64_t slot) {

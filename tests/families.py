@@ -7,6 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+import block_drafts
 import recorded
 import support
 from ovspec.architectures.registry import build_model
@@ -130,13 +131,21 @@ BUILT = (*VARIANTS, *RECORDED)
 
 def write_variant(folder, variant, **more):
     """With norms and biases that matter."""
-    if variant in RECORDED:
+    if variant not in VARIANTS:
         support.write_tokenizer(recorded.write_checkpoint(folder, variant), thinking=False)
         return folder
     kind, changes = VARIANTS[variant]
     support.write_model(folder, kind, num_hidden_layers=2, **changes | more)
     vary_norms(folder / "model.safetensors")
     return folder
+
+
+def write_pair(folder, kind):
+    """A target, and a random head of that kind for it."""
+    if kind == "assistant":
+        return write_variant(folder / "target", "gemma4"), write_variant(folder / "head", "gemma4-assistant")
+    own = (block_drafts.zlab_config(), block_drafts.dflash_tensors()) if kind == "dflash" else ()
+    return support.write_model(folder / "target"), support.write_head(folder / "head", *own)
 
 
 def eager_model(folder):

@@ -146,6 +146,7 @@ def load(model, library, threads=1, borrowed=None, **options):
     loaded = KernelModel(pack(model, library, borrowed), ThreadPool(library, threads), **options)
     loaded.grow_cache(BLOCKS // 2)
     loaded.grow_cache(BLOCKS)
+    loaded.grow_cache(BLOCKS, slides=True)
     return loaded
 
 

@@ -68,7 +68,7 @@ _NPU_CASES = (
     ("tiny-smollm3", 7, "trees", "head"),
     ("tiny-granite", 7, "trees", "head"),
     ("tiny-gemma3_text", 7, "trees", "head"),
-    ("tiny-gemma4", 7, "trees", "lookup"),
+    ("tiny-gemma4", 7, "trees", "head"),
     ("tiny-gemma4-experts", 7, "trees", "lookup"),
     ("tiny-gemma2", 7, "trees", "lookup"),
     ("tiny-qwen3_moe", 7, "trees", "head"),
@@ -111,7 +111,11 @@ def _convert_tiny_model(kind: str, bundle: Path) -> None:
     import support
 
     source = bundle.with_name(f"{bundle.name}-source")
-    if kind in families.RECORDED:
+    if kind == "gemma4":
+        source.mkdir()
+        target, assistant = families.write_pair(source, "assistant")
+        ovspec.convert(target, bundle, assistant=assistant, device="NPU")
+    elif kind in families.RECORDED:
         ovspec.convert(families.write_variant(source, kind), bundle, device="NPU")
     elif kind == "qwen3_5":
         families.write_family(source, kind)

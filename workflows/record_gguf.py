@@ -2,7 +2,7 @@
 
     python workflows/record_gguf.py LLAMA_CPP_SOURCE
 
-These are the families whose files differ most from their checkpoints. They get no vocabulary.
+These are the families whose files differ most from their checkpoints, and a head of each kind. They get no vocabulary.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import sys
 import tempfile
 import zipfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
@@ -18,6 +19,7 @@ from safetensors.numpy import load_file, save_file
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 import families
 import recorded
+from ovspec.bundles.manifest import PUBLISHED_HEADS
 from ovspec.utils.files import read_json, write_json
 
 _SMALL = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 32}
@@ -53,12 +55,20 @@ def write_source(folder: Path, variant: str) -> None:
     save_file(rounded, folder / "model.safetensors", {"format": "pt"})
 
 
-def convert(source: Path, output: Path) -> None:
+def write_vocabulary(converter: Any) -> None:
+    """DFlash's file states its vocabulary's size and its mask in no other way."""
+    converter.gguf_writer.add_tokenizer_model("none")
+    if mask := converter.hparams.get("dflash_config", {}).get("mask_token_id"):
+        converter.gguf_writer.add_token_list([str(token) for token in range(converter.hparams["vocab_size"])])
+        converter.gguf_writer.add_mask_token_id(mask)
+
+
+def convert(source: Path, output: Path, target: Path | None = None) -> None:
     conversion = importlib.import_module("conversion")
     gguf = importlib.import_module("gguf")
     converter = conversion.get_model_class(read_json(source / "config.json")["architectures"][0])
-    converter.set_vocab = lambda self: self.gguf_writer.add_tokenizer_model("none")
-    converter(source, gguf.LlamaFileType.MOSTLY_F16, output).write()
+    converter.set_vocab = write_vocabulary
+    converter(source, gguf.LlamaFileType.MOSTLY_F16, output, target_model_dir=target).write()
 
 
 def main() -> None:
@@ -75,6 +85,12 @@ def main() -> None:
                 archive.write(file, f"{variant}.gguf")
                 with archive.open(f"{variant}.npy", "w") as logits:
                     np.save(logits, families.short_logits(source))
+    with zipfile.ZipFile(recorded.GGUF_HEADS, "w", zipfile.ZIP_DEFLATED) as archive:
+        for kind in PUBLISHED_HEADS:
+            with tempfile.TemporaryDirectory() as scratch:
+                target, head = families.write_pair(Path(scratch), kind)
+                convert(head, Path(scratch, "head.gguf"), target)
+                archive.write(Path(scratch, "head.gguf"), f"{kind}.gguf")
 
 
 if __name__ == "__main__":

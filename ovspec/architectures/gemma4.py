@@ -3,6 +3,7 @@
 Layers that see everything have wider heads than sliding ones. The larger models have experts beside each MLP.
 """
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -73,6 +74,10 @@ class Gemma4Config(SlidingConfig):
     def head_size_of(self, layer: int) -> int:
         return self.head_size if self.slides(layer) else self.global_head_dim
 
+    def kv_width(self, layer: int) -> int:
+        keys_are_values = self.attention_k_eq_v and not self.slides(layer)
+        return self.head_size_of(layer) * ((keys_are_values and self.num_global_key_value_heads) or self.kv_heads)
+
     def rotation(self, layer: int) -> Rotation:
         rope = self.sliding_rope_parameters if self.slides(layer) else self.rope_parameters
         return rope.rotation(self.head_size_of(layer), self.max_position_embeddings)
@@ -107,7 +112,8 @@ def build(graph: Builder, config: Gemma4Config) -> Model:
     graph.tap(x)
     normed = norm(x, "model.norm")
     logits = graph.softcap(layers.lm_head(graph, config, normed), config.final_logit_softcapping)
-    return graph.finish(normed, logits)
+    lent_kv = tuple(value for slides in (True, False) for value in caches.get(slides, ()))
+    return replace(graph.finish(normed, logits), lent_kv=lent_kv)
 
 
 def _layer_inputs(graph: Builder, config: Gemma4Config, embedded: Value) -> list[Value]:
@@ -138,7 +144,7 @@ def _attention(graph: Builder, config: Gemma4Config, layer: int, x: Value, cache
         graph.ignore(f"{name}.k_", f"{name}.v_")  # which the first checkpoints have
     else:
         keys_are_values = config.attention_k_eq_v and not slides
-        width = size * ((keys_are_values and config.num_global_key_value_heads) or config.kv_heads)
+        width = config.kv_width(layer)
         keys = linear(x, f"{name}.k_proj", width)
         values = keys if keys_are_values else linear(x, f"{name}.v_proj", width)
         ones = Weight.of("ones", np.ones(size, np.float32))

@@ -3,14 +3,14 @@
 from functools import partial
 from typing import Any, Literal
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from ovspec.architectures import layers
 from ovspec.architectures.config import MixtureConfig, SlidingConfig
 from ovspec.graph import ops, views
 from ovspec.graph.builder import Builder
 from ovspec.graph.model import Model
-from ovspec.graph.ops import Value
+from ovspec.graph.ops import CLAMPED_STEEPNESS, Value
 
 _DEFAULT_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 _ATTENTION_BITS = 8  # its makers trained only the experts for four bits
@@ -27,6 +27,7 @@ class GptOssConfig(MixtureConfig, SlidingConfig):
     sliding_window: PositiveInt | None = 128
     num_experts_per_tok: PositiveInt = 4
     swiglu_limit: Literal[7] = 7
+    swiglu_alpha: float = Field(CLAMPED_STEEPNESS, ge=CLAMPED_STEEPNESS, le=CLAMPED_STEEPNESS)
 
     @classmethod
     def with_rope_gathered(cls, keys: dict[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from ovspec.architectures import (
     gemma2,
     gemma3,
     gemma4,
+    gemma4_assistant,
     gpt_oss,
     granite,
     lfm2,
@@ -73,6 +74,8 @@ def build_model(raw: Mapping[str, Any], tensors: Mapping[str, Weight], origin: s
     """A decoder, or a head whose config is in the form that `head_json` gives. An MTP head's holds its target's."""
     if raw.get("model_type") == "mtp":
         return qwen3_5.build_mtp(Builder(tensors, origin), cast(qwen3_5.Qwen35Config, parse_config(raw["target"])))
+    if raw.get("model_type") == gemma4_assistant.MODEL_TYPE:
+        return gemma4_assistant.build(Builder(tensors, origin), gemma4_assistant.AssistantConfig.parse(raw))
     if raw.get("model_type") not in _HEADS:
         return build_decoder(raw, tensors, origin)
     config_class, build = _HEADS[raw["model_type"]]

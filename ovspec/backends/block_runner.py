@@ -25,7 +25,7 @@ class BlockRunner(Runner):
         if spec.options.cache_tokens:
             limit = math.ceil(spec.options.cache_tokens / block_size)
         else:
-            affordable = int(free_bytes * _MEMORY_SHARE) // block_bytes
+            affordable = int(free_bytes * _MEMORY_SHARE) // max(block_bytes, 1)  # none, if every layer slides
             limit = min(affordable, self.max_sequences * math.ceil(spec.max_context / block_size))
         self.pool = BlockPool(block_size, limit, _RETAINED_TOKENS // block_size, grow)
         self.block_size = block_size
@@ -70,17 +70,21 @@ class BlockRunner(Runner):
 
     def _move_rows(self, cache: SequenceCache, rows: Sequence[int], start: int) -> None:
         size = self.pool.block_size
-
-        def slot(row: int) -> int:
-            return cache.block_table[row // size] * size + row % size
-
-        moves = [(slot(row), slot(place)) for place, row in enumerate(rows, start) if row != place]
+        moves = self._moves(cache.block_table, rows, start)
         started = time.perf_counter()
         self._move_keys_and_values(moves)
         self.infer_seconds += time.perf_counter() - started
         if self._features:
             for source, target in moves:
                 self._features[target // size][target % size] = self._features[source // size][source % size]
+
+    def _moves(self, table: Sequence[int], rows: Sequence[int], start: int) -> list[tuple[int, int]]:
+        size = self.pool.block_size
+
+        def slot(row: int) -> int:
+            return table[row // size] * size + row % size
+
+        return [(slot(row), slot(place)) for place, row in enumerate(rows, start) if row != place]
 
     @abstractmethod
     def _move_keys_and_values(self, moves: Sequence[tuple[int, int]]) -> None:

@@ -40,6 +40,7 @@ def open_pair(model: str | None, draft: str | None, options: RunOptions) -> Bund
     wanted = ConvertOptions(
         eagle3=kind == "eagle3" and draft,
         dflash=kind == "dflash" and draft,
+        assistant=kind == "assistant" and draft,
         draft_model=None if kind else draft,
         lora=options.lora,
         weight_format=options.weight_format,

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ovspec.bundles.config import ModelConfig
+from ovspec.bundles.description import attention_windows
 from ovspec.bundles.layout import graph_files, has_recurrent_state, is_exported, is_linked, mtp_graph, weight_files
 from ovspec.bundles.manifest import FORMAT_VERSION, MANIFEST, DFlashHead, Eagle3Head, Manifest, MtpHead, read_manifest
 from ovspec.errors import InputError, ModelError
@@ -71,7 +72,7 @@ class Bundle:
             return []  # its graph has masks of its own
         if self.eagle3:
             return [self.eagle3.sliding_window]
-        return [None] if self.has_head else ModelConfig(self.draft).windows
+        return [None] if self.draft_kind == "mtp" else attention_windows(self.draft)
 
     @cached_property
     def config(self) -> ModelConfig:

@@ -41,6 +41,8 @@ _ATTENTION = (*_SLIDING, "full_attention", "chunked_attention", "attention", "gl
 def head_kind(raw: Mapping[str, Any]) -> str | None:
     """Of a config that describes a head, and not a model."""
     names = f"{raw.get('architectures')} {raw.get('speculators_model_type')}".lower()
+    if str(raw.get("model_type")).endswith("_assistant"):
+        return "assistant"
     if "dflash" in names or "dflash_config" in raw:
         return "dflash"
     return "eagle3" if "eagle" in names or "draft_vocab_size" in raw else None

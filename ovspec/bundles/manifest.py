@@ -11,10 +11,11 @@ from ovspec.errors import ModelError
 from ovspec.utils.files import read_json, write_json
 
 MANIFEST = "ovspec.json"
-FORMAT_VERSION: Final = 2  # the newest that can be read
+FORMAT_VERSION: Final = 3  # the newest that can be read
 
-DraftKind = Literal["eagle3", "dflash", "mtp", "model"]
-_KINDS_SINCE_VERSION_2 = ("dflash", "mtp")
+DraftKind = Literal["eagle3", "dflash", "mtp", "assistant", "model"]
+PUBLISHED_HEADS = ("eagle3", "dflash", "assistant")  # the kinds that come apart from their target, best first
+_FIRST_VERSIONS = {"dflash": 2, "mtp": 2, "assistant": 3}  # with each kind of draft that version 1 lacks
 
 WeightFormat = Literal["fp32", "fp16", "int8", "int4"]
 
@@ -54,6 +55,10 @@ class MtpHead(_Draft):
     kind: Literal["mtp"]
 
 
+class Assistant(_Draft):
+    kind: Literal["assistant"]
+
+
 class DFlashHead(_Draft):
     kind: Literal["dflash"]
     block_size: Annotated[int, Field(ge=2)]
@@ -62,11 +67,11 @@ class DFlashHead(_Draft):
     attention: list[BlockAttention]
 
 
-DraftInfo = Eagle3Head | DFlashHead | MtpHead | SmallModel
+DraftInfo = Eagle3Head | DFlashHead | MtpHead | Assistant | SmallModel
 
 
 class Manifest(_Record):
-    format_version: Literal[1, 2]
+    format_version: Literal[1, 2, 3]
     source: str | None = None
     revision: str | None = None
     base_models: list[str] | None = None
@@ -104,7 +109,7 @@ def read_manifest(folder: Path) -> Manifest:
 def write_manifest(folder: Path, facts: Mapping[str, Any]) -> None:
     """With the oldest version that will do, so that older releases open every bundle that they can run."""
     kind = (facts.get("draft") or {}).get("kind")
-    write_json(folder / MANIFEST, {"format_version": 2 if kind in _KINDS_SINCE_VERSION_2 else 1, **facts})
+    write_json(folder / MANIFEST, {"format_version": _FIRST_VERSIONS.get(str(kind), 1), **facts})
 
 
 def _damaged(folder: Path, key: str) -> ModelError:

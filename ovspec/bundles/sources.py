@@ -167,9 +167,9 @@ class Source:
         return f"Give {self.name.partition(':')[0]}:TYPE, with one of {', '.join(choices)}."
 
     def fetch(self) -> Path:
-        """The folder of a head or an adapter."""
+        """The folder of an adapter."""
         if self.is_gguf:
-            raise ModelError(f"{self.name} is GGUF, and a head or an adapter must be a folder or a Hugging Face id.")
+            raise ModelError(f"{self.name} is GGUF, and an adapter must be a folder or a Hugging Face id.")
         return self.weights()
 
     def describe(self) -> dict[str, Any]:

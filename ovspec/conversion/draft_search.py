@@ -11,6 +11,7 @@ from ovspec.bundles import cache, catalog, staging
 from ovspec.bundles.bundle import Bundle, read_draft_check
 from ovspec.bundles.description import model_key
 from ovspec.bundles.lineage import base_models
+from ovspec.bundles.manifest import PUBLISHED_HEADS
 from ovspec.bundles.sources import Source
 from ovspec.errors import OvspecError
 from ovspec.pipelines.options import RunOptions
@@ -46,7 +47,7 @@ def _candidates(bundle: Bundle) -> Iterator[Candidate]:
     manifest = bundle.manifest
     own_name = Source(manifest.source or bundle.path.name, None).short_name
     names = [own_name, *(manifest.base_models or base_models(bundle.target))]
-    pairs = [catalog.for_target(name, kind) for name in names for kind in ("eagle3", "dflash")]
+    pairs = [catalog.for_target(name, kind) for name in names for kind in PUBLISHED_HEADS]
     heads = [Candidate(pair.kind, pair.head) for pair in pairs if pair]
     siblings = [Candidate("model", sibling) for sibling in map(catalog.sibling_for, names) if sibling]
     return iter(dict.fromkeys(heads + siblings))

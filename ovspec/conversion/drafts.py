@@ -20,6 +20,7 @@ from ovspec.conversion.mtp import check_has_mtp, move_mtp, no_mtp_head
 from ovspec.conversion.options import ConvertOptions
 from ovspec.conversion.settings import Conversion
 from ovspec.errors import InputError, ModelError
+from ovspec.loaders.checkpoint import decoder_config, read_config
 from ovspec.loaders.heads.checkpoints import EMBEDDING, HeadCheckpoint
 from ovspec.loaders.heads.eagle3_config import to_json
 from ovspec.loaders.stored import Checkpoint
@@ -45,6 +46,8 @@ def prepare_draft(conversion: Conversion, target: DecoderPlan, output: Path) -> 
     stated = head_kind(read_optional_json(draft.small_files() / "config.json"))
     if stated not in (kind, None):
         raise ModelError(f"{draft.name} is a draft of another kind. Give it with --{stated}, in place of --{kind}.")
+    if kind == "assistant":
+        return _prepare_assistant(target, draft)
     prepare = _prepare_eagle3 if kind == "eagle3" else _prepare_dflash
     return prepare(conversion, ModelConfig(source.small_files()), draft)
 
@@ -72,7 +75,7 @@ def _prepare_model(conversion: Conversion, target: DecoderPlan, draft: Source, o
 
 def _prepare_eagle3(conversion: Conversion, config: ModelConfig, draft: Source) -> WriteDraft:
     options = conversion.options
-    head = heads.read_eagle3(draft.fetch(), config, options.hidden_layers)
+    head = heads.read_eagle3(draft, config, options.hidden_layers)
     own_embedding = _uses_own_embedding(options, head)
     if options.head_embedding == "target" and head.config.hidden_size != config.hidden_size:
         raise InputError(
@@ -90,7 +93,7 @@ def _prepare_eagle3(conversion: Conversion, config: ModelConfig, draft: Source) 
 
 
 def _prepare_dflash(conversion: Conversion, config: ModelConfig, draft: Source) -> WriteDraft:
-    head = heads.read_dflash(draft.fetch(), config, conversion.options.hidden_layers)
+    head = heads.read_dflash(draft, config, conversion.options.hidden_layers)
     own_embedding = _uses_own_embedding(conversion.options, head)
 
     def write(target: Bundle, output: Path, weight_format: str) -> dict[str, Any]:
@@ -98,6 +101,19 @@ def _prepare_dflash(conversion: Conversion, config: ModelConfig, draft: Source) 
             fitted, facts = heads.fit_dflash(head, target, own_embedding=own_embedding)
         described = _write_head(conversion, fitted, output, weight_format)
         return {"hidden_layers": head.config.taps, "draft": described | facts}
+
+    return write
+
+
+def _prepare_assistant(plan: DecoderPlan, draft: Source) -> WriteDraft:
+    target_files = plan.origin.source.small_files()
+    if plan.route == "export" or (plan.route == "copy" and not description.read_description(target_files)):
+        raise ModelError("An assistant needs a Gemma 4 that ovspec builds itself. Give the original model, or a GGUF.")
+    head = heads.read_assistant(draft, decoder_config(read_config(target_files)))
+
+    def write(target: Bundle, output: Path, weight_format: str) -> dict[str, Any]:
+        _write_built(Origin(draft), head, output, weight_format, links=False)
+        return {"draft": {"kind": "assistant"} | draft.describe()}
 
     return write
 
@@ -111,7 +127,7 @@ def _uses_own_embedding(options: ConvertOptions, head: HeadCheckpoint) -> bool:
 def _write_head(conversion: Conversion, head: HeadCheckpoint, output: Path, target_format: str) -> dict[str, Any]:
     source = conversion.draft
     assert source is not None
-    links = conversion.may_link and not is_exported(source.fetch())
+    links = conversion.may_link and not (source.is_gguf or is_exported(source.small_files()))
     _write_built(Origin(source), head.untyped, output, target_format, links=links)
     return {"kind": conversion.draft_kind} | source.describe()
 

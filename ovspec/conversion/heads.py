@@ -1,17 +1,20 @@
-"""Eagle3 heads and DFlash drafts: checks that one fits its target, and settles what its config leaves in doubt."""
+"""Published heads: checks that one fits its target, and settles what its config leaves in doubt."""
 
 import logging
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ovspec.architectures.dflash import DFlashConfig
 from ovspec.architectures.eagle3 import HeadConfig
+from ovspec.architectures.gemma4 import Gemma4Config
+from ovspec.architectures.gemma4_assistant import AssistantConfig, kv_widths
+from ovspec.architectures.registry import build_model, parse_config
 from ovspec.bundles.bundle import Bundle
 from ovspec.bundles.config import ModelConfig
 from ovspec.bundles.layout import is_exported
+from ovspec.bundles.sources import Source
 from ovspec.conversion import head_fit, trial
 from ovspec.conversion.exported_head import read_exported_tensors
 from ovspec.conversion.head_fit import Target
@@ -29,6 +32,7 @@ from ovspec.loaders.heads.checkpoints import (
 )
 from ovspec.loaders.heads.dflash_config import parse_dflash_config
 from ovspec.loaders.heads.eagle3_config import parse_head_config
+from ovspec.loaders.stored import Checkpoint
 from ovspec.transforms.tap_layers import check_taps, default_taps
 from ovspec.utils.files import read_json
 
@@ -41,15 +45,14 @@ _SAME_EMBEDDING = 0.9
 _SAME_LM_HEAD = 0.99
 
 
-def read_eagle3(folder: Path, target: ModelConfig, hidden_layers: Sequence[int] | None) -> HeadCheckpoint[HeadConfig]:
+def read_eagle3(source: Source, target: ModelConfig, hidden_layers: Sequence[int] | None) -> HeadCheckpoint[HeadConfig]:
     """A head that fits the target's shapes, with its taps settled."""
+    folder = source.small_files()
     if not (folder / "config.json").is_file():
         raise ModelError(f"{folder} has no config.json, so it is not an Eagle3 head. Check the path.")
     config = parse_head_config(read_json(folder / "config.json"))
     needs_embedding = config.hidden_size != config.target_hidden_size
-    is_export = is_exported(folder)
-    stored = read_exported_tensors(folder, with_embedding=needs_embedding) if is_export else read_tensors(folder)
-    head = eagle3_checkpoint(config, stored)
+    head = eagle3_checkpoint(config, _stored_tensors(source, with_embedding=needs_embedding))
     head.build()
 
     fix = "Use the head that was trained for this target, or `ovspec train` one."
@@ -64,8 +67,10 @@ def read_eagle3(folder: Path, target: ModelConfig, hidden_layers: Sequence[int] 
     return head.with_config(taps=_taps(config.taps or default_taps(target.layers), hidden_layers, target))
 
 
-def read_dflash(folder: Path, target: ModelConfig, hidden_layers: Sequence[int] | None) -> HeadCheckpoint[DFlashConfig]:
-    config = parse_dflash_config(read_json(folder / "config.json"))
+def read_dflash(
+    source: Source, target: ModelConfig, hidden_layers: Sequence[int] | None
+) -> HeadCheckpoint[DFlashConfig]:
+    config = parse_dflash_config(read_json(source.small_files() / "config.json"))
     sizes = {
         "width": (config.layer.hidden_size, target.hidden_size),
         "vocabulary": (config.layer.vocab_size, target.vocab_size),
@@ -78,10 +83,30 @@ def read_dflash(folder: Path, target: ModelConfig, hidden_layers: Sequence[int] 
                 "Use the draft that was trained for this target."
             )
     taps = _taps(config.taps or config.default_taps(target.layers), hidden_layers, target)
-    stored = read_exported_tensors(folder) if is_exported(folder) else read_tensors(folder)
-    head = dflash_checkpoint(config, stored).with_config(taps=taps)
+    head = dflash_checkpoint(config, _stored_tensors(source)).with_config(taps=taps)
     head.build()
     return head
+
+
+def read_assistant(source: Source, target_config: Mapping[str, Any]) -> Checkpoint:
+    raw = read_json(source.small_files() / "config.json")
+    config = AssistantConfig.parse(raw)
+    target = parse_config(target_config)
+    own = config.target_width, config.text.vocab_size, kv_widths(config.text)
+    if not isinstance(target, Gemma4Config) or own != (target.hidden_size, target.vocab_size, kv_widths(target)):
+        raise ModelError(f"{source.name} is the assistant of another model. Use the one that was made for this target.")
+    head = Checkpoint(raw, _stored_tensors(source))
+    build_model(head.config, head.tensors, "The assistant")
+    return head
+
+
+def _stored_tensors(source: Source, *, with_embedding: bool = False) -> dict[str, Weight]:
+    place = source.weights()
+    if source.is_gguf:
+        from ovspec.loaders.gguf.heads import open_head
+
+        return open_head(place).tensors
+    return read_exported_tensors(place, with_embedding=with_embedding) if is_exported(place) else read_tensors(place)
 
 
 def _taps(stated: Sequence[int], hidden_layers: Sequence[int] | None, target: ModelConfig) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from ovspec.bundles.manifest import WeightFormat
+from ovspec.bundles.manifest import PUBLISHED_HEADS, WeightFormat
 from ovspec.errors import InputError
 from ovspec.pipelines.options import Adapter
 from ovspec.quantisation.compression import Compression
@@ -27,6 +27,9 @@ class ConvertOptions(Options):
         bool | PathOrName, described("True, or a draft's folder or name"), Flag(None, "Add a DFlash draft.")
     ] = False
     mtp: Annotated[bool, Flag(None, "Add the MTP head that the model's own checkpoint has.")] = False
+    assistant: Annotated[
+        bool | PathOrName, described("True, or an assistant's folder or name"), Flag(None, "Add Gemma 4's assistant.")
+    ] = False
     draft_model: Annotated[
         PathOrName | None, described("a model's folder or name"), Flag("MODEL", "Add a small model that drafts.")
     ] = None
@@ -61,14 +64,16 @@ class ConvertOptions(Options):
     def _check_together(self) -> None:
         check_choice("device", self.device.upper().partition(".")[0], ("CPU", "GPU", "NPU"))
         if len(self.drafts) > 1:
-            raise InputError("A bundle holds one draft. Give one of --eagle3, --dflash, --mtp and --draft-model.")
+            raise InputError(
+                "A bundle holds one draft. Give one of --eagle3, --dflash, --mtp, --assistant and --draft-model."
+            )
         if self.dataset is not None and not (self.awq or self.scale_estimation):
             raise InputError("dataset is what --awq and --scale-estimation fit to. Add one of them, or leave it out.")
 
     @property
     def drafts(self) -> dict[str, Any]:
         """Those that are asked for, by their kind."""
-        given = {"eagle3": self.eagle3, "dflash": self.dflash, "mtp": self.mtp, "model": self.draft_model}
+        given = {kind: getattr(self, kind) for kind in ("mtp", *PUBLISHED_HEADS)} | {"model": self.draft_model}
         return {kind: draft for kind, draft in given.items() if draft}
 
     @property

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ovspec.bundles import cache, catalog
-from ovspec.bundles.manifest import MANIFEST
+from ovspec.bundles.manifest import MANIFEST, PUBLISHED_HEADS
 from ovspec.bundles.origin import Origin
 from ovspec.bundles.sources import Source
 from ovspec.conversion.options import ConvertOptions
@@ -45,7 +45,7 @@ class Conversion:
         kind, draft = next(iter(options.drafts.items()), (None, None))
         if pair and not kind and str(model).lower() != pair.target.lower():  # it was named by its head, or as a pair
             kind, draft = pair.kind, True
-        if draft is True and kind in ("eagle3", "dflash"):
+        if draft is True and kind in PUBLISHED_HEADS:
             draft = (pair if pair and pair.kind == kind else _pair_for(target, kind, model)).head
         elif isinstance(draft, str) and not Path(draft).is_dir():
             draft = _from_catalog(draft, kind)
@@ -116,8 +116,9 @@ def _pair_for(target: Source, kind: str, model: PathLike) -> catalog.Pair:
     pair = catalog.for_target(target.short_name, kind)
     if pair is None and target.is_gguf:
         pair = catalog.for_target(str(read_json(target.small_files() / "config.json")["gguf"]["name"]), kind)
-    if pair is None and kind == "dflash":
-        raise ModelError(f"The catalog has no DFlash draft for {model}. Name one after --dflash.")
+    if pair is None and kind != "eagle3":
+        lacks = "DFlash draft" if kind == "dflash" else kind
+        raise ModelError(f"The catalog has no {lacks} for {model}. Name one after --{kind}.")
     if pair is None:
         raise ModelError(
             f"The catalog has no Eagle3 head for {model}. Name one after --eagle3, or make one with "

@@ -9,6 +9,8 @@ import numpy as np
 from ovspec.graph.ops import Embed, Experts, Linear, Op, Value
 from ovspec.graph.weights import Borrowed, Weight
 
+HeadKind = Literal["eagle3", "dflash", "mtp", "assistant"]
+
 _Op = TypeVar("_Op", bound=Op)
 
 
@@ -16,7 +18,7 @@ _Op = TypeVar("_Op", bound=Op)
 class Head:
     """What a draft that reads its target's hidden states has besides a decoder's parts."""
 
-    kind: Literal["eagle3", "dflash", "mtp"]
+    kind: HeadKind
     features: Value
     # `fc`'s output. The ops up to it run once for each token of the text. A head feeds its own state back in here.
     hidden: Value
@@ -30,6 +32,7 @@ class Model:
     normed: Value  # what the LM head reads
     logits: Value
     head: Head | None = None
+    lent_kv: tuple[Value, ...] = ()  # the keys and values that an assistant attends to
 
     def ops_of(self, kind: type[_Op]) -> list[_Op]:
         return [op for op in self.ops if isinstance(op, kind)]

@@ -65,10 +65,11 @@ class RmsNorm(Op):
 
 @dataclass(frozen=True)
 class Rotation:
-    """A rotary embedding. Whatever scaling the model has comes down to these two."""
+    """A rotary embedding. Whatever scaling the model has comes down to the first two."""
 
     frequencies: tuple[float, ...]
     gain: float = 1.0  # on the cosines and sines, as YaRN and LongRoPE have it
+    shift: int = 0  # added to each row's position
 
 
 @dataclass(frozen=True, eq=False)

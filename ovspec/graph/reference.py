@@ -157,7 +157,7 @@ def _rms_norm(op: ops.RmsNorm, x: np.ndarray) -> np.ndarray:
 
 def _rope(op: ops.Rope, x: np.ndarray, positions: np.ndarray) -> np.ndarray:
     frequencies = np.array(op.rotation.frequencies, np.float32)
-    angles = positions.astype(np.float32)[:, None, None] * frequencies
+    angles = (positions + op.rotation.shift).astype(np.float32)[:, None, None] * frequencies
     gain = np.float32(op.rotation.gain)
     cos = np.cos(angles) * gain
     sin = np.sin(angles) * gain

@@ -67,6 +67,8 @@ class AttentionLayers:
     def _new_cos_sin(self, rotation: Rotation) -> tuple[ov.Node, ov.Node]:
         frequencies = ops.constant(np.array(rotation.frequencies, np.float32)[None, :, None])
         positions = ops.convert(ops.unsqueeze(self.position_ids, scalar(1)), ov.Type.f32)
+        if rotation.shift:
+            positions = ops.add(positions, np.float32(rotation.shift))
         angles = ops.transpose(ops.matmul(frequencies, positions, False, False), ints(0, 2, 1))
         angles = ops.concat([angles, angles], -1)
 

@@ -50,7 +50,7 @@ def outputs_of(model: Model) -> dict[str, Value]:
     """By name. A head leaves out what it borrows from its target."""
     outputs = {}
     if model.head and model.head.kind != "eagle3":
-        outputs[HIDDEN_OUT] = model.normed
+        outputs[HIDDEN_OUT] = model.streams[-1] if model.head.kind == "assistant" else model.normed
     if not isinstance(model.lm_head.weight, Borrowed):
         outputs["logits"] = model.logits
     return outputs
@@ -73,8 +73,7 @@ class Lowering:
             node.set_friendly_name(op.output.name)
 
     def flat(self, value: Value) -> ov.Node:
-        node = self._nodes[value]
-        return node if rank_of(node) == 3 else _joined(node, value.width)
+        return flattened(self._nodes[value], value.width)
 
     def _by_head(self, value: Value, head_size: int) -> ov.Node:
         node = self._nodes[value]
@@ -169,6 +168,11 @@ class Lowering:
         if self._layers.attention.context_rows is None:
             self._layers.attention.context_rows = nodes.size_of(self.features[0], 1)
         return opset.concat([context, self.flat(op.block)], 1)
+
+
+def flattened(node: ov.Node, width: int) -> ov.Node:
+    """As [batch, row, width], from either layout."""
+    return node if rank_of(node) == 3 else _joined(node, width)
 
 
 def _split(x: ov.Node, width: int, head_size: int) -> ov.Node:

@@ -11,6 +11,7 @@ from ovspec.bundles.bundle import Bundle
 from ovspec.errors import InputError, ModelError
 from ovspec.pipelines.engine import EngineCore
 from ovspec.pipelines.options import RunOptions
+from ovspec.speculation.assistant import AssistantDrafter
 from ovspec.speculation.budget import Budget, FixedBudget
 from ovspec.speculation.cost_model import CostModel
 from ovspec.speculation.dflash import DFlashDrafter
@@ -31,6 +32,7 @@ _MODEL_DRAFTERS = {
     "eagle3": (Eagle3Drafter, "Eagle3 head", "--eagle3"),
     "dflash": (DFlashDrafter, "DFlash draft", "--dflash"),
     "mtp": (MtpDrafter, "MTP head", "--mtp"),
+    "assistant": (AssistantDrafter, "assistant", "--assistant"),
     "model": (ModelDrafter, "draft model", "--draft-model"),
 }
 

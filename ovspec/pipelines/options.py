@@ -23,8 +23,8 @@ Adapter = Annotated[
 
 class RunOptions(BackendOptions):
     drafter: Annotated[
-        Literal["auto", "eagle3", "dflash", "mtp", "lookup", "model", "none"],
-        Flag("KIND", "auto (default: the best that there is), eagle3, dflash, mtp, model, lookup or none."),
+        Literal["auto", "eagle3", "dflash", "mtp", "assistant", "lookup", "model", "none"],
+        Flag("KIND", "auto (default: the best that there is), eagle3, dflash, mtp, assistant, model, lookup or none."),
     ] = "auto"
     draft_tokens: Annotated[
         Literal["auto"] | _DraftCount,

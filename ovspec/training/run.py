@@ -80,7 +80,7 @@ def _run(model: PathLike, folder: RunFolder, options: TrainOptions, report: Prog
 
     start = None
     if options.from_head:
-        start = Checkpoint.load(read_eagle3(find_source(options.from_head).fetch(), config, options.hidden_layers))
+        start = Checkpoint.load(read_eagle3(find_source(options.from_head), config, options.hidden_layers))
     taps = tuple((start and start.head.config.taps) or options.hidden_layers or default_taps(config.layers))
     check_taps(taps, config.layers)
     bundle: Bundle = open_model(model, plain, with_head=False)

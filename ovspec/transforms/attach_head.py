@@ -4,6 +4,7 @@ import numpy as np
 import openvino as ov
 
 from ovspec.bundles.bundle import Bundle
+from ovspec.bundles.description import read_model
 from ovspec.transforms import graph
 from ovspec.transforms.draft_vocabulary import take_target_ids
 from ovspec.transforms.expose_state import expose_state
@@ -11,7 +12,7 @@ from ovspec.transforms.fp16_scaling import scale_for_fp16
 from ovspec.transforms.move_fc import move_fc
 from ovspec.transforms.share_embedding import needs_embedding, share_embedding
 from ovspec.transforms.share_lm_head import share_lm_head
-from ovspec.transforms.tap_layers import tap_final_state, tap_layers
+from ovspec.transforms.tap_layers import tap_final_state, tap_for_assistant, tap_layers
 
 
 def complete_head(target: ov.Model, head: ov.Model) -> np.ndarray | None:
@@ -27,6 +28,10 @@ def attach_head(target: ov.Model, head: ov.Model, bundle: Bundle, *, in_fp16: bo
     target_ids = complete_head(target, head)
     if bundle.draft_kind == "mtp":
         tap_final_state(target)
+        return target_ids
+    if bundle.draft_kind == "assistant":
+        built = read_model(bundle.target)
+        tap_for_assistant(target, built.lent_kv if built else ())
         return target_ids
     if bundle.eagle3:
         expose_state(head, normed=bundle.eagle3.normed_state)

@@ -14,8 +14,12 @@ def fuse_projections(model: ov.Model) -> int:
     """Fuse the projections that read one tensor and store their weights alike. Returns how many groups."""
     groups = defaultdict(list)
     projections = [node for node in graph.nodes_of(model, "MatMul") if graph.is_projection(node.output(0))]
+    # Later passes look for the LM head. An assistant's shares its input with another projection.
+    lm_head = graph.projection_behind(graph.result(model, "logits").input_value(0))
     for node in projections:
         weight = node.input_value(1)
+        if lm_head is not None and node.get_instance_id() == lm_head.get_instance_id():
+            continue
         if node.get_attributes()["transpose_b"] and len(weight.get_shape()) == 2:  # experts' have a third axis
             groups[graph.identity(node.input_value(0)), _layout(weight, weight.get_shape()[0])].append(node)
     if not projections:

@@ -132,13 +132,18 @@ def angle_product(cosine: ov.Node) -> ov.Node | None:
 def embedding(model: ov.Model) -> ov.Node:
     """The Gather that looks `input_ids` up in a table."""
     frontier = readers(parameter(model, "input_ids").output(0))
+    found = []
     while frontier:
         node = frontier.pop()
         if node.get_type_name() == "Gather" and is_weight(node.input_value(0)):
-            return node
-        if node.get_type_name() in ("Convert", "Reshape", "Unsqueeze"):
+            found.append(node)
+        elif node.get_type_name() in ("Convert", "Reshape", "Unsqueeze"):
             frontier += readers(node.output(0))
-    raise PatternError("the token embedding")
+    if len(found) > 1:  # Gemma 4 has a second table, with a part for each layer
+        found = [node for node in found if width(node.output(0)) == width(lm_head(model).input_value(0))]
+    if not found:
+        raise PatternError("the token embedding")
+    return found[0]
 
 
 def norms(model: ov.Model) -> list[Norm]:

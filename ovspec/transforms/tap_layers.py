@@ -6,6 +6,8 @@ import openvino as ov
 from openvino import opset13 as ops
 
 from ovspec.errors import ModelError
+from ovspec.graph.ops import Value
+from ovspec.ir.lowering import flattened
 from ovspec.transforms import graph
 
 
@@ -35,6 +37,16 @@ def tap_layers(target: ov.Model, taps: Sequence[int], layer_count: int, *, with_
 def tap_final_state(target: ov.Model) -> None:
     """What the LM head reads, as an MTP head does."""
     graph.add_output(target, graph.lm_head(target).input_value(0), graph.HIDDEN_OUT)
+
+
+def tap_for_assistant(target: ov.Model, lent_kv: Sequence[Value]) -> None:
+    """What the LM head reads, and then some keys and values. A graph that ovspec wrote names each value's node."""
+    nodes = {node.get_friendly_name(): node for node in target.get_ops()}
+    if not lent_kv or any(value.name not in nodes for value in lent_kv):
+        raise graph.PatternError("the keys and values that an assistant reads")
+    tapped = [flattened(nodes[value.name], value.width).output(0) for value in lent_kv]
+    features = ops.concat([graph.lm_head(target).input_value(0), *tapped], -1)
+    graph.add_output(target, features.output(0), graph.HIDDEN_OUT)
 
 
 def tap_one_column(target: ov.Model) -> None:

@@ -13,6 +13,7 @@ from ovspec.backends.kernels.loading import check_decoder, load_decoder, load_he
 from ovspec.backends.kernels.model import KernelModel
 from ovspec.backends.kernels.recurrent import RecurrentKernelRunner
 from ovspec.backends.kernels.runner import KernelRunner
+from ovspec.backends.kernels.sliding import SlidingKernelRunner
 from ovspec.backends.kernels.threads import ThreadPool, default_thread_count
 from ovspec.backends.runner import Runner
 from ovspec.bundles.bundle import Bundle
@@ -73,7 +74,8 @@ class KernelBackend(Backend):
         model = KernelModel(self._decoder, self.pool, taps=self._taps())
         if self.head:
             check_feature_width(self.head.feature_width, model.feature_width)
-        return (RecurrentKernelRunner if model.is_recurrent else KernelRunner)(model, self.spec, self.head)
+        kind = RecurrentKernelRunner if model.is_recurrent else SlidingKernelRunner if model.window else KernelRunner
+        return kind(model, self.spec, self.head)
 
     def _pack(self) -> None:
         spec = self.spec
@@ -91,6 +93,9 @@ class KernelBackend(Backend):
     def _taps(self) -> tuple[int, ...]:
         spec = self.spec
         layers = spec.bundle.config.layers
+        if spec.uses_head and spec.bundle.draft_kind == "assistant":
+            assert self._decoder is not None
+            return tuple(range(layers + 1, len(self._decoder.plan.all_taps)))  # what the LM head reads, and the KV
         if spec.uses_head and spec.bundle.draft_kind == "mtp":
             return (layers + 1,)  # what the LM head reads
         taps = spec.raw_taps or (spec.bundle.manifest.taps if spec.uses_head else ())

@@ -2,7 +2,7 @@
 
 import ctypes
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -24,10 +24,14 @@ class Segment(NamedTuple):
     lookahead: Sequence[int] = ()  # DFlash's block, after the tokens. Its last rows are then the scored ones
     state: RecurrentState | None = None
     settled: int = 0  # the rows that the state is to have read after the pass
+    window_table: Sequence[int] | None = None  # if it is not the block table. What no row can see may be -1
 
 
 class Batch:
-    def __init__(self, segments: Sequence[Segment], token_count: int, block_count: int) -> None:
+    def __init__(
+        self, segments: Sequence[Segment], token_count: int, block_counts: Mapping[bool, int], window: int
+    ) -> None:
+        """`block_counts` are by whether the blocks' layers slide."""
         rows: list[int] = []  # the fields of each native Row, in turn
         context_rows: list[int] = []
         scored: list[int] = []
@@ -38,30 +42,32 @@ class Batch:
         _check(len(segments) > 0, "no sequence")
         recurrences = []
         for segment in segments:
-            tokens, num_cached, block_table, num_scored, parents, lookahead, state, _ = segment
+            tokens, num_cached, block_table, num_scored, parents, lookahead, state, *_ = segment
             end = num_cached + len(tokens) + len(lookahead)
             embedded = lookahead or tokens
             _check(0 < num_scored <= len(embedded), "more scored rows than tokens, or none")
             _check(0 <= min(embedded) <= max(embedded) < token_count, "a token that the embedding lacks")
             _check(0 <= num_cached < end <= len(block_table) * abi.BLOCK_SIZE, "too few blocks")
-            _check(0 <= min(block_table) <= max(block_table) < block_count, "a block that does not exist")
-            table = len(indices)
+            _check(0 <= min(block_table) <= max(block_table) < block_counts[False], "a block that does not exist")
+            tables = len(indices), len(indices) + len(block_table)
             indices += block_table
+            if window:
+                indices += _checked_window_table(segment, window, block_counts[True])
             if lookahead:
                 anchor = end - len(lookahead)
                 for slot in range(num_cached, anchor):
-                    context_rows += (0, slot, slot, 0, table, 0, 0)
+                    context_rows += (0, slot, slot, 0, *tables, 0, 0)
                 for slot, token in enumerate(lookahead, anchor):
-                    rows += (token, slot, slot, end, table, 0, anchor)
+                    rows += (token, slot, slot, end, *tables, 0, anchor)
                 self.context_count += len(tokens)
             elif parents:
                 _check(len(parents) == len(tokens), "not one parent for each token")
                 for row, (trunk, branch) in enumerate(_paths(parents, num_cached)):
-                    rows += (tokens[row], trunk + len(branch) - 1, num_cached + row, trunk, table, len(indices), 0)
+                    rows += (tokens[row], trunk + len(branch) - 1, num_cached + row, trunk, *tables, len(indices), 0)
                     indices += branch
             else:
                 for slot, token in enumerate(tokens, num_cached):
-                    rows += (token, slot, slot, slot + 1, table, 0, 0)
+                    rows += (token, slot, slot, slot + 1, *tables, 0, 0)
             if state:
                 _check_settling(segment, state)
                 recurrences.append(state.struct(self.row_count, len(tokens), num_cached, segment.settled))
@@ -80,6 +86,15 @@ class Batch:
         tiles = (None, 0) if logit_tiles is None else (logit_tiles.ctypes.data, len(logit_tiles))
         outputs = top_k, wants_probabilities, *tiles
         return abi.Batch(rows, *counts, scored, self.scored_count, indices, *outputs, *recurrences)
+
+
+def _checked_window_table(segment: Segment, window: int, block_count: int) -> Sequence[int]:
+    table = segment.block_table if segment.window_table is None else segment.window_table
+    first = max(segment.num_cached + 1 - window, 0) // abi.BLOCK_SIZE
+    last = (segment.num_cached + len(segment.tokens) - 1) // abi.BLOCK_SIZE
+    seen = table[first : last + 1]
+    _check(last < len(table) and 0 <= min(seen) <= max(seen) < block_count, "a window whose blocks are gone")
+    return table
 
 
 def _check_settling(segment: Segment, state: RecurrentState) -> None:

@@ -65,12 +65,18 @@ class Binding:
     def _bind_attention(self) -> None:
         model = self._packed.plan
         layers = [op.layer for op in model.ops if isinstance(op, plan.CacheOp)]
-        self.kv_layers = (abi.KvLayer * len(layers))(*map(self._convert, layers))
-        self.block_halves = max(layer.offset + layer.halves(self._packed.library.tile) for layer in layers)
+        self.kv_layers: dict[bool, ctypes.Array] = {}  # these two by whether the layers slide
+        self.block_halves: dict[bool, int] = {}
+        for slides in (False, True):
+            alike = [layer for layer in layers if layer.slides == slides]
+            ends = [layer.offset + layer.halves(self._packed.library.tile) for layer in alike]
+            self.kv_layers[slides] = (abi.KvLayer * len(alike))(*map(self._convert, alike))
+            self.block_halves[slides] = max(ends, default=0)
         self.largest_head = max(layer.head_size for layer in layers)
         attention = [op for op in model.ops if isinstance(op, plan.AttendOp)]
         _check({op.layer for op in attention} == set(layers))
         _check(model.is_dflash or all(op.is_causal and not op.window_ends_at_anchor for op in attention))
+        self.window = max((op.window for op in attention if op.layer.slides), default=0)
         self.most_queries = max(op.queries.width // op.layer.head_size for op in attention)  # in a row
 
     def _bind_experts(self) -> None:
@@ -107,9 +113,9 @@ class Binding:
         _check(model.ops[-1] == plan.TopOp(model.logits) and len(model.taps) >= 2)
         lm_heads = [op for op in model.ops if isinstance(op, plan.LinearOp) and op.is_lm_head]
         _check([op.output.width for op in lm_heads] == [model.logits.width])
-        _check(all(0 <= tap < len(model.taps) for tap in taps))
-        _check(all(0 <= tap.after < len(model.ops) for tap in model.taps))
-        places = [tap.place for tap in model.taps] + [place for op in model.ops for place in op.places]
+        _check(all(0 <= tap < len(model.all_taps) for tap in taps))
+        _check(all(0 <= tap.after < len(model.ops) for tap in model.all_taps))
+        places = [tap.place for tap in model.all_taps] + [place for op in model.ops for place in op.places]
         if head := model.head:
             # A projection is given no tokens and no positions.
             _check(not taps and all(isinstance(op, plan.RowOp) and op.rows == "own" for op in head.projection))

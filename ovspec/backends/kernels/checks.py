@@ -38,6 +38,7 @@ class MismatchError(UnsupportedError):
 def _logits(model: KernelModel, tokens: list[int], features: np.ndarray | None = None) -> np.ndarray:
     assert len(tokens) <= abi.BLOCK_SIZE
     model.grow_cache(1)
+    model.grow_cache(1, slides=True)
     hidden = [] if features is None else [model.project(features)]
     if model.plan.is_dflash:
         segment = Segment(tokens[:-_CHECKED_LOOKAHEAD], 0, [0], _CHECKED_LOOKAHEAD, None, tokens[-_CHECKED_LOOKAHEAD:])

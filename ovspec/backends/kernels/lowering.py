@@ -50,9 +50,11 @@ def lower(model: Model, packer: Packer, borrowed: Mapping[str, Weight] | None = 
     has_context = model.head is not None and model.head.kind == "dflash"
     tapped = [*model.streams, model.normed]
     results = [model.logits, *tapped[-2:]]
-    native, (logits, *_) = lowering.run(results, given, "context" if has_context else "own", tapped)
+    native, (logits, *_) = lowering.run(results, given, "context" if has_context else "own", [*tapped, *model.lent_kv])
     taps = tuple(lowering.taps[value] for value in tapped)
-    return Plan((*native, plan.TopOp(logits)), tuple(lowering.widths), tuple(lowering.angles), taps, logits, head)
+    kv_taps = tuple(lowering.taps[value] for value in model.lent_kv)
+    native = (*native, plan.TopOp(logits))
+    return Plan(native, tuple(lowering.widths), tuple(lowering.angles), taps, logits, head, kv_taps)
 
 
 def _check_formats(model: Model, borrowed: Mapping[str, Weight]) -> None:
@@ -82,7 +84,7 @@ class _Lowering:
         readers.update(op.weight for op in model.ops_of(ops.Linear))
         self._shared = {weight for weight, count in readers.items() if count > 1}
         self._input_scales: dict[Weight, bytes] = {}
-        self._cache_offset = 0
+        self._cache_offsets: Counter[bool] = Counter()  # by whether the layers slide
         self._kv_layers: dict[Value, plan.KvLayer] = {}  # by their keys
         self._next_state = plan.StateLayer(0, 0)
 
@@ -220,8 +222,10 @@ class _Lowering:
         raw_keys, key_norm, key_rope = self._heads[op.keys]
         queries = self._read_to_overwrite(raw_queries)
         keys = self._read_to_overwrite(raw_keys)
-        layer = self._kv_layers[op.keys] = plan.KvLayer(self._cache_offset, keys.width // op.head_size, op.head_size)
-        self._cache_offset += layer.halves(self._packer.library.tile)
+        slides = self._slides(op.keys)
+        layer = plan.KvLayer(self._cache_offsets[slides], keys.width // op.head_size, op.head_size, slides)
+        self._kv_layers[op.keys] = layer
+        self._cache_offsets[slides] += layer.halves(self._packer.library.tile)
         cache = plan.CacheOp(
             queries,
             keys,
@@ -235,6 +239,13 @@ class _Lowering:
         )
         self._native.append(cache)
         return queries
+
+    def _slides(self, keys: Value) -> bool:
+        """Whether its old rows can go. A head's cache is small, and a recurrent model has checkpoints of its own."""
+        model = self._model
+        if model.head or model.ops_of(ops.Convolution) or model.ops_of(ops.DeltaRule):
+            return False
+        return all(op.window for op in model.ops_of(ops.Attention) if op.keys == keys)
 
     def _gate(self, op: ops.Gate) -> None:
         up = self._read_to_overwrite(op.up)

@@ -44,12 +44,14 @@ class KernelModel:
         self.feature_width = self._binding.feature_width
         self.tile = packed.library.tile
         self.vocab_size = self._binding.vocab_size
-        self.block_bytes = self._space.block_bytes
+        self.block_bytes = self._space.block_bytes[False]
+        self.window_block_bytes = self._space.block_bytes[True]
+        self.window = self._binding.window  # the widest of its sliding layers, or 0
         self.state_size = self._binding.state_size
         self.is_recurrent = self.state_size.log > 0
 
-    def grow_cache(self, block_count: int) -> None:
-        self._space.grow_cache(block_count)
+    def grow_cache(self, block_count: int, *, slides: bool = False) -> None:
+        self._space.grow_cache(block_count, slides)
 
     def forward(
         self,
@@ -79,7 +81,7 @@ class KernelModel:
             raise ValueError("DFlash, and no other model, takes a lookahead.")
         if any(bool(segment.state) != self.is_recurrent for segment in segments):
             raise ValueError("A model with recurrent layers, and no other, takes a state.")
-        batch = Batch(segments, self._binding.token_count, self._space.block_count)
+        batch = Batch(segments, self._binding.token_count, self._space.block_counts, self.window)
         rows, scored = batch.row_count, batch.scored_count
         self._fit(rows + batch.context_count, scored, batch.longest)
         space = self._space
@@ -100,10 +102,10 @@ class KernelModel:
             features=space.view(schedule.features)[:rows],
         )
 
-    def move_slots(self, moves: Sequence[tuple[int, int]]) -> None:
+    def move_slots(self, moves: Sequence[tuple[int, int]], *, slides: bool = False) -> None:
         """Copy the keys and values of each pair's first slot to its second, in order."""
-        slots = pack_moves(moves, self._space.block_count)
-        layers = self._binding.kv_layers
+        slots = pack_moves(moves, self._space.block_counts[slides])
+        layers = self._binding.kv_layers[slides]
         space = byref(self._space.struct)
         self._functions.ovspec_move_slots(layers, len(layers), space, slots.buffer_info()[0], len(moves))
 

@@ -11,6 +11,7 @@ from pydantic import Field
 
 from ovspec.backends.kernels import abi
 from ovspec.backends.kernels.memory import round_up
+from ovspec.graph.model import HeadKind
 from ovspec.graph.ops import Activation, Rotation
 from ovspec.graph.weights import Borrowed, Grid
 
@@ -71,6 +72,7 @@ class KvLayer:
     offset: int
     kv_heads: int
     head_size: int
+    slides: bool = False
 
     @property
     def width(self) -> int:
@@ -342,7 +344,7 @@ class Tap:
 
 @dataclass(frozen=True)
 class HeadPlan:
-    kind: Literal["eagle3", "dflash", "mtp"]
+    kind: HeadKind
     projection: tuple[Op, ...]  # `fc` and what is before it, from `features` to `projected`
     features: Place
     projected: Place
@@ -358,6 +360,11 @@ class Plan:
     taps: tuple[Tap, ...]  # each layer's input, the last one's output, and what the LM head reads
     logits: Place
     head: HeadPlan | None = None
+    kv_taps: tuple[Tap, ...] = ()  # what an assistant attends to
+
+    @property
+    def all_taps(self) -> tuple[Tap, ...]:
+        return self.taps + self.kv_taps
 
     @property
     def is_dflash(self) -> bool:

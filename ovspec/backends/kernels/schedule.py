@@ -25,7 +25,7 @@ class Schedule:
     """`taps` are indices into the plan's, and their values are written side by side into `features`."""
 
     def __init__(self, plan: Plan, taps: Sequence[int]) -> None:
-        self.widths = [*plan.widths, sum(plan.taps[tap].place.width for tap in taps)]
+        self.widths = [*plan.widths, sum(plan.all_taps[tap].place.width for tap in taps)]
         self.features = Place(len(plan.widths), 0, self.widths[-1])
         self.stream = plan.taps[-2].place
         self.normed = plan.taps[-1].place
@@ -58,7 +58,7 @@ class Schedule:
     def _with_taps(self, plan: Plan, taps: Sequence[int]) -> list[Op]:
         copies: dict[int, list[Op]] = defaultdict(list)
         column = 0
-        for tap in (plan.taps[index] for index in taps):
+        for tap in (plan.all_taps[index] for index in taps):
             copies[tap.after].append(CopyOp(self.features.part(column, tap.place.width), tap.place))
             column += tap.place.width
         return [one for index, op in enumerate(plan.ops) for one in (*copies.get(index, ()), op)]

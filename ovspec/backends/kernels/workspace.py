@@ -9,6 +9,7 @@ from ovspec.backends.kernels.plan import Place, Plan
 from ovspec.backends.kernels.threads import ThreadPool
 
 _LINE_FLOATS = CACHE_LINE // 4
+_HALF_BYTES = 2
 _ROW_STEP = 32
 _CONTEXT_STEP = 1024
 _MOST_BYTES_PER_INPUT = 3  # once quantised: two for its value, and less than one for its share of scales and sums
@@ -20,7 +21,7 @@ class Workspace:
     def __init__(self, plan: Plan, binding: Binding, pool: ThreadPool) -> None:
         self.struct = abi.Workspace(pool=pool.address)
         self.arrays: dict[str, np.ndarray] = {}  # by the struct's field
-        self.block_count = 0
+        self.block_counts = {False: 0, True: 0}  # by whether their layers slide
         self._plan = plan
         self._binding = binding
         self._pool = pool
@@ -29,22 +30,25 @@ class Workspace:
         self._memories: dict[int, np.ndarray] = {}  # by their number in the schedule
         self._set("buffers", np.zeros(len(binding.schedule.widths), np.dtype(abi.Buffer)))
         self._set("expert_pairs", np.zeros(binding.most_experts, np.int32))
-        self.block_bytes = binding.block_halves * np.dtype(np.float16).itemsize
+        self.block_bytes = {slides: halves * _HALF_BYTES for slides, halves in binding.block_halves.items()}
 
     def view(self, place: Place) -> np.ndarray:
         """All the rows that there is room for."""
         memory = self._memories[self._binding.schedule.memory_of[place.buffer]]
         return memory[:, place.column : place.column + place.width]
 
-    def grow_cache(self, block_count: int) -> None:
+    def grow_cache(self, block_count: int, slides: bool) -> None:
         """Blocks are found through a table of addresses, so the old ones stay where they are."""
-        if block_count <= self.block_count:
+        old_count = self.block_counts[slides]
+        if block_count <= old_count:
             return
-        slab = aligned_zeros((block_count - self.block_count, self.block_bytes), np.uint8)
-        addresses = slab.ctypes.data + self.block_bytes * np.arange(len(slab), dtype=np.int64)
+        size = self.block_bytes[slides]
+        slab = aligned_zeros((block_count - old_count, size), np.uint8)
+        addresses = slab.ctypes.data + size * np.arange(len(slab), dtype=np.int64)
         self._slabs.append(slab)
-        self._set("blocks", np.concatenate([self.arrays.get("blocks", addresses[:0])[: self.block_count], addresses]))
-        self.block_count = block_count
+        name = "window_blocks" if slides else "blocks"
+        self._set(name, np.concatenate([self.arrays.get(name, addresses[:0])[:old_count], addresses]))
+        self.block_counts[slides] = block_count
 
     def fit(self, rows: int, scored_rows: int, context: int) -> None:
         if rows > self._rows:
@@ -94,7 +98,7 @@ class Workspace:
         positions = np.arange(start, start + _CONTEXT_STEP, dtype=np.float32)
         columns = [np.empty((len(positions), 0), np.float32)]
         for rotation in self._plan.rotations:
-            angles = np.outer(positions, np.array(rotation.frequencies, np.float32))
+            angles = np.outer(positions + rotation.shift, np.array(rotation.frequencies, np.float32))
             gain = np.float32(rotation.gain)
             columns += [np.cos(angles) * gain, np.sin(angles) * gain]
         return np.concatenate(columns, 1)

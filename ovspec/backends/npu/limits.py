@@ -15,7 +15,7 @@ def needs_stateless_graph(folder: Path) -> bool:
     if model is None:
         return False
     if model.head:
-        return model.head.kind == "mtp"
+        return model.head.kind in ("mtp", "assistant")
     has_softcap = any(op.softcap for op in model.ops_of(Attention))
     return has_softcap or any(isinstance(op, Convolution | DeltaRule | Experts) for op in model.ops)
 

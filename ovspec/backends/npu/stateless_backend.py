@@ -1,4 +1,4 @@
-"""The NPU's back end for experts, recurrent layers, softcapped attention and MTP heads.
+"""The NPU's back end for experts, recurrent layers, softcapped attention, MTP heads and assistants.
 
 It writes a static graph of the model for each of a few row counts. They all share the saved graph's weights.
 """

@@ -61,7 +61,9 @@ class RowInputs:
         positions = np.zeros(rows, np.float32)
         positions[: len(placement.positions)] = placement.positions
         for rotation in self._rotations:  # on the host, since FP16 could not hold the angles
-            angles = np.tile(positions[:, None] * np.array(rotation.frequencies, np.float32), 2)[None, None]
+            angles = np.tile((positions[:, None] + rotation.shift) * np.array(rotation.frequencies, np.float32), 2)[
+                None, None
+            ]
             cos_name, sin_name = self.cos_sin_names(rotation)
             yield cos_name, np.cos(angles) * rotation.gain
             yield sin_name, np.sin(angles) * rotation.gain

@@ -78,30 +78,38 @@ def check_architecture(name: str, architecture: str) -> None:
 def read_config(file: GgufFile) -> dict[str, Any]:
     prefix = file.architecture
     check_architecture(file.path.name, prefix)
-    config = {name: file.require(f"{prefix}.{key}") for name, key in _REQUIRED.items()}
-    config |= {name: value for name, key in _OPTIONAL.items() if (value := file.get(f"{prefix}.{key}"))}
-    config = {name: _for_all_layers(file, name, value) for name, value in config.items()}
-    config.setdefault("num_key_value_heads", config["num_attention_heads"])
-    config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
+    config = read_sizes(file)
     if "token_embd.weight" not in file.tensors or config["num_hidden_layers"] > len(file.tensors):
         raise ModelError(f"{file.path} lacks some of its tensors, so it is not a whole model. Download it again.")
     config |= {
         "model_type": _MODEL_TYPES[prefix],
         "vocab_size": file.tensors["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in file.tensors,
-        "attention_bias": "blk.0.attn_output.bias" in file.tensors,  # Qwen2's other three need no flag
-        "mlp_bias": "blk.0.ffn_down.bias" in file.tensors,
-        "rope_parameters": _rope(file, config),
         "bos_token_id": file.get("tokenizer.ggml.bos_token_id"),
         "eos_token_id": file.get("tokenizer.ggml.eos_token_id"),
         "pad_token_id": None,
     }
     config = for_family(file, config)
-    _refuse_unread(file)
+    refuse_unread(file)
     return config
 
 
-def _refuse_unread(file: GgufFile) -> None:
+def read_sizes(file: GgufFile) -> dict[str, Any]:
+    """What the files of all models and heads have."""
+    prefix = file.architecture
+    config = {name: file.require(f"{prefix}.{key}") for name, key in _REQUIRED.items()}
+    config |= {name: value for name, key in _OPTIONAL.items() if (value := file.get(f"{prefix}.{key}"))}
+    config = {name: _for_all_layers(file, name, value) for name, value in config.items()}
+    config.setdefault("num_key_value_heads", config["num_attention_heads"])
+    config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
+    return config | {
+        "attention_bias": "blk.0.attn_output.bias" in file.tensors,  # Qwen2's other three need no flag
+        "mlp_bias": "blk.0.ffn_down.bias" in file.tensors,
+        "rope_parameters": _rope(file, config),
+    }
+
+
+def refuse_unread(file: GgufFile) -> None:
     """A setting of the architecture changes its arithmetic, so going without one would give other answers."""
     prefix = f"{file.architecture}."
     for key in file.unread_keys():
@@ -115,7 +123,7 @@ def _for_all_layers(file: GgufFile, name: str, value: Any) -> Any:
     if not isinstance(value, list):
         return value
     sizes = [size for size in value if size]  # a layer without attention has no heads
-    if len(set(sizes)) != 1 and file.architecture != "gemma4":  # which reads its second sizes itself
+    if len(set(sizes)) != 1 and not file.architecture.startswith("gemma4"):  # which reads its second sizes itself
         raise ModelError(
             f"The layers of {file.path.name} differ in {name}. Give the original's Hugging Face id instead."
         )

@@ -167,6 +167,7 @@ _FAMILIES: dict[str, Callable[[GgufFile, Config], Config]] = {
     "gemma2": _gemma,
     "gemma3": _gemma,
     "gemma4": _gemma4,
+    "gemma4-assistant": _gemma4,
     "gpt-oss": _gpt_oss,
     "granite": _granite,
     "granitemoe": _granite,

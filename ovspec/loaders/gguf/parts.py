@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path, PurePath, PurePosixPath
 from typing import TypeVar
 
@@ -15,7 +15,8 @@ _NAME = re.compile(
 )
 # What is published beside a model: a vision projector, the quantiser's statistics, and draft heads.
 _NO_MODEL = re.compile(r"mmproj|(^|[-._])imatrix(\.gguf)?$|^imatrix|^(mtp|eagle3|dflash)-", re.IGNORECASE)
-SIDECAR_ARCHITECTURES = ("clip", "eagle3", "dflash")
+HEAD_ARCHITECTURES = ("eagle3", "dflash", "gemma4-assistant")
+SIDECAR_ARCHITECTURES = ("clip", *HEAD_ARCHITECTURES)
 _DEFAULT_TYPES = ("Q4_K_M", "Q8_0")  # as in llama.cpp
 
 _Path = TypeVar("_Path", bound=PurePath)
@@ -56,10 +57,12 @@ def _type_of(name: str) -> str:
     return (parts["type"] or "").upper() if parts else ""
 
 
-def choose_model(names: Iterable[str], tag: str | None) -> list[str]:
+def choose_model(names: Collection[str], tag: str | None) -> list[str]:
     """The parts of the one model that `tag` means, or none."""
     models = models_by_tag(names)
-    if tag is None:
+    if tag in names:  # a head too, by its whole name
+        found = [str(tag)]
+    elif tag is None:
         usual = [models[kind] for kind in _DEFAULT_TYPES if kind in models]
         found = usual[:1] or list(models.values())
     else:

@@ -4,6 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from ovspec.loaders.gguf.file import GgufFile
+from ovspec.loaders.gguf.heads import open_head
+from ovspec.loaders.gguf.parts import HEAD_ARCHITECTURES
 from ovspec.loaders.gguf.tensors import checkpoint_of
 from ovspec.loaders.gguf.tokenizer import write_tokenizer
 from ovspec.utils.files import write_json
@@ -19,6 +21,9 @@ _SAMPLING = {
 
 def write_small_files(path: Path, folder: Path) -> None:
     file = GgufFile(path)
+    if file.architecture in HEAD_ARCHITECTURES:
+        write_json(folder / "config.json", open_head(path).config)
+        return
     config = checkpoint_of(file).config
     with file.checking_values():
         eos_ids = write_tokenizer(file, folder)

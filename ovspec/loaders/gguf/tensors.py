@@ -18,8 +18,9 @@ from ovspec.loaders.gguf.file import GgufFile
 from ovspec.loaders.gguf.names import transformers_name
 from ovspec.loaders.stored import Checkpoint
 
-_ROTATES_NEIGHBOURS = ("llama", "granite", "granitemoe", "smollm3")  # where transformers pairs a head's two halves
+_ROTATES_NEIGHBOURS = ("llama", "granite", "granitemoe", "smollm3", "eagle3")  # transformers pairs two halves
 _NORMS_PLUS_ONE = ("gemma2", "gemma3", "qwen35", "qwen35moe")  # whose norms multiply by 1 + weight in transformers
+DRAFT_IDS = "d2t"  # of a head: the target's id for each of its own
 _QUERIES_OR_KEYS = re.compile(r".*\.[qk]_proj\.\w+")
 _CONVOLUTION = re.compile(r".*\.(conv1d|conv\.conv)\.weight")
 
@@ -31,16 +32,16 @@ def open_gguf(path: Path) -> Checkpoint:
 def checkpoint_of(file: GgufFile) -> Checkpoint:
     with file.checking_values():
         config = read_config(file)
-        tensors = {weight.name: weight for weight in _weights(file, config)}
+        tensors = {weight.name: weight for weight in named_weights(file, config)}
         if file.architecture == "gpt-oss":
             _interleave_experts(tensors)
     is_quantised = any(tensor.type.name not in FLOATS for tensor in file.tensors.values())
     return Checkpoint(config, tensors, file.weight_type if is_quantised else None)
 
 
-def _weights(file: GgufFile, config: dict[str, Any]) -> Iterator[Weight]:
+def named_weights(file: GgufFile, config: dict[str, Any]) -> Iterator[Weight]:
     for stored_name, tensor in file.tensors.items():
-        if stored_name in ROPE_TENSORS:
+        if stored_name in (*ROPE_TENSORS, DRAFT_IDS):
             continue
         name = transformers_name(stored_name, file.architecture, config["num_hidden_layers"])
         if name is None:

@@ -181,6 +181,7 @@ def test_a_row_of_a_tree_has_the_bits_of_its_own_chain(library, shape, text, see
     slots = [TABLE[row // 32] * 32 + row % 32 for row in range(past, past + nodes)]
     if moves := [(slots[row], slots[place]) for place, row in enumerate(rows) if row != place]:
         model.move_slots(moves)
+        model.move_slots(moves, slides=True)
     after_the_path = model.forward([Segment([1], past + len(rows), TABLE, 1)]).logits.tolist()
     assert after_the_path == model.forward([Segment([*paths[nodes - 1], 1], 0, OTHER_TABLE, 1)]).logits.tolist()
 
