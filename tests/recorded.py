@@ -9,6 +9,7 @@ from safetensors.numpy import save_file
 FOLDER = Path(__file__).with_name("recordings")
 GGUF_FILES = FOLDER / "gguf.zip"  # from workflows/record_gguf.py
 GGUF_HEADS = FOLDER / "gguf-heads.zip"  # likewise
+GEMMA4_EXPORT = FOLDER / "gemma4-export.zip"  # from workflows/record_gemma4_export.py
 TEXT = np.random.default_rng(0).integers(3, 399, 90).tolist()
 ROWS = slice(None, None, 11)  # whose logits are recorded
 ASSISTANT_PROMPT = 20  # tokens of it. The next two stand for drafts

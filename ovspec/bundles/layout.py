@@ -9,6 +9,7 @@ GRAPH = "openvino_model.xml"
 # A vision-language export has these two instead, beside its vision models.
 LANGUAGE_GRAPH = "openvino_language_model.xml"
 EMBEDDING_GRAPH = "openvino_text_embeddings_model.xml"
+PER_LAYER_GRAPH = "openvino_text_embeddings_per_layer_model.xml"  # Gemma 4's second embedding
 MTP_GRAPH = "openvino_mtp_model.xml"  # and this one, if its checkpoint has an MTP head
 DESCRIPTION = "ovspec_model.json"  # beside a graph that ovspec has built, or in place of one that is yet to be
 
@@ -21,7 +22,8 @@ def graph_files(folder: Path) -> list[Path]:
     if folder.name == MTP_GRAPH:  # a head that has no folder of its own
         return [folder]
     if (folder / LANGUAGE_GRAPH).is_file() and not (folder / GRAPH).is_file():
-        return [folder / LANGUAGE_GRAPH, folder / EMBEDDING_GRAPH]
+        per_layer = [folder / PER_LAYER_GRAPH] if (folder / PER_LAYER_GRAPH).is_file() else []
+        return [folder / LANGUAGE_GRAPH, folder / EMBEDDING_GRAPH, *per_layer]
     return [folder / GRAPH]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ovspec.bundles import cache, catalog, staging
 from ovspec.bundles.hub import HubRepo
-from ovspec.bundles.layout import EMBEDDING_GRAPH, GRAPH, LANGUAGE_GRAPH, MTP_GRAPH, is_exported
+from ovspec.bundles.layout import EMBEDDING_GRAPH, GRAPH, LANGUAGE_GRAPH, MTP_GRAPH, PER_LAYER_GRAPH, is_exported
 from ovspec.bundles.lineage import MODEL_CARD, base_models
 from ovspec.bundles.manifest import MANIFEST
 from ovspec.errors import ModelError
@@ -21,7 +21,7 @@ from ovspec.utils.files import PathLike, digest, read_optional_json, shipped
 from ovspec.utils.identity import checksum, source_key
 from ovspec.utils.version import __version__
 
-_GRAPHS = (GRAPH, LANGUAGE_GRAPH, EMBEDDING_GRAPH, MTP_GRAPH)
+_GRAPHS = (GRAPH, LANGUAGE_GRAPH, EMBEDDING_GRAPH, PER_LAYER_GRAPH, MTP_GRAPH)
 _SMALL_ENDINGS = (".json", ".jinja", ".txt", ".model")
 _OPENVINO_TOKENIZER = re.compile(r"openvino_(de)?tokenizer\.(xml|bin)")
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<tag>\w[\w./+-]*))?")

@@ -7,20 +7,20 @@ import openvino as ov
 from ovspec.bundles.description import ensure_graph
 from ovspec.bundles.layout import graph_files
 from ovspec.errors import ModelError, last_line
-from ovspec.transforms.text_inputs import join_embedding, use_text_inputs
+from ovspec.transforms.text_inputs import join_embeddings, use_text_inputs
 from ovspec.utils.core import core
 
 
 def read_graph(folder: Path) -> ov.Model:
     ensure_graph(folder)
     try:
-        model, *embedding = [core().read_model(file) for file in graph_files(folder)]
+        model, *embeddings = [core().read_model(file) for file in graph_files(folder)]
     except RuntimeError as error:
         raise ModelError(
             f"The model in {folder} is cut short or damaged ({last_line(error)}). Copy or convert it again."
         ) from None
-    if embedding:
-        join_embedding(model, *embedding)
+    if embeddings:
+        join_embeddings(model, embeddings)
     use_text_inputs(model)
     return model
 

@@ -1,5 +1,7 @@
 """Gives every decoder the same inputs: token ids, a mask, and one position for each token."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import openvino as ov
 from openvino import opset13 as ops
@@ -11,17 +13,17 @@ from ovspec.transforms.share_embedding import EMBEDS
 _KNOWN_INPUTS = frozenset({"input_ids", "attention_mask", "position_ids", "beam_idx", "cache_position"})
 
 
-def join_embedding(decoder: ov.Model, embedding: ov.Model) -> None:
-    """Put a vision-language export's text embedding in front of its language model."""
-    embeds = graph.parameter(decoder, EMBEDS)
+def join_embeddings(decoder: ov.Model, embeddings: Sequence[ov.Model]) -> None:
+    """Put a vision-language export's text embedding in front of its language model, and Gemma 4's second one."""
     token_ids = graph.new_input("input_ids", ov.Type.i64, [-1, -1])
-    graph.reroute(embedding.get_parameters()[0].output(0).get_target_inputs(), token_ids.output(0))
-    looked_up = embedding.get_result().input_value(0)
-    looked_up.set_names(set())
     decoder.add_parameters([token_ids])
-    for port in embeds.output(0).get_target_inputs():
-        port.replace_source_output(looked_up)
-    decoder.remove_parameter(embeds)
+    for name, embedding in zip((EMBEDS, "per_layer_inputs"), embeddings, strict=False):
+        if name != EMBEDS and not graph.has_input(decoder, name):
+            continue  # the larger models have no use for it
+        graph.reroute(embedding.get_parameters()[0].output(0).get_target_inputs(), token_ids.output(0))
+        looked_up = embedding.get_result().input_value(0)
+        looked_up.set_names(set())
+        _replace_input(decoder, graph.parameter(decoder, name), looked_up.get_node())
     decoder.validate_nodes_and_infer_types()
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+import zipfile
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 
 import families
 import ovspec
+import recorded
 import support
 import synthetic
 from ovspec import DeviceError, InputError, ModelError
@@ -133,6 +135,21 @@ def test_a_ready_made_vision_export_runs_its_text_part(family, tmp_path):
     assert pipe.generate(prompt, max_new_tokens=10).token_ids == wanted
     with pytest.raises(InputError, match="Images and audio are not supported"):
         pipe.generate([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}])
+
+
+@pytest.mark.parametrize("runner", ["stateful", "paged", "npu"])
+def test_a_ready_made_export_of_gemma4_gives_the_built_models_tokens(runner, tmp_path):
+    with zipfile.ZipFile(recorded.GEMMA4_EXPORT) as archive:
+        archive.extractall(tmp_path / "export")
+    support.write_tokenizer(tmp_path / "export", thinking=False)
+    built = ovspec.Engine(families.write_variant(tmp_path / "source", "gemma4"), exact=True, weight_format="fp32")
+    prompt = recorded.TEXT[:45]
+    wanted = answer(built, prompt, 30).token_ids
+    engine = ovspec.Engine(tmp_path / "export", exact=True, **support.RUNNERS[runner])
+    assert answer(engine, prompt, 30).token_ids == wanted
+    assert answer(engine, prompt, 30, support.scripted(wanted, 5, 2)).token_ids == wanted
+    if ", trees" in engine.description:
+        assert answer(engine, prompt, 30, support.scripted_trees(wanted, 0)).token_ids == wanted
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import families
 import ovspec
 import support
 import synthetic
@@ -18,6 +19,7 @@ from same_text import EXTRAS, GUIDES, MODES
 # The run options that choose each back end.
 ROUTES = {name: options | {"exact": True} for name, options in support.RUNNERS.items()}
 ROUTES["kernels"] = {"kernels": "ovspec"}
+ROUTES["stateless npu"] = ROUTES["npu"]  # which a model with experts gets
 
 
 @pytest.fixture(scope="module")
@@ -26,11 +28,16 @@ def opened(zoo, tiny, tmp_path_factory):
     # The kernels take only quantised weights.
     int8 = ovspec.convert(zoo.target("llama", "int8"), tmp_path_factory.mktemp("int8") / "bundle", eagle3=zoo.head())
 
+    folder = tmp_path_factory.mktemp("experts")
+    source = support.write_model(folder / "source", "qwen3_moe", **families.TEXT_MODELS["qwen3_moe"])
+    experts = ovspec.convert(source, folder / "bundle", weight_format="fp32", eagle3=zoo.head())
+    bundles = {"kernels": int8, "stateless npu": experts}
+
     @functools.cache
     def open_on(route, kind=ovspec.Engine, **options):
         if route == "kernels" and not synthetic.libraries():
             pytest.skip("the kernels do not run here")
-        return kind(int8 if route == "kernels" else tiny, **ROUTES[route], **options)
+        return kind(bundles.get(route, tiny), **ROUTES[route], **options)
 
     return open_on
 
