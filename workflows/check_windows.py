@@ -176,7 +176,6 @@ def check_npu(wine: Wine, bundles: dict[str, Path], platforms: list[str], contex
 
 
 def check_cache(wine: Wine) -> Iterator[Finding]:
-    """This also makes the next run compile again."""
     status, output = wine.run("-m", "ovspec", "cache", "remove", "compiled")
     yield "cache remove compiled", status == 0 and not any((wine.folder / "cache").glob("*compiled*")), output
 
@@ -190,9 +189,10 @@ def main() -> int:
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
     wine, bundles = Wine(args.folder.resolve()), make_bundles(args.folder.resolve(), args.only)
-    cpu = check_cpu(wine, bundles["starter-int8"]) if "starter-int8" in bundles else ()
+    npu = check_npu(wine, bundles, args.platforms, args.max_context)
+    checks = [npu] if args.only else [check_cpu(wine, bundles["starter-int8"]), npu, check_cache(wine)]
     failures, started = 0, time.monotonic()
-    for findings in (cpu, check_npu(wine, bundles, args.platforms, args.max_context), check_cache(wine)):
+    for findings in checks:
         for name, has_passed, output in findings:
             print(f"{'PASS' if has_passed else 'FAIL'}  {name} ({time.monotonic() - started:.0f} s)", flush=True)
             if not has_passed:
