@@ -44,9 +44,15 @@ def tap_for_assistant(target: ov.Model, lent_kv: Sequence[Value]) -> None:
     nodes = {node.get_friendly_name(): node for node in target.get_ops()}
     if not lent_kv or any(value.name not in nodes for value in lent_kv):
         raise graph.PatternError("the keys and values that an assistant reads")
-    tapped = [flattened(nodes[value.name], value.width).output(0) for value in lent_kv]
+    tapped = [_as_rows(nodes[value.name], value.width).output(0) for value in lent_kv]
     features = ops.concat([graph.lm_head(target).input_value(0), *tapped], -1)
     graph.add_output(target, features.output(0), graph.HIDDEN_OUT)
+
+
+def _as_rows(node: ov.Node, width: int) -> ov.Node:
+    if node.get_type_name() == "Transpose":  # which the NPU plugin changes in place, for the values' sake
+        return ops.reshape(node.input_value(0), [0, 0, width], True)
+    return flattened(node, width)
 
 
 def tap_one_column(target: ov.Model) -> None:

@@ -14,6 +14,10 @@ from ovspec.graph.reference import Reference, Rows
 from ovspec.utils.files import read_json, write_json
 from ovspec.utils.logit_error import logit_error
 
+ROUTES = {name: options | {"exact": True} for name, options in support.RUNNERS.items()}
+ROUTES["npu 4000"] = ROUTES["npu"] | {"ov_config": {"NPU_PLATFORM": "4000"}}  # whose plugin transposes the values
+ROUTES["kernels"] = {"kernels": "ovspec"}
+
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
@@ -54,12 +58,12 @@ def test_it_gives_transformers_logits(pair):
 
 
 @pytest.mark.parametrize("shape", ["chain", "tree"])
-@pytest.mark.parametrize("route", [*support.RUNNERS, "kernels"])
+@pytest.mark.parametrize("route", ROUTES)
 def test_its_drafts_are_the_references_and_change_no_token(pair, route, shape):
     if route == "kernels" and not synthetic.libraries():
         pytest.skip("the kernels do not run here")
     bundle = pair(weight_format="int8" if route == "kernels" else "fp32")
-    options = {"kernels": "ovspec"} if route == "kernels" else support.RUNNERS[route] | {"exact": True}
+    options = ROUTES[route]
     engine = ovspec.Engine(bundle, drafter="assistant", draft_tokens=7, draft_shape=shape, **options)
     prompt = recorded.TEXT[:70]  # longer than its window
     spy = DraftSpy(engine, prompt, 6)

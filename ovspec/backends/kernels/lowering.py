@@ -243,7 +243,7 @@ class _Lowering:
     def _slides(self, keys: Value) -> bool:
         """Whether its old rows can go. A head's cache is small, and a recurrent model has checkpoints of its own."""
         model = self._model
-        if model.head or model.ops_of(ops.Convolution) or model.ops_of(ops.DeltaRule):
+        if model.head or any(isinstance(op, ops.Convolution | ops.DeltaRule) for op in model.ops):
             return False
         return all(op.window for op in model.ops_of(ops.Attention) if op.keys == keys)
 
