@@ -25,7 +25,7 @@ from ovspec.utils.memory import available_memory
 
 log = logging.getLogger("ovspec")
 
-_PROMPTS = 8
+_PROMPTS = 3  # enough to tell a large loss. The original is run in floats, which is most of a conversion's time
 _ANSWER_TOKENS = 40
 _FINEST_GROUP = 32
 _SUGGESTED_RATIO = 0.6
