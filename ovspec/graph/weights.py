@@ -130,7 +130,10 @@ class Weight:
         return values.floats() if isinstance(values, Quantised) else values
 
     def floats(self, rows: slice = ALL_ROWS) -> np.ndarray:
-        return self.array(rows).astype(np.float32, copy=False)
+        values = self.array(rows)
+        if self.format == "bf16":  # the top half of a float32. This is three times as quick as `astype`
+            return np.left_shift(values.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+        return values.astype(np.float32, copy=False)
 
     def quantised(self, rows: slice = ALL_ROWS) -> Quantised:
         values = self.read(rows)

@@ -80,6 +80,11 @@ def test_auto_is_near_the_best_fixed_chain_and_never_much_below_plain(simulate, 
     assert simulate(row_cost, change).speed(accuracy, 1500) >= max(0.97, 0.93 * best)
 
 
+@pytest.mark.parametrize("accuracy", [0.0, 0.3, 0.8])
+def test_drafts_do_not_lose_where_they_pull_in_more_experts_than_the_profiles_tokens_did(simulate, accuracy):
+    assert simulate(0.45, profile=table(0.13)).speed(accuracy, 1500) >= (1.15 if accuracy > 0.5 else 0.97)
+
+
 @pytest.mark.parametrize("batch_size", [4, 16])
 def test_a_useless_model_costs_a_batch_little(simulate, batch_size):
     assert simulate(0.05, batch_size=batch_size).speed(0.0, 600) > 0.98
