@@ -26,6 +26,7 @@ enum { MAX_TASK_ROWS = 96 };  // that share a tile. More would push each other o
 
 enum { HALF_BITS = 16 };     // the `bits` of a matrix of FP16 values, which has no groups
 enum { SUPER_GROUP = 256 };  // the inputs that share the float above a matrix's 8-bit scales
+enum { TABLE_LEVELS = 16 };
 enum { SCALES_F16 = 0, SCALES_I8 = 1, SCALES_E8M0 = 2 };
 
 // Weights in tiles of TILE outputs, each of them one sequential read. formats.h has the layout. In each group,
@@ -46,7 +47,7 @@ typedef struct {
     int64_t has_offsets;
     int64_t has_table;        // without one, a level is the code itself
     int64_t has_byte_levels;  // whether they need all of a byte. Where HAS_WIDE_INPUTS, its inputs then have 16 bits
-    uint8_t table[16];
+    uint8_t table[TABLE_LEVELS];
     float zero_point;
 } Matrix;
 

@@ -15,5 +15,5 @@ typedef struct {
 // The rows whose sums fit in the registers together. Codes that must be unpacked take some of those.
 INLINE int rows_in_registers(int64_t bits) { return bits >= BYTE_BITS ? BYTE_ROWS : PACKED_ROWS; }
 
-// sums[row] = inputs[row] times the tile, for up to `rows_in_registers` rows.
-void multiply_tile(float sums[][TILE], Buffer inputs, int64_t rows, const Matrix *matrix, const Tile *tile);
+// outputs[row] = inputs[row] times the tile, for up to `rows_in_registers` rows.
+void multiply_tile(float outputs[][TILE], Buffer inputs, int64_t rows, const Matrix *matrix, const Tile *tile);

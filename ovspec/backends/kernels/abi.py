@@ -31,10 +31,10 @@ def declare(library: ctypes.CDLL) -> None:
 
 def _variable(declaration: str) -> tuple[str, Any]:
     """Its name and type. Every pointer is a plain address."""
+    declaration, _, length = declaration.partition("[")
     *words, name = re.findall(r"[A-Za-z_]\w*", declaration)
     kind = ctypes.c_void_p if "*" in declaration else _declared[words[-1]]
-    length = re.search(r"\[(\d+)\]", declaration)
-    return name, kind * int(length[1]) if length else kind
+    return name, kind * _declared[length.rstrip("] ")] if length else kind
 
 
 def _read_header() -> None:
