@@ -13,14 +13,22 @@
 #define EXPORT __attribute__((visibility("default")))
 #endif
 
-enum { ABI_VERSION = 6 };  // raise it with any change to this file or to a layout in memory
+enum { ABI_VERSION = 7 };  // raise it with any change to this file or to a layout in memory
 enum { BLOCK_SIZE = 32 };  // slots in a block of the KV cache
-enum { QUERY_TILE = 6 };   // queries that share each load of a key or value
 enum { INPUT_STEP = 16 };  // inputs that are quantised and multiplied together
 enum { MAX_THREADS = 256 };
 enum { MAX_TAPS = 16 };       // of a convolution
 enum { MAX_TOP_K = 32 };      // of a row's logits, and of its experts
 enum { MAX_TASK_ROWS = 96 };  // that share a tile. More would push each other out of the cache between two tiles
+
+// ---- Attention ----
+
+enum { QUERY_TILE = 6 };          // queries that share each load of a key or value
+enum { QUERY_GROUP = 24 };        // queries of one task, which read a span in turn while it is in the CPU's cache
+enum { SPAN_POSITIONS = 128 };    // whose weights share a scale, and whose values are added up in integers
+enum { PART_POSITIONS = 512 };    // that are added up apart, so that threads can share one sequence
+enum { SPAN_SCRATCH_ROWS = 50 };  // scores and weights for a group of queries, and two scales of the values
+enum { SLOT_FLOATS = 3 };         // the scales that a slot has for each KV head
 
 // ---- Weights ----
 
@@ -82,7 +90,8 @@ typedef struct {
 
 // One attention layer's part of every block of the KV cache.
 typedef struct {
-    int64_t offset;  // in FP16 values
+    int64_t offset;   // in bytes
+    int64_t is_int8;  // its keys and values. Otherwise they are int16
     int64_t kv_heads;
     int64_t head_size;
     int64_t slides;  // then it is in the window blocks, of which a sequence holds only those that it can still see
@@ -302,6 +311,7 @@ typedef struct {
     const int32_t *scored;  // the rows that get logits, in rising order
     int64_t scored_count;
     const int32_t *indices;
+    int64_t most_branch_slots;  // how far beyond its position a row's slot can be
     int64_t top_k;
     int64_t wants_probabilities;  // as the top scores, in place of logits
     const int32_t *logit_tiles;   // if not null, the LM head gives these tiles alone, side by side. All are whole
@@ -337,14 +347,16 @@ typedef struct Pool Pool;
 // Memory that lasts from pass to pass.
 typedef struct {
     Pool *pool;
-    uint16_t *const *blocks;  // of the KV cache, by number
-    uint16_t *const *window_blocks;
+    uint8_t *const *blocks;  // of the KV cache, by number
+    uint8_t *const *window_blocks;
     const Buffer *buffers;  // by number. Those that are never in use together share their memory
     Buffer angles;          // a row for each position
     Buffer quantised;
-    Buffer scratch;        // a row for each thread
-    int32_t *query_tiles;  // room for one more than a pass has queries
-    int32_t *top_ids;      // for each scored row, best first
+    Buffer scratch;            // a row for each thread
+    int32_t *query_groups;     // room for one more than a pass has queries
+    Buffer part_sums;          // QUERY_GROUP rows for each part of the context, for each of `most_split_tasks`
+    int64_t most_split_tasks;  // attention with no more tasks than this is split by parts
+    int32_t *top_ids;          // for each scored row, best first
     float *top_scores;
     Choice *choices;        // for each row in turn, best first
     Group *groups;          // room for one for each pair
@@ -360,7 +372,7 @@ typedef struct {
 
 EXPORT void ovspec_describe(BuildInfo *info);
 
-enum { RUNS_AVX2 = 1, RUNS_AVX_VNNI = 2, RUNS_AVX512_VNNI = 4 };
+enum { RUNS_AVX2 = 1, RUNS_AVX_VNNI = 2, RUNS_AVX512_VNNI = 4, RUNS_NEON = 8 };
 EXPORT int ovspec_cpu_features(void);
 
 // A pool starts as zeroed memory. Its threads are the caller's: each but thread 0 stays in `work` until `close`.

@@ -12,34 +12,106 @@ static void position_head(float *head, const Norm *norm, const float *angles, in
     }
 }
 
-// Within one head of a block: the first dimension of a place's key, whose others follow TILE apart.
-static int64_t key_index(int64_t place, int64_t size) { return (place / TILE * size * TILE) + (place % TILE); }
+static const float SMALLEST_PEAK = 1e-9F;  // so that a vector of zeros has a scale
 
-// Likewise, one dimension of a place's value.
-static int64_t value_index(int64_t place, int64_t dimension) {
-    return (((dimension / TILE * BLOCK_SIZE) + place) * TILE) + (dimension % TILE);
+typedef union {
+    int32_t bits;
+    float value;
+} FloatBits;
+
+// The largest magnitude. As integers, magnitudes keep their order and NaN is above all.
+static float find_peak(const float *values, int64_t count) {
+    Ints peaks = (Ints)splat(SMALLEST_PEAK);
+    for (int64_t i = 0; i < count; i += LANES) {
+        peaks = __builtin_elementwise_max(peaks, (Ints)load_padded(values, i, count, 0.0F) & INT32_MAX);
+    }
+    return (FloatBits){__builtin_reduce_max(peaks)}.value;
 }
 
-static void store_key(Half *keys, const float *key, int64_t place, int64_t size) {
-    Half *column = keys + key_index(place, size);
-    for (int64_t start = 0; start < size; start += LANES) {
-        Half halves[LANES];
-        store_halves(halves, load(key + start));
-        for (int64_t lane = 0; lane < min(LANES, size - start); lane++) {
-            column[(start + lane) * TILE] = halves[lane];
+// Never below the true one, and NaN for NaN. A float's bits are its logarithm, but for a small bend.
+static float rough_log2(float value) {
+    const float most_bend = 0.087F;
+    int32_t above_one = (FloatBits){.value = value}.bits - (FloatBits){.value = 1.0F}.bits;
+    return ((float)above_one / (1 << MANTISSA_BITS)) + most_bend + (value * 0.0F);
+}
+
+static void round_head(int16_t *to, const float *from, float factor, const KvLayer *layer) {
+    for (int64_t i = 0; i < padded_head_size(layer); i += LANES) {
+        Ints rounded = round_to_ints(load_padded(from, i, layer->head_size, 0.0F) * factor);
+        *(LaneWords *)(to + i) = __builtin_convertvector(rounded, LaneWords);
+    }
+}
+
+float round_by_length(int16_t *to, const float *from, const KvLayer *layer) {
+    Floats squares = {0};
+    for (int64_t i = 0; i < layer->head_size; i += LANES) {
+        Floats values = load_padded(from, i, layer->head_size, 0.0F);
+        squares = multiply_add(values, values, squares);
+    }
+    float scale = (__builtin_sqrtf(sum_lanes(squares)) + SMALLEST_PEAK) / (INT16_MAX - 1);
+    round_head(to, from, 1.0F / scale, layer);
+    return scale;
+}
+
+// Among one head's keys in a block.
+INLINE int64_t key_index(const KvLayer *layer, int64_t place, int64_t dimension) {
+    int64_t line = (place / TILE * padded_head_size(layer) / PAIR) + (dimension / PAIR);
+    return (line * LINE_ITEMS) + (place % TILE * PAIR) + (dimension % PAIR);
+}
+
+// Among its values.
+INLINE int64_t value_index(int64_t place, int64_t dimension) {
+    int64_t line = (dimension / TILE * BLOCK_SIZE / PAIR) + (place / PAIR);
+    return (line * LINE_ITEMS) + (dimension % TILE * PAIR) + (place % PAIR);
+}
+
+// Puts a slot's integers where they belong. Its neighbour in a pair may be another thread's, so each is stored alone.
+INLINE void scatter_as(Scales *head, const KvLayer *layer, int64_t place, const int16_t *key, const int16_t *value,
+                       const bool is_int8) {
+    uint8_t *keys = keys_of(head);
+    uint8_t *values = values_of(head, layer);
+    for (int64_t start = 0; start < padded_head_size(layer); start += TILE) {
+        int64_t first_key = key_index(layer, place, start);
+        int64_t first_value = value_index(place, start);
+        UNROLL for (int i = 0; i < TILE; i++) {
+            int64_t at_key = first_key + (i / PAIR * LINE_ITEMS) + (i % PAIR);
+            int64_t at_value = first_value + (i * PAIR);
+            if (is_int8) {
+                ((int8_t *)keys)[at_key] = (int8_t)key[start + i];
+                ((int8_t *)values)[at_value] = (int8_t)value[start + i];
+            } else {
+                ((int16_t *)keys)[at_key] = key[start + i];
+                ((int16_t *)values)[at_value] = value[start + i];
+            }
         }
     }
 }
 
-// The padding gets whatever follows the value in its row. It reaches only outputs that are dropped.
-static void store_value(Half *values, const float *value, int64_t place, int64_t size) {
-    for (int64_t start = 0; start < size; start += LANES) {
-        store_halves(values + value_index(place, start), load(value + start));
+static void store_slot(Scales *head, const KvLayer *layer, int64_t place, const float *key, const float *value,
+                       int16_t *scratch) {
+    int16_t *key_integers = scratch;
+    int16_t *value_integers = scratch + padded_head_size(layer);
+    if (layer->is_int8) {
+        head->keys[place] = find_peak(key, layer->head_size) / INT8_MAX;
+        round_head(key_integers, key, 1.0F / head->keys[place], layer);
+    } else {
+        head->keys[place] = round_by_length(key_integers, key, layer);
+    }
+
+    float log = rough_log2(find_peak(value, layer->head_size) / (layer->is_int8 ? INT8_MAX : LARGEST_VALUE));
+    head->value_logs[place] = log;
+    head->value_inverses[place] = rough_power_of_two(splat(-log), 1.0F)[0];
+    round_head(value_integers, value, head->value_inverses[place], layer);
+
+    KvLayer sizes = *layer;  // a copy, which the stores cannot be feared to change
+    if (sizes.is_int8) {
+        scatter_as(head, &sizes, place, key_integers, value_integers, true);
+    } else {
+        scatter_as(head, &sizes, place, key_integers, value_integers, false);
     }
 }
 
 static void update_task(const void *context, int64_t task, int thread) {
-    (void)thread;
     const Job *job = context;
     const Pass *pass = job->pass;
     const CacheOp *op = job->op;
@@ -58,9 +130,9 @@ static void update_task(const void *context, int64_t task, int thread) {
     position_head(key, &op->key_norm, angles_at(pass, op->key_angles, index), op->key_angles.width);
 
     const float *value = values_at(pass, op->values, index) + (kv_head * size);
-    KvHead head = kv_head_of(pass, &op->layer, kv_head);
-    store_key(keys_of(&head, row, row->slot), key, row->slot % BLOCK_SIZE, size);
-    store_value(values_of(&head, row, row->slot), value, row->slot % BLOCK_SIZE, size);
+    KvHead head = kv_head_of(pass, &op->layer, kv_head, row);
+    int16_t *scratch = (int16_t *)row_of(pass->space->scratch, thread);
+    store_slot(head_at(&head, row->slot), &op->layer, row->slot % BLOCK_SIZE, key, value, scratch);
 }
 
 void update_cache(const Pass *pass, const CacheOp *op) {
@@ -75,15 +147,30 @@ typedef struct {
     int64_t count;
 } Moving;
 
-static void move_place(int64_t size, Half *to, int64_t to_place, const Half *from, int64_t from_place) {
-    for (int64_t i = 0; i < size; i++) {
-        to[key_index(to_place, size) + (i * TILE)] = from[key_index(from_place, size) + (i * TILE)];
+INLINE void move_items(const KvLayer *layer, Scales *to, int64_t to_place, Scales *from, int64_t from_place,
+                       const int64_t bytes) {
+    uint8_t *to_key = keys_of(to) + (key_index(layer, to_place, 0) * bytes);
+    const uint8_t *from_key = keys_of(from) + (key_index(layer, from_place, 0) * bytes);
+    for (int64_t line = 0; line < padded_head_size(layer) / PAIR; line++) {
+        __builtin_memcpy(to_key + (line * LINE_ITEMS * bytes), from_key + (line * LINE_ITEMS * bytes), PAIR * bytes);
     }
-    int64_t values = BLOCK_SIZE * size;
-    for (int64_t start = 0; start < size; start += TILE) {
-        Half *restrict to_line = to + values + value_index(to_place, start);
-        const Half *restrict from_line = from + values + value_index(from_place, start);
-        UNROLL for (int i = 0; i < TILE; i++) { to_line[i] = from_line[i]; }
+    for (int64_t start = 0; start < padded_head_size(layer); start += TILE) {
+        uint8_t *to_value = values_of(to, layer) + (value_index(to_place, start) * bytes);
+        const uint8_t *from_value = values_of(from, layer) + (value_index(from_place, start) * bytes);
+        UNROLL for (int i = 0; i < TILE; i++) {
+            __builtin_memcpy(to_value + (i * PAIR * bytes), from_value + (i * PAIR * bytes), bytes);
+        }
+    }
+}
+
+static void move_place(KvLayer layer, Scales *to, int64_t to_place, Scales *from, int64_t from_place) {
+    to->keys[to_place] = from->keys[from_place];
+    to->value_logs[to_place] = from->value_logs[from_place];
+    to->value_inverses[to_place] = from->value_inverses[from_place];
+    if (layer.is_int8) {
+        move_items(&layer, to, to_place, from, from_place, sizeof(int8_t));
+    } else {
+        move_items(&layer, to, to_place, from, from_place, sizeof(int16_t));
     }
 }
 
@@ -91,13 +178,13 @@ static void move_task(const void *context, int64_t index, int thread) {
     (void)thread;
     const Moving *work = context;
     const KvLayer *layer = &work->layers[index];
-    Half *const *blocks = blocks_of(work->space, layer);
+    uint8_t *const *blocks = blocks_of(work->space, layer);
     for (int64_t kv_head = 0; kv_head < layer->kv_heads; kv_head++) {
         int64_t offset = head_offset(layer, kv_head);
         for (const int32_t *pair = work->pairs; pair < work->pairs + (2 * work->count); pair += 2) {
-            const Half *from = blocks[pair[0] / BLOCK_SIZE] + offset;
-            Half *to = blocks[pair[1] / BLOCK_SIZE] + offset;
-            move_place(layer->head_size, to, pair[1] % BLOCK_SIZE, from, pair[0] % BLOCK_SIZE);
+            Scales *from = (Scales *)(blocks[pair[0] / BLOCK_SIZE] + offset);
+            Scales *to = (Scales *)(blocks[pair[1] / BLOCK_SIZE] + offset);
+            move_place(*layer, to, pair[1] % BLOCK_SIZE, from, pair[0] % BLOCK_SIZE);
         }
     }
 }

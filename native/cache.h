@@ -1,51 +1,65 @@
-// The paged KV cache. A block holds, for each layer and KV head in turn, its keys and then its values, in FP16.
-// Both are laid out as the panels of halves.h:
+// The paged KV cache. A block holds, for each layer and KV head in turn, its slots' scales, its keys and its values.
+// Those are integers of 16 or 8 bits, in lines of TILE pairs, since a lane multiplies two at once:
 //
-//   keys     [BLOCK_SIZE / TILE][head size][TILE slots]
-//   values   [padded head size / TILE][BLOCK_SIZE][TILE dimensions]
+//   keys     [BLOCK_SIZE / TILE][padded head size / 2][TILE slots][2 dimensions]
+//   values   [padded head size / TILE][BLOCK_SIZE / 2][TILE dimensions][2 slots]
+//
+// A slot's scales depend on that slot alone, so drafts that come and go change no other.
 #pragma once
 
 #include "pass.h"
 
+enum { PAIR = 2, LINE_ITEMS = PAIR * TILE };
+// A value, and a weight that it is multiplied by. A span of their products fits in 31 bits.
+enum { LARGEST_VALUE = 2047, LARGEST_WEIGHT = 8191 };
+
+typedef struct {
+    float keys[BLOCK_SIZE];            // key = scale * integers
+    float value_logs[BLOCK_SIZE];      // value = 2^log * integers. Attention adds the log to the slot's score
+    float value_inverses[BLOCK_SIZE];  // 2^-log, which takes it out of the softmax's total again
+} Scales;
+_Static_assert(sizeof(Scales) == sizeof(float) * SLOT_FLOATS * BLOCK_SIZE, "Python sizes the blocks by SLOT_FLOATS");
+
 // Whole tiles, so that a size such as 80 needs no code of its own.
 INLINE int64_t padded_head_size(const KvLayer *layer) { return round_up(layer->head_size, TILE); }
 
+INLINE int64_t item_bytes(const KvLayer *layer) { return layer->is_int8 ? 1 : 2; }
+
+// Of one head's keys in a block, and of its values.
+INLINE int64_t keys_bytes(const KvLayer *layer) { return BLOCK_SIZE * padded_head_size(layer) * item_bytes(layer); }
+
 // Where a layer's KV head starts in every block.
 INLINE int64_t head_offset(const KvLayer *layer, int64_t kv_head) {
-    return layer->offset + (kv_head * BLOCK_SIZE * (layer->head_size + padded_head_size(layer)));
+    return layer->offset + (kv_head * ((int64_t)sizeof(Scales) + (2 * keys_bytes(layer))));
 }
 
-// One KV head of one layer, as a pass finds it.
-typedef struct {
-    Half *const *blocks;
-    const int32_t *indices;
-    int64_t keys;  // where they start in every block
-    int64_t values;
-    bool slides;
-} KvHead;
+INLINE uint8_t *keys_of(Scales *head) { return (uint8_t *)(head + 1); }
 
-INLINE Half *const *blocks_of(const Workspace *space, const KvLayer *layer) {
+INLINE uint8_t *values_of(Scales *head, const KvLayer *layer) { return keys_of(head) + keys_bytes(layer); }
+
+INLINE uint8_t *const *blocks_of(const Workspace *space, const KvLayer *layer) {
     return layer->slides ? space->window_blocks : space->blocks;
 }
 
-INLINE KvHead kv_head_of(const Pass *pass, const KvLayer *layer, int64_t kv_head) {
-    int64_t keys = head_offset(layer, kv_head);
-    int64_t values = keys + (BLOCK_SIZE * layer->head_size);
-    return (KvHead){blocks_of(pass->space, layer), pass->batch->indices, keys, values, layer->slides != 0};
+// One KV head of one layer, in the blocks of one sequence.
+typedef struct {
+    uint8_t *const *blocks;
+    const int32_t *table;
+    int64_t offset;
+} KvHead;
+
+INLINE KvHead kv_head_of(const Pass *pass, const KvLayer *layer, int64_t kv_head, const Row *row) {
+    const int32_t *table = pass->batch->indices + (layer->slides ? row->window_table : row->table);
+    return (KvHead){blocks_of(pass->space, layer), table, head_offset(layer, kv_head)};
 }
 
-// The block that holds a slot of a row's sequence.
-INLINE Half *block_of(const KvHead *head, const Row *row, int64_t slot) {
-    int32_t table = head->slides ? row->window_table : row->table;
-    return head->blocks[head->indices[table + (slot / BLOCK_SIZE)]];
+// Its part of the block that holds this slot.
+INLINE Scales *head_at(const KvHead *head, int64_t slot) {
+    return (Scales *)(head->blocks[head->table[slot / BLOCK_SIZE]] + head->offset);
 }
 
-INLINE Half *keys_of(const KvHead *head, const Row *row, int64_t slot) {
-    return block_of(head, row, slot) + head->keys;
-}
-
-INLINE Half *values_of(const KvHead *head, const Row *row, int64_t slot) {
-    return block_of(head, row, slot) + head->values;
-}
+// Rounds a query or a key to 16 bits, padding included, and returns its scale. The integers' length, and not only the
+// largest of them, is within 16 bits. So no product of two such vectors overflows.
+float round_by_length(int16_t *to, const float *from, const KvLayer *layer);
 
 void update_cache(const Pass *pass, const CacheOp *op);

@@ -1,8 +1,40 @@
 // Which instruction sets this CPU and its operating system can run. Python asks the portable build.
-#include <cpuid.h>
 #include <stdbool.h>
 
 #include "abi.h"
+
+#ifdef __aarch64__
+
+#if defined(__APPLE__)
+
+static bool has_dot_product(void) { return true; }  // from the M1 on
+
+#elif defined(_WIN32)
+
+__declspec(dllimport) int IsProcessorFeaturePresent(uint32_t feature);
+
+static bool has_dot_product(void) {
+    const uint32_t dot_product_feature = 43;
+    return IsProcessorFeaturePresent(dot_product_feature);
+}
+
+#else
+
+// Linux lets a program read this register, and answers with what all the cores have.
+static bool has_dot_product(void) {
+    const int dot_product_bit = 44;
+    uint64_t features = 0;
+    __asm__("mrs %0, id_aa64isar0_el1" : "=r"(features));
+    return (features >> dot_product_bit) & 1;
+}
+
+#endif
+
+int ovspec_cpu_features(void) { return has_dot_product() ? RUNS_NEON : 0; }
+
+#else
+
+#include <cpuid.h>
 
 enum { BASIC_LEAF = 1, EXTENDED_LEAF = 7 };
 // The registers that the operating system must save for a thread.
@@ -40,3 +72,5 @@ int ovspec_cpu_features(void) {
     }
     return features;
 }
+
+#endif

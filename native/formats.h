@@ -38,6 +38,9 @@ typedef struct {
     Floats offsets[TILE_VECTORS];
 } Affine;
 
+// What `dot_bytes` takes off each level, and so what is taken off the zero point too.
+INLINE float level_bias(const Matrix *matrix) { return matrix->has_byte_levels ? BYTE_LEVEL_BIAS : 0.0F; }
+
 // Without these, a group's offset is its scale times the matrix's one zero point.
 INLINE bool has_group_offsets(const Matrix *matrix) { return matrix->has_zero_points || matrix->has_offsets; }
 
@@ -84,7 +87,9 @@ INLINE const uint8_t *read_affine(Affine *affine, const Matrix *matrix, const ui
     if (matrix->has_zero_points) {
         from = read_halves(zero_points, from);
     }
-    UNROLL for (int v = 0; v < TILE_VECTORS; v++) { affine->offsets[v] = affine->scales[v] * zero_points[v]; }
+    UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+        affine->offsets[v] = affine->scales[v] * (zero_points[v] - level_bias(matrix));
+    }
 
     if (matrix->has_offsets) {
         Floats offsets[TILE_VECTORS];

@@ -1,12 +1,10 @@
 #include "halves.h"
 
 // `rows` is a constant wherever this is inlined, so that the sums stay in registers.
-INLINE void multiply_rows(Buffer sums, Buffer inputs, const int rows, Panel panel, bool continues) {
+INLINE void multiply_rows(Buffer sums, Buffer inputs, const int rows, Panel panel) {
     Floats totals[QUERY_TILE][TILE_VECTORS];
     UNROLL for (int row = 0; row < rows; row++) {
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-            totals[row][v] = continues ? load(row_of(sums, row) + (v * LANES)) : splat(0.0F);
-        }
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) { totals[row][v] = splat(0.0F); }
     }
     for (int64_t line = 0; line < panel.depth; line++) {
         __builtin_prefetch(panel.ahead + (line * TILE));
@@ -26,11 +24,11 @@ INLINE void multiply_rows(Buffer sums, Buffer inputs, const int rows, Panel pane
     }
 }
 
-void multiply_panel(Buffer sums, Buffer inputs, int64_t rows, const Panel *panel, bool continues) {
+void multiply_panel(Buffer sums, Buffer inputs, int64_t rows, const Panel *panel) {
     // Unrolled, this makes one version for each row count.
     UNROLL for (int count = 1; count <= QUERY_TILE; count++) {
         if (rows == count) {
-            multiply_rows(sums, inputs, count, *panel, continues);
+            multiply_rows(sums, inputs, count, *panel);
         }
     }
 }

@@ -7,10 +7,6 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_p
 
 INLINE Floats load_halves(const Half *from) { return _mm256_cvtph_ps(_mm_loadu_si128((const void *)from)); }
 
-INLINE void store_halves(Half *to, Floats values) {
-    _mm_storeu_si128((void *)to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
-}
-
 INLINE Ints load_bytes(const uint8_t *from) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)from)); }
 
 INLINE Bits look_up(const uint8_t *table, Bits codes) {
@@ -32,6 +28,12 @@ INLINE Ints dot_small_bytes(Ints sums, Bits weights, Ints inputs) { return dot_b
 INLINE Ints dot_nibbles(Ints sums, Bits weights, Ints inputs) { return dot_bytes(sums, weights, inputs); }
 
 INLINE Ints finish_nibbles(Ints sums) { return sums; }
+
+// As an intrinsic, the compiler may split it into two instructions.
+INLINE Ints dot_words(Ints sums, Ints a, Ints b) {
+    __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+    return sums;
+}
 
 #else
 
@@ -60,5 +62,7 @@ INLINE Ints dot_nibbles(Ints sums, Bits weights, Ints inputs) {
 }
 
 INLINE Ints finish_nibbles(Ints sums) { return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
+
+INLINE Ints dot_words(Ints sums, Ints a, Ints b) { return dot_bytes(sums, (Bits)a, b); }
 
 #endif

@@ -11,10 +11,6 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_p
 
 INLINE Floats load_halves(const Half *from) { return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)from)); }
 
-INLINE void store_halves(Half *to, Floats values) {
-    _mm256_storeu_si256((void *)to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
-}
-
 INLINE Ints load_bytes(const uint8_t *from) { return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128((const void *)from)); }
 
 INLINE Bits look_up(const uint8_t *table, Bits codes) {
@@ -30,3 +26,9 @@ INLINE Ints dot_small_bytes(Ints sums, Bits weights, Ints inputs) { return dot_b
 INLINE Ints dot_nibbles(Ints sums, Bits weights, Ints inputs) { return dot_bytes(sums, weights, inputs); }
 
 INLINE Ints finish_nibbles(Ints sums) { return sums; }
+
+// As an intrinsic, the compiler may split it into two instructions.
+INLINE Ints dot_words(Ints sums, Ints a, Ints b) {
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    return sums;
+}

@@ -6,31 +6,9 @@ enum { BYTE_ROWS = 1, PACKED_ROWS = 1 };
 
 // An FP16 number's bits, moved to a float's places, give a float that is smaller by this factor.
 static const float HALF_BIAS = 0x1p112F;
-enum { HALF_SHIFT = 13, HALF_SIGN = 0x8000, HALF_INFINITY = 0x7C00, HALF_NAN = 0x7E00, SIGN_SHIFT = 16 };
+enum { HALF_SHIFT = 13, HALF_SIGN = 0x8000, HALF_INFINITY = 0x7C00, SIGN_SHIFT = 16 };
 enum { HALF_SMALLEST_NORMAL = 0x0400, FLOAT_INFINITY = 0x7F800000 };
-static const float SMALLEST_NORMAL_HALF = 0x1p-14F;
 static const float SMALLEST_HALF = 0x1p-24F;
-static const float HALF_OVERFLOW = 65520.0F;
-
-typedef union {
-    float value;
-    uint32_t bits;
-} FloatBits;
-
-static inline Half to_half(float value) {
-    uint32_t sign = ((FloatBits){value}.bits >> SIGN_SHIFT) & HALF_SIGN;
-    float magnitude = __builtin_fabsf(value);
-    if (!(magnitude < HALF_OVERFLOW)) {
-        return sign | (__builtin_isnan(value) ? HALF_NAN : HALF_INFINITY);
-    }
-    if (magnitude < SMALLEST_NORMAL_HALF) {
-        const float anchor = 0.5F;  // a float near it has steps of SMALLEST_HALF
-        return sign | ((FloatBits){magnitude + anchor}.bits - (FloatBits){anchor}.bits);
-    }
-    uint32_t bits = (FloatBits){magnitude / HALF_BIAS}.bits;
-    uint32_t is_odd = (bits >> HALF_SHIFT) & 1;  // a tie rounds to the even neighbour
-    return sign | ((bits + (1 << (HALF_SHIFT - 1)) - 1 + is_odd) >> HALF_SHIFT);
-}
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return (a * b) + c; }
 
@@ -44,12 +22,6 @@ INLINE Floats load_halves(const Half *from) {
     Ints values = (is_subnormal & subnormal) | (~is_subnormal & normal);
     values |= (magnitudes >= HALF_INFINITY) & FLOAT_INFINITY;
     return (Floats)((Bits)values | ((Bits)(halves & HALF_SIGN) << SIGN_SHIFT));
-}
-
-INLINE void store_halves(Half *to, Floats values) {
-    for (int lane = 0; lane < LANES; lane++) {
-        to[lane] = to_half(values[lane]);
-    }
 }
 
 INLINE Ints load_bytes(const uint8_t *from) {
@@ -82,3 +54,9 @@ INLINE Ints dot_small_bytes(Ints sums, Bits weights, Ints inputs) { return dot_b
 INLINE Ints dot_nibbles(Ints sums, Bits weights, Ints inputs) { return dot_bytes(sums, weights, inputs); }
 
 INLINE Ints finish_nibbles(Ints sums) { return sums; }
+
+INLINE Ints dot_words(Ints sums, Ints a, Ints b) {
+    const int word = 2 * __CHAR_BIT__;
+    Ints low = ((Ints)((Bits)a << word) >> word) * ((Ints)((Bits)b << word) >> word);
+    return sums + low + ((a >> word) * (b >> word));
+}

@@ -88,7 +88,7 @@ static void multiply_task(const void *context, int64_t task, int thread) {
         prefetch_outputs(product, row, rows, column);
         if (matrix->bits == HALF_BITS) {
             Panel panel = {(const Half *)weights, matrix->inputs, (const Half *)(weights + PREFETCH_BYTES)};
-            multiply_panel((Buffer){sums[0], TILE}, from_row(product->inputs, row), rows, &panel, false);
+            multiply_panel((Buffer){sums[0], TILE}, from_row(product->inputs, row), rows, &panel);
         } else {
             multiply_tile(sums, from_row(product->space->quantised, row), rows, matrix, &tile);
         }
@@ -138,7 +138,7 @@ static const uint8_t *read_levels(float *to, const Matrix *matrix, const uint8_t
         uint32_t codes = read_quad(step, (int)matrix->bits, (int)(start % INPUT_STEP / QUAD_INPUTS), vector)[lane];
         for (int64_t i = start; i < min(start + QUAD_INPUTS, matrix->group_size); i++) {
             uint8_t code = (uint8_t)codes;
-            to[i] = matrix->has_table ? matrix->table[code] : code;
+            to[i] = (float)(matrix->has_table ? matrix->table[code] : code) - level_bias(matrix);
             codes >>= BYTE_BITS;
         }
     }

@@ -5,15 +5,12 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
+#include "machine.h"
 #include "os.h"
 
-// In ticks of the time-stamp counter, of which a microsecond has some thousands.
-enum { SPIN_TICKS = 50000 };     // a wait within a pass. Beyond it, other programs are offered the core
-enum { AWAKE_TICKS = 1500000 };  // Python's work between two passes. Beyond it, the thread sleeps
+enum { SPIN_MICROSECONDS = 20 };    // a wait within a pass. Beyond it, other programs are offered the core
+enum { AWAKE_MICROSECONDS = 600 };  // Python's work between two passes. Beyond it, the thread sleeps
 enum { LEAST_SHARED_FLOATS = 3000 };
-
-// Rounds to nearest, and takes subnormal numbers as zero, since they are very slow.
-enum { FLOAT_MODE = 0x9FC0 };
 
 typedef struct {
     _Alignas(CACHE_LINE) _Atomic uint32_t value;
@@ -41,12 +38,12 @@ struct Pool {
 };
 
 static void wait_for_change(Signal *signal, uint32_t old) {
-    uint64_t started = __builtin_ia32_rdtsc();
+    uint64_t started = read_microseconds();
     while (atomic_load(&signal->value) == old) {
-        uint64_t waited = __builtin_ia32_rdtsc() - started;
-        if (waited < SPIN_TICKS) {
-            __builtin_ia32_pause();
-        } else if (waited < AWAKE_TICKS) {
+        uint64_t waited = read_microseconds() - started;
+        if (waited < SPIN_MICROSECONDS) {
+            pause_briefly();
+        } else if (waited < AWAKE_MICROSECONDS) {
             yield_core();
         } else {
             atomic_fetch_add(&signal->sleepers, 1);
@@ -125,13 +122,12 @@ void for_each_row(Pool *pool, int64_t rows, int64_t width, Task *task, const voi
 }
 
 uint32_t set_float_mode(void) {
-    uint32_t mode = 0;
-    __asm__ volatile("stmxcsr %0" : "=m"(mode));
-    restore_float_mode(FLOAT_MODE);
+    uint32_t mode = read_float_mode();
+    write_float_mode(FLOAT_MODE);
     return mode;
 }
 
-void restore_float_mode(uint32_t mode) { __asm__ volatile("ldmxcsr %0" : : "m"(mode) : "memory"); }
+void restore_float_mode(uint32_t mode) { write_float_mode(mode); }
 
 void ovspec_describe(BuildInfo *info) { *info = (BuildInfo){ABI_VERSION, TILE, HAS_WIDE_INPUTS, sizeof(Pool)}; }
 

@@ -69,7 +69,7 @@ void quantise_row(uint8_t *to, const float *from, const LinearOp *op, float *scr
         }
         Floats folded = {0};
         UNROLL for (int i = 0; i < INPUT_STEP; i += LANES) { folded += load((const float *)&sums + i); }
-        *(float *)to = sum_lanes(folded) * (has_group_offsets(&shape) ? 1.0F : -shape.zero_point);
+        *(float *)to = sum_lanes(folded) * (has_group_offsets(&shape) ? 1.0F : level_bias(&shape) - shape.zero_point);
         to += sizeof(float);
     }
 }

@@ -188,7 +188,8 @@ INLINE void multiply_codes(Sums sums, Cursor at, int64_t rows, const int bits, c
 void multiply_tile(float outputs[restrict][TILE], Buffer inputs, int64_t rows, const Matrix *matrix, const Tile *tile) {
     Floats(*sums)[TILE_VECTORS] = (void *)outputs;
     Cursor at = {*tile, (const uint8_t *)inputs.data, inputs.stride * (int64_t)sizeof(float), 0, matrix};
-    if (matrix->has_table && (matrix->has_byte_levels || !HAS_WIDE_INPUTS)) {
+    const bool takes_bytes_alike = !HAS_WIDE_INPUTS && !BYTE_LEVEL_BIAS;  // then one version serves every table
+    if (matrix->has_table && (matrix->has_byte_levels || takes_bytes_alike)) {
         multiply_codes(sums, at, rows, NIBBLE_BITS, true, true);
     } else if (matrix->has_table) {
         multiply_codes(sums, at, rows, NIBBLE_BITS, true, false);

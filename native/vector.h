@@ -1,12 +1,13 @@
 // The thin vector layer. Each kernel is written once over it, and an instruction set adds only these primitives:
 //
 //   multiply_add                  a * b + c
-//   load_halves, store_halves     between floats and FP16 in memory
+//   load_halves                   FP16 values in memory
 //   load_bytes                    signed bytes in memory, one to a lane
 //   look_up                       each byte's entry in a table of 16 bytes
 //   dot_nibbles, finish_nibbles   4-bit weights times 8-bit inputs
 //   dot_small_bytes               weights of up to 7 bits times 8-bit inputs
 //   dot_bytes                     8-bit weights times inputs of 8 bits, or of 16 where HAS_WIDE_INPUTS
+//   dot_words                     pairs of signed 16-bit numbers
 #pragma once
 
 #include <stdint.h>
@@ -31,13 +32,22 @@ typedef uint16_t Half;
 typedef float Floats VECTOR(VECTOR_BYTES);
 typedef int32_t Ints VECTOR(VECTOR_BYTES);
 typedef uint32_t Bits VECTOR(VECTOR_BYTES);
+typedef int16_t LaneWords VECTOR(LANES * sizeof(int16_t));  // one for each lane
 
 #ifdef ISA_AVX512_VNNI
 #include "isa_avx512.h"
 #elif defined(ISA_AVX2) || defined(ISA_AVX_VNNI)
 #include "isa_avx2.h"
+#elif defined(ISA_NEON)
+#include "isa_neon.h"
 #else
 #include "isa_portable.h"
+#endif
+
+#ifdef ISA_NEON
+enum { BYTE_LEVEL_BIAS = 128 };
+#else
+enum { BYTE_LEVEL_BIAS = 0 };
 #endif
 
 // Adding this rounds a small float to the nearest integer, which is then in the sum's low bits.
@@ -87,12 +97,49 @@ INLINE Floats blend(Ints mask, Floats chosen, Floats other) {
     return (Floats)((mask & (Ints)chosen) | (~mask & (Ints)other));
 }
 
+// `b` wherever either is NaN.
+INLINE Floats larger(Floats a, Floats b) { return blend(a > b, a, b); }
+
 INLINE float sum_lanes(Floats values) {
     UNROLL for (int half = LANES / 2; half > 0; half /= 2) {
         UNROLL for (int lane = 0; lane < half; lane++) { values[lane] += values[lane + half]; }
     }
     return values[0];
 }
+
+INLINE Ints lane_numbers(void) {
+    Ints numbers;
+    UNROLL for (int lane = 0; lane < LANES; lane++) { numbers[lane] = lane; }
+    return numbers;
+}
+
+// The largest lane, in every lane.
+INLINE Floats largest_lane(Floats values) {
+    UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2) {
+        Floats others;
+        UNROLL for (int lane = 0; lane < LANES; lane++) { others[lane] = values[lane ^ distance]; }
+        values = larger(others, values);
+    }
+    return values;
+}
+
+// 2 to the power of x, times a gain, to four digits. Below the least normal float, it stays at that. NaN stays NaN.
+INLINE Floats rough_power_of_two(Floats x, const float gain) {
+    const float least = -125.0F;
+    const float series[] = {0.05517167F, 0.24261112F, 0.69326098F, 0.99992807F};  // the best cubic within a half of 0
+
+    x = larger(splat(least), x);
+    Floats biased = x + ROUNDING_BIAS;
+    Floats fraction = x - (biased - ROUNDING_BIAS);
+    Floats power = splat(series[0] * gain);
+    UNROLL for (unsigned term = 1; term < sizeof series / sizeof *series; term++) {
+        power = multiply_add(power, fraction, splat(series[term] * gain));
+    }
+    return (Floats)((Bits)power + ((Bits)biased << MANTISSA_BITS));
+}
+
+// For a small float.
+INLINE Ints round_to_ints(Floats values) { return (Ints)(values + ROUNDING_BIAS) - (Ints)splat(ROUNDING_BIAS); }
 
 // e to the power of x, as 2^n * e^r with a small r. It is exactly 0 far below zero, and NaN stays NaN.
 INLINE Floats exponential(Floats x) {

@@ -228,8 +228,8 @@ class Synthetic:
     def packed(self, library):
         return pack(self.description, library)
 
-    def model(self, library, threads=1, taps=()):
-        return load(self.description, library, threads, taps=taps)
+    def model(self, library, threads=1, **options):
+        return load(self.description, library, threads, **options)
 
     def reference(self, tokens):
         """The logits, and the input of each layer followed by the last one's output."""

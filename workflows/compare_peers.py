@@ -34,7 +34,7 @@ PARTS = ("decoding", "first-token", "batch", "start-up")
 _AUTO = "auto"
 _NEW_TOKENS = 128
 _BATCH = 16
-_PROMPT_LENGTHS = (30, 300, 2000)
+_PROMPT_LENGTHS = (30, 512, 7000)
 
 # Each side as its own users would write it: a first token, then a whole answer to a longer prompt.
 _OURS = """
@@ -97,16 +97,18 @@ def print_speeds(cases: Sequence[Case], workload: Workload, bundle: Bundle, iter
     print("A step:", ", ".join(f"{name} {share:.0%}" for name, share in ours.time_split.items()), end="\n\n")
 
 
-def print_first_tokens(cases: Sequence[Case], prompts: Sequence[BenchPrompt], rounds: int) -> None:
-    text = [token for prompt in prompts for token in prompt.tokens] * max(_PROMPT_LENGTHS)
+def print_first_tokens(
+    cases: Sequence[Case], prompts: Sequence[BenchPrompt], lengths: Sequence[int], rounds: int
+) -> None:
+    text = [token for prompt in prompts for token in prompt.tokens] * max(lengths)
     times: dict[tuple[str, int], list[float]] = {}
-    for length in _PROMPT_LENGTHS:
+    for length in lengths:
         for case in [*cases] * rounds:
             timing = case.run([text[:length]], 1, True)
             times.setdefault((case.label, length), []).append(timing.arrivals[0][0])
-    print(f"| First token, ms | {' | '.join(map(str, _PROMPT_LENGTHS))} |\n|---|---|---|---|")
+    print(f"| First token, ms | {' | '.join(map(str, lengths))} |\n|{'---|' * (len(lengths) + 1)}")
     for case in cases:
-        medians = (1000 * statistics.median(times[case.label, length]) for length in _PROMPT_LENGTHS)
+        medians = (1000 * statistics.median(times[case.label, length]) for length in lengths)
         print(f"| {case.label} | {' | '.join(f'{median:.0f}' for median in medians)} |")
     print()
 
@@ -146,6 +148,7 @@ def main() -> None:
     parser.add_argument("--gguf", help="the same model, for llama.cpp")
     parser.add_argument("--skip", default="(?!)", help="a regex for peer settings to leave out, to save time")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--lengths", type=int, nargs="+", default=_PROMPT_LENGTHS, help="of prompts, for first tokens")
     parser.add_argument("--rounds", type=int, default=5, help="for first tokens and start-up")
     args = parser.parse_args()
     options = RunOptions.parse({"device": args.device})
@@ -162,7 +165,7 @@ def main() -> None:
             print_speeds([*cases, *llama_cpp], workload, bundle, iterations=0)
         if "first-token" in args.parts:  # drafts cannot bring it sooner
             plain_peers = [peer for peer in cases if peer.label.startswith("genai plain")]
-            print_first_tokens([cases[1], *plain_peers, *llama_cpp], prompts, args.rounds)
+            print_first_tokens([cases[1], *plain_peers, *llama_cpp], prompts, args.lengths, args.rounds)
         if "batch" in args.parts:  # without the peer's SDPA back end, which pads a batch and is not continuous
             batches = Workload(make_batches(prompts, 1, [_BATCH]), _NEW_TOKENS, ignore_eos=False, chat_template=True)
             print_speeds([entry for entry in cases if "SDPA" not in entry.label], batches, bundle, iterations=0)

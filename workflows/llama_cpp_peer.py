@@ -8,7 +8,7 @@ import numpy as np
 from ovspec.backends.kernels.threads import default_thread_count
 from ovspec.bench.cases import Timing
 
-_CONTEXT = 4096
+_CONTEXT = 8192
 
 
 class LlamaCpp:

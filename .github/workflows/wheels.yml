@@ -13,7 +13,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-latest, windows-latest]
+        os: [ubuntu-latest, ubuntu-24.04-arm, windows-latest, macos-latest]
     runs-on: ${{ matrix.os }}
     timeout-minutes: 20
     defaults:
@@ -28,7 +28,7 @@ jobs:
         run: python -m pip install build wheel && python -m build
       - name: Tag the wheel for every Linux, since the kernels link to no library
         if: runner.os == 'Linux'
-        run: python -m wheel tags --remove --platform-tag manylinux_2_17_x86_64 dist/*.whl
+        run: python -m wheel tags --remove --platform-tag "manylinux_2_17_$(uname -m)" dist/*.whl
       - name: Check that the wheel has working kernels
         run: |
           python -m pip install -r requirements/runtime.txt
@@ -36,5 +36,5 @@ jobs:
           ovspec inspect | grep "ovspec kernels"
       - uses: actions/upload-artifact@v4
         with:
-          name: dist-${{ runner.os }}
+          name: dist-${{ matrix.os }}
           path: dist

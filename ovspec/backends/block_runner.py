@@ -95,11 +95,14 @@ class BlockRunner(Runner):
         for entry in inputs:
             start = entry.cache.length
             for block, rows in self._spans(entry.cache, start, start + len(entry.tokens)):
-                if block not in self._features:
-                    self._features[block] = np.zeros((self.pool.block_size, features.shape[1]), np.float32)
                 count = rows.stop - rows.start
-                self._features[block][rows] = features[stored : stored + count]
+                self._features_in(block, features.shape[1])[rows] = features[stored : stored + count]
                 stored += count
+
+    def _features_in(self, block: int, width: int) -> np.ndarray:
+        if block not in self._features:
+            self._features[block] = np.zeros((self.pool.block_size, width), np.float32)
+        return self._features[block]
 
     def _spans(self, cache: SequenceCache, start: int, stop: int) -> list[tuple[int, slice]]:
         """Rows `start` to `stop` of a cache, as (block, rows within it)."""

@@ -35,7 +35,7 @@ class Checkpoints(Generic[State]):
 
     def next_chunk(self, cache: SequenceCache, count: int) -> int:
         """A pass ends at the prompt's checkpoint, so that there is a state to keep there."""
-        ahead = self._of_prompt(cache) - cache.length
+        ahead = self.of_prompt(cache) - cache.length
         return min(count, ahead) if ahead > 0 else count
 
     def lacks(self, cache: SequenceCache, length: int) -> bool:
@@ -47,7 +47,7 @@ class Checkpoints(Generic[State]):
         prefix_id = cache.prefix_ids[length // self._block_size - 1]
         self._states.pop(self._newest.pop(cache, -1), None)
         self._states[prefix_id] = state
-        if length != self._of_prompt(cache):
+        if length != self.of_prompt(cache):
             self._newest[cache] = prefix_id
         if len(self._states) > MOST_CHECKPOINTS:
             self._states.popitem(last=False)
@@ -59,5 +59,6 @@ class Checkpoints(Generic[State]):
         self._states.clear()
         self._newest.clear()
 
-    def _of_prompt(self, cache: SequenceCache) -> int:
+    def of_prompt(self, cache: SequenceCache) -> int:
+        """The rows before the one that it leaves near its prompt's end."""
         return (cache.prompt_length - TEMPLATE_TAIL) // self._block_size * self._block_size

@@ -111,4 +111,5 @@ def devices_of(options: BackendOptions) -> tuple[Device, Device]:
         return Device(name, is_emulated, options.exact, overrides, options.threads)
 
     draft_name = options.draft_device or options.device
-    return device(options.device, options.ov_config), device(draft_name, options.draft_ov_config)
+    cache = {"KV_CACHE_PRECISION": "u8"} if options.kv_cache == "int8" else {}
+    return device(options.device, {**options.ov_config, **cache}), device(draft_name, options.draft_ov_config)

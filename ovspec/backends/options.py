@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, StringConstraints
 
 from ovspec.errors import InputError
-from ovspec.utils.options import Flag, Options, described, integer
+from ovspec.utils.options import Flag, Options, PathOrName, described, integer, number
 
 MAX_BATCH_SIZE = 256
 MAX_THREADS = 256
@@ -51,6 +51,16 @@ class BackendOptions(Options):
         int | None, integer(1), Flag("N", "The most that the KV cache may hold. Default: a third of free memory.")
     ] = None
 
+    kv_cache: Annotated[
+        Literal["auto", "int8"], Flag("TYPE", "auto (default: 16 bits), or int8, which halves the model's KV cache.")
+    ] = "auto"
+    prompt_cache: Annotated[
+        PathOrName | None, described("a folder"), Flag("DIR", "Keep the KV cache of prompts here, for later runs.")
+    ] = None
+    prompt_cache_gb: Annotated[
+        int | float | None, number(0, above=True), Flag("GB", "The most that folder may hold. Default: 8.")
+    ] = None
+
     @property
     def uses_npu(self) -> bool:
         return any(name.startswith("NPU") for name in (self.device, self.draft_device or ""))
@@ -74,6 +84,10 @@ class BackendOptions(Options):
         self._check_cpu_options()
         if self.emulate_npu and not self.uses_npu:
             raise InputError("emulate_npu has no effect unless a model runs on the NPU. Add --device NPU.")
+        if self.kv_cache == "int8" and self.device.startswith("NPU"):
+            raise InputError("The NPU's KV cache is FP16. Drop --kv-cache, or use the CPU or GPU.")
+        if self.kv_cache == "int8" and (self.exact or "KV_CACHE_PRECISION" in self.ov_config):
+            raise InputError("--exact and KV_CACHE_PRECISION choose the KV cache's type too. Drop that, or --kv-cache.")
         if self.pipeline == "batching" and self.uses_npu:
             raise InputError(
                 "The NPU runs one sequence at a time. Leave the pipeline on auto, and requests will queue."
@@ -87,6 +101,10 @@ class BackendOptions(Options):
             raise InputError(f"{name} is for a model on the CPU, and none runs there. Drop it, or use --device CPU.")
         if self.threads and any("INFERENCE_NUM_THREADS" in given for given in (self.ov_config, self.draft_ov_config)):
             raise InputError("threads and INFERENCE_NUM_THREADS set the same thing. Drop one of them.")
+        if self.prompt_cache_gb and self.prompt_cache is None:
+            raise InputError("prompt_cache_gb has no effect without a folder. Add --prompt-cache DIR.")
+        if self.prompt_cache is not None and (self.device != "CPU" or self.openvino_flag(is_draft=False)):
+            raise InputError("The prompt cache needs the model on the CPU, on ovspec's kernels. Drop --prompt-cache.")
         flag = self.openvino_flag(is_draft=self.device != "CPU")
         if self.kernels == "ovspec" and flag:
             raise InputError(f"{flag} belongs to OpenVINO's CPU plugin. Drop it, or --kernels ovspec.")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 DRAFT_TOP_K = 5  # the guesses that a draft model gives for each row
+TARGET_TOP_K = 6  # those that a target gives, where its runners-up cost nothing to find
 MAX_SCORED_ROWS = 33
 
 
@@ -63,7 +64,7 @@ class SequenceInput:
 class SequenceOutput:
     """For each scored row. The arrays are valid until the runner's next pass."""
 
-    top_tokens: list[list[int]]  # best first, in the target's ids. The target gives one, and a draft model several
+    top_tokens: list[list[int]]  # best first, in the target's ids. A target may give only one
     top_scores: list[list[float]]  # the target's logits, or a draft model's probabilities
     logits: np.ndarray | None
     state: np.ndarray | None  # a head's, which the row's children read

@@ -95,6 +95,8 @@ class EngineCore:
                 self._commit(sequence)
             raise
         for sequence, output in zip(batch, outputs, strict=True):
+            if sequence.num_uncached <= 0:
+                self.speculator.observe(sequence, sequence.drafts, output)
             sequence.accept(output)
         self.speculator.learn(shape, max(pad_to, sum(len(entry.tokens) for entry in inputs)), seconds)
         for sequence in batch:

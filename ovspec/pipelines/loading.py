@@ -22,6 +22,7 @@ from ovspec.speculation.forced import ForcedDrafter
 from ovspec.speculation.lookup import LookupDrafter
 from ovspec.speculation.predicted import PredictionDrafter
 from ovspec.speculation.profiling import read_or_measure
+from ovspec.speculation.recycling import RecyclingDrafter
 from ovspec.speculation.speculator import Speculator
 from ovspec.utils import progress
 
@@ -132,6 +133,6 @@ def _drafters(options: RunOptions, models: LoadedModels) -> list[Drafter]:
         cheap.append(LookupDrafter())
     kind = models.spec.bundle.draft_kind
     if models.draft is None or kind is None:
-        return [predicted, *cheap]
+        return [predicted, *cheap, RecyclingDrafter()]  # beside a model's guesses, its own only cost time
     drafter, _, _ = _MODEL_DRAFTERS[kind]
     return [predicted, *cheap, drafter(models), *cheap]

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Protocol
 
-from ovspec.backends.runner import Runner, SequenceCache
+from ovspec.backends.runner import Runner, SequenceCache, SequenceOutput
 from ovspec.sampling.guide import Guide
 from ovspec.sampling.sampler import Sampler
 from ovspec.speculation.cost_model import StepCosts
@@ -73,6 +73,9 @@ class Drafter(ABC):
     @abstractmethod
     def expand(self, drafts: list[Draft], costs: StepCosts) -> None:
         """Add the nodes that are worth their cost. Each must be allowed by the grammar, and within `max_depth`."""
+
+    def observe(self, sequence: SequenceView, tree: DraftTree, output: SequenceOutput) -> None:  # noqa: B027 (optional)
+        """The target has scored this tree. The sequence's tokens still end at its root."""
 
     def learn(self, drafts: list[Draft]) -> None:  # noqa: B027 (optional)
         """Compare this step's guesses with what was committed."""

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable
 
+from ovspec.backends.runner import SequenceOutput
 from ovspec.speculation.budget import Budget, FixedBudget
 from ovspec.speculation.cost_model import BatchShape
 from ovspec.speculation.drafter import Draft, Drafter, SequenceView
@@ -41,6 +42,11 @@ class Speculator:
         for draft, node in candidates[:count]:
             chosen.setdefault(draft, []).append(node)
         return {draft.sequence: draft.tree.subtree(nodes) for draft, nodes in chosen.items()}, shape.num_rows + count
+
+    def observe(self, sequence: SequenceView, tree: DraftTree, output: SequenceOutput) -> None:
+        """What the target gave for a sequence that is decoding, before that is accepted."""
+        for drafter in self.drafters if self._drafts else ():
+            drafter.observe(sequence, tree, output)
 
     def learn(self, shape: BatchShape, num_rows: int, seconds: float) -> None:
         """From the step that has just been accepted, whose pass had `num_rows` and took `seconds`."""

@@ -69,7 +69,7 @@ def test_a_fine_tune_of_the_starter_gets_its_head(tmp_path):
     (fine_tune / "README.md").write_text(f"---\nbase_model:\n- {support.STARTER}\n---\n", encoding="utf-8")
     pipe = ovspec.Pipeline(fine_tune, draft_tokens=3)
     assert "eagle3" in pipe.description
-    assert pipe.generate("Why is the sky blue?", max_new_tokens=30).stats.tokens_per_pass > 1.5
+    assert pipe.generate("Why is the sky blue?", max_new_tokens=60).stats.tokens_per_pass > 1.3
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from functools import cache, cached_property
 from ovspec.backends.base import Backend, ModelSpec
 from ovspec.backends.errors import UnsupportedError
 from ovspec.backends.graphs import Graphs
+from ovspec.backends.kernels import abi
 from ovspec.backends.kernels.binding import Packed
 from ovspec.backends.kernels.checks import MismatchError, check_instruction_set
 from ovspec.backends.kernels.library import Library, NotBuiltError, choose_library
@@ -15,13 +16,18 @@ from ovspec.backends.kernels.recurrent import RecurrentKernelRunner
 from ovspec.backends.kernels.runner import KernelRunner
 from ovspec.backends.kernels.sliding import SlidingKernelRunner
 from ovspec.backends.kernels.threads import ThreadPool, default_thread_count
+from ovspec.backends.prompt_cache import PromptCache
 from ovspec.backends.runner import Runner
 from ovspec.bundles.bundle import Bundle
+from ovspec.bundles.description import model_key
 from ovspec.errors import DeviceError
 from ovspec.transforms.move_fc import check_feature_width
 from ovspec.transforms.tap_layers import check_taps
+from ovspec.utils.version import __version__
 
 log = logging.getLogger("ovspec")
+
+_PROMPT_CACHE_GB = 8
 
 
 class KernelBackend(Backend):
@@ -35,12 +41,17 @@ class KernelBackend(Backend):
         self._target = spec.target if isinstance(spec.target, KernelBackend) else None
         self._decoder: Packed | None = None
         self._head: Packed | None = None
+        self._has_int8_cache = spec.options.kv_cache == "int8" and not spec.is_draft
         try:
             self._pack()
         except UnsupportedError as error:
             if spec.options.kernels == "ovspec":
                 message = f"ovspec's kernels cannot run this, since {error}. Leave --kernels on auto."
                 raise DeviceError(message) from None
+            if spec.options.prompt_cache is not None and not spec.is_draft:
+                raise DeviceError(
+                    f"--prompt-cache needs ovspec's kernels, which cannot run this, since {error}."
+                ) from None
             _warn_if_faulty(error)
             raise
         self.route = _describe(self._library)
@@ -53,7 +64,7 @@ class KernelBackend(Backend):
         return spec.device.kind == "CPU" and not follows_target
 
     def speed_key(self) -> object:
-        return super().speed_key(), self.pool.count
+        return super().speed_key(), self.pool.count, self._has_int8_cache
 
     @cached_property
     def pool(self) -> ThreadPool:
@@ -70,12 +81,23 @@ class KernelBackend(Backend):
     def load(self, graphs: Graphs, *, with_trees: bool) -> Runner:
         if self._decoder is None:
             assert self.head is not None
-            return KernelRunner(self.head, self.spec)
-        model = KernelModel(self._decoder, self.pool, taps=self._taps())
+            return KernelRunner(self.head, self.spec, disk=self._prompt_cache())
+        model = KernelModel(self._decoder, self.pool, taps=self._taps(), has_int8_cache=self._has_int8_cache)
         if self.head:
             check_feature_width(self.head.feature_width, model.feature_width)
         kind = RecurrentKernelRunner if model.is_recurrent else SlidingKernelRunner if model.window else KernelRunner
-        return kind(model, self.spec, self.head)
+        return kind(model, self.spec, self.head, self._prompt_cache())
+
+    def _prompt_cache(self) -> PromptCache | None:
+        spec = self.spec
+        options = spec.options
+        if options.prompt_cache is None:
+            return None
+        # A head's rows depend on its target's too.
+        models = model_key(spec.folder), spec.is_head and model_key(spec.bundle.target)
+        taps = (spec.bundle.draft_kind, spec.bundle.manifest.taps) if spec.uses_head else spec.raw_taps
+        key = __version__, abi.ABI_VERSION, self._library.isa, models, taps, options.kv_cache
+        return PromptCache(options.prompt_cache, int((options.prompt_cache_gb or _PROMPT_CACHE_GB) * 1e9), key)
 
     def _pack(self) -> None:
         spec = self.spec

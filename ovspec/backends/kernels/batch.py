@@ -39,6 +39,7 @@ class Batch:
         self.row_count = 0
         self.context_count = 0
         self.longest = 0  # in slots
+        self.most_branch_slots = 0
         _check(len(segments) > 0, "no sequence")
         recurrences = []
         for segment in segments:
@@ -62,6 +63,7 @@ class Batch:
                 self.context_count += len(tokens)
             elif parents:
                 _check(len(parents) == len(tokens), "not one parent for each token")
+                self.most_branch_slots = max(self.most_branch_slots, len(tokens))
                 for row, (trunk, branch) in enumerate(_paths(parents, num_cached)):
                     rows += (tokens[row], trunk + len(branch) - 1, num_cached + row, trunk, *tables, len(indices), 0)
                     indices += branch
@@ -85,7 +87,9 @@ class Batch:
         recurrences = ctypes.addressof(self._recurrences), len(self._recurrences)
         tiles = (None, 0) if logit_tiles is None else (logit_tiles.ctypes.data, len(logit_tiles))
         outputs = top_k, wants_probabilities, *tiles
-        return abi.Batch(rows, *counts, scored, self.scored_count, indices, *outputs, *recurrences)
+        return abi.Batch(
+            rows, *counts, scored, self.scored_count, indices, self.most_branch_slots, *outputs, *recurrences
+        )
 
 
 def _checked_window_table(segment: Segment, window: int, block_count: int) -> Sequence[int]:

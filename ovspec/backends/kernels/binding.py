@@ -41,7 +41,9 @@ def _check(holds: object) -> None:
 class Binding:
     """`target` lends a head its embedding or LM head. `taps` are indices into the plan's."""
 
-    def __init__(self, packed: Packed, target: Packed | None = None, taps: Sequence[int] = ()) -> None:
+    def __init__(
+        self, packed: Packed, target: Packed | None = None, taps: Sequence[int] = (), has_int8_cache: bool = False
+    ) -> None:
         self._packed = packed
         self._target = target
         self._arguments: list[object] = []  # what the ops point to
@@ -51,6 +53,7 @@ class Binding:
         self.angle_count = sum(2 * len(rotation.frequencies) for rotation in model.rotations)
         self.widest_input = 0  # of any matrix, with its groups' padding
 
+        self._lay_out_cache(has_int8_cache)
         self.ops = self._ops(self.schedule.ops)
         self.projection = self._ops(model.head.projection if model.head else ())
         self.token_count = min(op.matrix.shape[0] for op in model.ops if isinstance(op, plan.EmbedOp))
@@ -62,16 +65,21 @@ class Binding:
         self._bind_experts()
         self._bind_recurrent()
 
+    def _lay_out_cache(self, is_int8: bool) -> None:
+        self._kv_structs: dict[plan.KvLayer, ctypes.Structure] = {}
+        self.block_bytes = {False: 0, True: 0}  # by whether the block's layers slide
+        for layer in (op.layer for op in self._packed.plan.ops if isinstance(op, plan.CacheOp)):
+            offset = self.block_bytes[layer.slides]
+            self._kv_structs[layer] = abi.KvLayer(offset, is_int8, layer.kv_heads, layer.head_size, layer.slides)
+            self.block_bytes[layer.slides] += layer.block_bytes(self._packed.library.tile, is_int8)
+
     def _bind_attention(self) -> None:
         model = self._packed.plan
-        layers = [op.layer for op in model.ops if isinstance(op, plan.CacheOp)]
-        self.kv_layers: dict[bool, ctypes.Array] = {}  # these two by whether the layers slide
-        self.block_halves: dict[bool, int] = {}
+        layers = list(self._kv_structs)
+        self.kv_layers: dict[bool, ctypes.Array] = {}  # by whether they slide
         for slides in (False, True):
-            alike = [layer for layer in layers if layer.slides == slides]
-            ends = [layer.offset + layer.halves(self._packed.library.tile) for layer in alike]
-            self.kv_layers[slides] = (abi.KvLayer * len(alike))(*map(self._convert, alike))
-            self.block_halves[slides] = max(ends, default=0)
+            alike = [self._kv_structs[layer] for layer in layers if layer.slides == slides]
+            self.kv_layers[slides] = (abi.KvLayer * len(alike))(*alike)
         self.largest_head = max(layer.head_size for layer in layers)
         attention = [op for op in model.ops if isinstance(op, plan.AttendOp)]
         _check({op.layer for op in attention} == set(layers))
@@ -166,6 +174,9 @@ class Binding:
                 return abi.Place(value.buffer, value.column, value.width)
             case Span():
                 return _address(self._packed, value)
+            case plan.KvLayer():
+                _check(value in self._kv_structs)
+                return self._kv_structs[value]
             case Matrix():
                 return self._matrix(value, self._packed)
             case Borrowed():

@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import platform
 import sys
 from dataclasses import dataclass
 from functools import cache
@@ -12,11 +11,16 @@ import ovspec_native
 from ovspec.backends.errors import UnsupportedError
 from ovspec.backends.kernels import abi
 from ovspec.errors import DeviceError
-from ovspec_native.build import library_name
+from ovspec_native.build import ISA_FLAGS, MACHINE, SYSTEMS, library_name
 
 PORTABLE = "portable"
 # The bit of each in `ovspec_cpu_features`, fastest first.
-_FEATURE_BITS = {"avx512-vnni": abi.RUNS_AVX512_VNNI, "avx-vnni": abi.RUNS_AVX_VNNI, "avx2": abi.RUNS_AVX2}
+_FEATURE_BITS = {
+    "avx512-vnni": abi.RUNS_AVX512_VNNI,
+    "avx-vnni": abi.RUNS_AVX_VNNI,
+    "avx2": abi.RUNS_AVX2,
+    "neon": abi.RUNS_NEON,
+}
 ISAS = (*_FEATURE_BITS, PORTABLE)
 
 
@@ -55,8 +59,8 @@ def load_library(isa: str) -> Library:
 
 def runnable_isas() -> list[str]:
     """Fastest first."""
-    if platform.machine().lower() not in ("x86_64", "amd64") or sys.platform not in ("linux", "win32"):
-        raise UnsupportedError("this is not x86-64 Linux or Windows")
+    if MACHINE not in ISA_FLAGS or sys.platform not in SYSTEMS:
+        raise UnsupportedError("this is not x86-64 or 64-bit ARM, under Linux, Windows or macOS")
     features = load_library(PORTABLE).functions.ovspec_cpu_features()
     return [*(isa for isa, bit in _FEATURE_BITS.items() if features & bit), PORTABLE]
 
@@ -74,5 +78,5 @@ def choose_library() -> Library:
     if forced and forced not in runnable:
         raise DeviceError(f"This CPU cannot run {forced}. Unset OVSPEC_ISA, or use one of {', '.join(runnable)}.")
     if not forced and runnable == [PORTABLE]:
-        raise UnsupportedError("this CPU has no AVX2")
+        raise UnsupportedError(f"this CPU has no {'AVX2' if MACHINE == 'x86_64' else 'dot-product extension'}")
     return load_library(forced or runnable[0])

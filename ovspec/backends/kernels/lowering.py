@@ -84,7 +84,6 @@ class _Lowering:
         readers.update(op.weight for op in model.ops_of(ops.Linear))
         self._shared = {weight for weight, count in readers.items() if count > 1}
         self._input_scales: dict[Weight, bytes] = {}
-        self._cache_offsets: Counter[bool] = Counter()  # by whether the layers slide
         self._kv_layers: dict[Value, plan.KvLayer] = {}  # by their keys
         self._next_state = plan.StateLayer(0, 0)
 
@@ -222,10 +221,8 @@ class _Lowering:
         raw_keys, key_norm, key_rope = self._heads[op.keys]
         queries = self._read_to_overwrite(raw_queries)
         keys = self._read_to_overwrite(raw_keys)
-        slides = self._slides(op.keys)
-        layer = plan.KvLayer(self._cache_offsets[slides], keys.width // op.head_size, op.head_size, slides)
+        layer = plan.KvLayer(len(self._kv_layers), keys.width // op.head_size, op.head_size, self._slides(op.keys))
         self._kv_layers[op.keys] = layer
-        self._cache_offsets[slides] += layer.halves(self._packer.library.tile)
         cache = plan.CacheOp(
             queries,
             keys,

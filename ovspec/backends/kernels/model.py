@@ -32,13 +32,19 @@ class KernelModel:
     """One thread at a time may call the models that share a pool."""
 
     def __init__(
-        self, packed: Packed, pool: ThreadPool, *, target: Packed | None = None, taps: Sequence[int] = ()
+        self,
+        packed: Packed,
+        pool: ThreadPool,
+        *,
+        target: Packed | None = None,
+        taps: Sequence[int] = (),
+        has_int8_cache: bool = False,
     ) -> None:
         if pool.library is not packed.library:
             raise ValueError("The weights were packed for another library than the pool's.")
         self.plan = packed.plan
         self.target_ids = packed.target_ids
-        self._binding = Binding(packed, target, taps)
+        self._binding = Binding(packed, target, taps, has_int8_cache)
         self._functions = packed.library.functions
         self._space = Workspace(self.plan, self._binding, pool)
         self.feature_width = self._binding.feature_width
@@ -52,6 +58,10 @@ class KernelModel:
 
     def grow_cache(self, block_count: int, *, slides: bool = False) -> None:
         self._space.grow_cache(block_count, slides)
+
+    def block(self, number: int, *, slides: bool = False) -> np.ndarray:
+        """Its bytes, which may be written."""
+        return self._space.block(number, slides)
 
     def forward(
         self,

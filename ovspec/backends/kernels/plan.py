@@ -69,7 +69,9 @@ class Angles:
 
 @dataclass(frozen=True)
 class KvLayer:
-    offset: int
+    """Its place in a block depends on the cache's type, which is chosen at load."""
+
+    index: int
     kv_heads: int
     head_size: int
     slides: bool = False
@@ -78,12 +80,13 @@ class KvLayer:
     def width(self) -> int:
         return self.kv_heads * self.head_size
 
-    def halves(self, tile: int) -> int:
-        """In one block, as native/cache.h lays them out."""
-        return self.kv_heads * abi.BLOCK_SIZE * (self.head_size + round_up(self.head_size, tile))
+    def block_bytes(self, tile: int, is_int8: bool) -> int:
+        """As native/cache.h lays them out."""
+        keys_and_values = 2 * round_up(self.head_size, tile) * (1 if is_int8 else 2)
+        return self.kv_heads * abi.BLOCK_SIZE * (keys_and_values + abi.SLOT_FLOATS * FLOAT_BYTES)
 
     def fits(self, queries: Place) -> bool:
-        return self.offset >= 0 and self.kv_heads > 0 and self.head_size > 0 and queries.width % self.width == 0
+        return self.kv_heads > 0 and self.head_size > 0 and queries.width % self.width == 0
 
 
 @dataclass(frozen=True)

@@ -15,16 +15,21 @@ from ovspec.backends.kernels.model import KernelModel
 from ovspec.backends.kernels.plan import FLOAT_BYTES
 from ovspec.backends.kernels.runner import KernelRunner
 from ovspec.backends.kernels.state import LOG_ROWS, RecurrentState
+from ovspec.backends.prompt_cache import PromptCache
 from ovspec.backends.runner import SequenceCache, SequenceInput
 from ovspec.errors import InferenceError
 from ovspec.utils.memory import available_memory
 
 _MEMORY_SHARE = 1 / 4  # of what is free
+_STATE = ".state"  # after a block's name, the state at its end
+_STATE_SPACING = 1024  # tokens
 
 
 class RecurrentKernelRunner(KernelRunner):
-    def __init__(self, model: KernelModel, spec: ModelSpec, head: KernelModel | None = None) -> None:
-        super().__init__(model, spec, head)
+    def __init__(
+        self, model: KernelModel, spec: ModelSpec, head: KernelModel | None = None, disk: PromptCache | None = None
+    ) -> None:
+        super().__init__(model, spec, head, disk)
         self._states: dict[SequenceCache, RecurrentState] = {}
         self._checkpoints: Checkpoints[np.ndarray] = Checkpoints(self.block_size)
         size = model.state_size
@@ -35,6 +40,8 @@ class RecurrentKernelRunner(KernelRunner):
     def open(self, tokens: Sequence[int], salt: Hashable = None, prompt_length: int = 0) -> SequenceCache:
         cache = super().open(tokens, salt, prompt_length)
         try:
+            if self._disk:
+                self._read_checkpoint(self._disk, cache)
             self._go_back_to_checkpoint(cache, cache.length)
         except MemoryError:
             self.release(cache)
@@ -71,6 +78,24 @@ class RecurrentKernelRunner(KernelRunner):
         super().fill(cache, length)
         self._states[cache] = RecurrentState(self._model.state_size, length)
 
+    def _read_checkpoint(self, disk: PromptCache, cache: SequenceCache) -> None:
+        """The latest that the disk has within the cache's rows, unless memory has one as late."""
+        values = np.empty(self._model.state_size.state, np.float32)
+        for index, name in reversed(list(enumerate(disk.names(cache.tokens, cache.salt, self.block_size)))):
+            length = (index + 1) * self.block_size
+            if not self._checkpoints.lacks(cache, length):
+                return
+            if disk.read(name + _STATE, [values]):
+                disk.mark_used([name + _STATE])
+                self._checkpoints.keep(cache, length, values)
+                return
+
+    def _write_checkpoint(self, disk: PromptCache, cache: SequenceCache, length: int, values: np.ndarray) -> None:
+        """A state is as large as many blocks, so only a few of a prompt's are written."""
+        is_due = length % _STATE_SPACING < self.prefill_chunk or length == self._checkpoints.of_prompt(cache)
+        if is_due and length <= cache.prompt_length:
+            disk.write(disk.names(cache.tokens[:length], cache.salt, self.block_size)[-1] + _STATE, [values])
+
     def _go_back_to_checkpoint(self, cache: SequenceCache, limit: int) -> None:
         length, values = self._checkpoints.find(cache, limit)
         self._states[cache] = RecurrentState(self._model.state_size, length, values)
@@ -102,3 +127,5 @@ class RecurrentKernelRunner(KernelRunner):
         if block_end >= state.length and self._checkpoints.lacks(cache, block_end):
             self._model.settle(state, block_end, cache.length)
             self._checkpoints.keep(cache, block_end, state.values.copy())
+            if self._disk:
+                self._write_checkpoint(self._disk, cache, block_end, state.values)

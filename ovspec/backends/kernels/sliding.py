@@ -3,10 +3,13 @@
 from collections.abc import Hashable, Sequence
 from functools import partial
 
+import numpy as np
+
 from ovspec.backends.base import ModelSpec
 from ovspec.backends.kernels.batch import Segment
 from ovspec.backends.kernels.model import KernelModel
 from ovspec.backends.kernels.runner import KernelRunner
+from ovspec.backends.prompt_cache import PromptCache
 from ovspec.backends.runner import SequenceCache, SequenceInput
 from ovspec.backends.window_pool import WindowPool
 from ovspec.errors import InferenceError
@@ -16,8 +19,10 @@ _MEMORY_SHARE = 1 / 4  # of what is free
 
 
 class SlidingKernelRunner(KernelRunner):
-    def __init__(self, model: KernelModel, spec: ModelSpec, head: KernelModel | None = None) -> None:
-        super().__init__(model, spec, head)
+    def __init__(
+        self, model: KernelModel, spec: ModelSpec, head: KernelModel | None = None, disk: PromptCache | None = None
+    ) -> None:
+        super().__init__(model, spec, head, disk)
         limit = int(available_memory() * _MEMORY_SHARE) // model.window_block_bytes
         grow = partial(model.grow_cache, slides=True)
         self.windows = WindowPool(self.block_size, model.window, self.prefill_chunk, limit, grow)
@@ -25,11 +30,6 @@ class SlidingKernelRunner(KernelRunner):
     @property
     def used_blocks(self) -> int:
         return super().used_blocks + self.windows.used
-
-    def open(self, tokens: Sequence[int], salt: Hashable = None, prompt_length: int = 0) -> SequenceCache:
-        cache = super().open(tokens, salt, prompt_length)
-        self.rewind(cache, self.windows.open(cache))
-        return cache
 
     def reserve(self, cache: SequenceCache, length: int) -> bool:
         return self.windows.reserve(cache, length) and super().reserve(cache, length)
@@ -55,6 +55,15 @@ class SlidingKernelRunner(KernelRunner):
         self._extend(cache, length)
         super().fill(cache, length)
 
+    def _find_in_memory(self, tokens: Sequence[int], salt: Hashable, prompt_length: int) -> SequenceCache:
+        cache = super()._find_in_memory(tokens, salt, prompt_length)
+        self.rewind(cache, self.windows.open(cache))
+        return cache
+
+    def _arrays_of(self, cache: SequenceCache, index: int) -> list[np.ndarray]:
+        self._extend(cache, (index + 1) * self.block_size)  # for a block that is about to be read in
+        return [*super()._arrays_of(cache, index), self._model.block(self.windows.table(cache)[index], slides=True)]
+
     def _segment(self, entry: SequenceInput) -> Segment:
         self._extend(entry.cache, entry.cache.length + len(entry.tokens))
         return super()._segment(entry)._replace(window_table=self.windows.table(entry.cache))
@@ -69,6 +78,6 @@ class SlidingKernelRunner(KernelRunner):
         super()._move_rows(cache, rows, start)
         self._model.move_slots(self._moves(self.windows.table(cache), rows, start), slides=True)
 
-    def _publish(self, cache: SequenceCache) -> None:
-        super()._publish(cache)
+    def _share(self, cache: SequenceCache) -> None:
+        super()._share(cache)
         self.windows.publish(cache)

@@ -48,7 +48,8 @@ def _close(library: Library, memory: np.ndarray) -> None:
 
 def default_thread_count() -> int:
     """One for each physical core, within the process's affinity and its container's quota."""
-    allowed = len(psutil.Process().cpu_affinity())
+    process = psutil.Process()
+    allowed = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else _MOST_DEFAULT_THREADS  # not on macOS
     cores = psutil.cpu_count(logical=False) or allowed
     return max(1, int(min(cores, allowed, cpu_quota(), _MOST_DEFAULT_THREADS)))
 

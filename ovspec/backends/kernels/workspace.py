@@ -9,7 +9,7 @@ from ovspec.backends.kernels.plan import Place, Plan
 from ovspec.backends.kernels.threads import ThreadPool
 
 _LINE_FLOATS = CACHE_LINE // 4
-_HALF_BYTES = 2
+_TASKS_PER_THREAD = 3  # with more, attention keeps the threads evenly busy without splitting a context
 _ROW_STEP = 32
 _CONTEXT_STEP = 1024
 _MOST_BYTES_PER_INPUT = 3  # once quantised: two for its value, and less than one for its share of scales and sums
@@ -19,18 +19,18 @@ class Workspace:
     """A failed allocation raises `MemoryError`, and leaves the struct pointing at memory that is still there."""
 
     def __init__(self, plan: Plan, binding: Binding, pool: ThreadPool) -> None:
-        self.struct = abi.Workspace(pool=pool.address)
+        self.struct = abi.Workspace(pool=pool.address, most_split_tasks=_TASKS_PER_THREAD * (pool.count - 1) + 1)
         self.arrays: dict[str, np.ndarray] = {}  # by the struct's field
         self.block_counts = {False: 0, True: 0}  # by whether their layers slide
         self._plan = plan
         self._binding = binding
         self._pool = pool
         self._rows = self._scored_rows = self._context = 0
-        self._slabs: list[np.ndarray] = []
+        self._blocks: dict[bool, list[np.ndarray]] = {False: [], True: []}
         self._memories: dict[int, np.ndarray] = {}  # by their number in the schedule
         self._set("buffers", np.zeros(len(binding.schedule.widths), np.dtype(abi.Buffer)))
         self._set("expert_pairs", np.zeros(binding.most_experts, np.int32))
-        self.block_bytes = {slides: halves * _HALF_BYTES for slides, halves in binding.block_halves.items()}
+        self.block_bytes = binding.block_bytes
 
     def view(self, place: Place) -> np.ndarray:
         """All the rows that there is room for."""
@@ -45,10 +45,13 @@ class Workspace:
         size = self.block_bytes[slides]
         slab = aligned_zeros((block_count - old_count, size), np.uint8)
         addresses = slab.ctypes.data + size * np.arange(len(slab), dtype=np.int64)
-        self._slabs.append(slab)
+        self._blocks[slides][old_count:] = slab
         name = "window_blocks" if slides else "blocks"
         self._set(name, np.concatenate([self.arrays.get(name, addresses[:0])[:old_count], addresses]))
         self.block_counts[slides] = block_count
+
+    def block(self, number: int, slides: bool) -> np.ndarray:
+        return self._blocks[slides][number]
 
     def fit(self, rows: int, scored_rows: int, context: int) -> None:
         if rows > self._rows:
@@ -64,7 +67,8 @@ class Workspace:
         self._set("choices", np.zeros(pairs, np.dtype(abi.Choice)))
         self._set("groups", np.zeros(pairs, np.dtype(abi.Group)))
         self._set_buffer("quantised", self._allocate(pairs, self._binding.widest_input * _MOST_BYTES_PER_INPUT // 4))
-        self._set("query_tiles", np.zeros(rows * self._binding.most_queries + 1, np.int32))
+        self._set("query_groups", np.zeros(rows * self._binding.most_queries + 1, np.int32))
+        self._grow_scratch(rows)
         self._rows = rows
 
     def _grow_scored_rows(self, rows: int) -> None:
@@ -86,13 +90,22 @@ class Workspace:
         # Step by step, so that a position's angles are the same whichever way the table came to its size.
         tables = [self._angles(start) for start in range(self._context, context, _CONTEXT_STEP)]
         self._set_buffer("angles", np.concatenate([self.arrays.get("angles", tables[0])[: self._context], *tables]))
-        # A thread holds a tile of queries with their scores, a group to quantise, a router's scores or a head's state.
+        parts = self.struct.most_split_tasks * context // abi.PART_POSITIONS
+        self._set_buffer("part_sums", self._allocate(parts * abi.QUERY_GROUP, self._sums_width()))
+        self._context = context
+
+    def _grow_scratch(self, rows: int) -> None:
+        """A thread holds what native/attention.c lists, a group to quantise, a router's scores or a head's state."""
         binding = self._binding
-        tile = self._pool.library.tile
-        attention = abi.QUERY_TILE * (round_up(binding.largest_head, tile) + context + tile)
+        span = abi.SPAN_SCRATCH_ROWS * (abi.SPAN_POSITIONS + round_up(rows, abi.BLOCK_SIZE))
+        attention = abi.QUERY_GROUP * 3 * self._sums_width() + span
         width = max(attention, binding.widest_input, binding.most_experts, binding.delta_scratch)
         self._set_buffer("scratch", self._allocate(self._pool.count, width))
-        self._context = context
+
+    def _sums_width(self) -> int:
+        """Of a query's running sums, as native/span.h lays them out."""
+        tile = self._pool.library.tile
+        return round_up(self._binding.largest_head, tile) + tile
 
     def _angles(self, start: int) -> np.ndarray:
         positions = np.arange(start, start + _CONTEXT_STEP, dtype=np.float32)

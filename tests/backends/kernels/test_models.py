@@ -72,7 +72,8 @@ def test_each_architecture_gives_the_ops_logits_and_hidden_states(variant, tmp_p
     model = build_decoder(checkpoint.config, tensors)
     wanted = Reference(model).run(Rows.of_texts([TEXT]), [model.logits, model.streams[1]])
     # Rounding is magnified in the few rows where two experts nearly tie, or a random state's output nearly cancels.
-    share = 0.8 if model.ops_of(Experts) or model.ops_of(DeltaRule) else 1
+    # So it is where Gemma 4's attention, which has no scale, nearly ties between two keys.
+    share = 0.8 if model.ops_of(Experts) or model.ops_of(DeltaRule) or model.lent_kv else 1
 
     for library in synthetic.libraries().values():
         loaded = synthetic.load(model, library, taps=(1,))

@@ -303,3 +303,41 @@ def test_a_lookahead_has_the_same_bits_in_any_pass_and_sees_ahead_unless_causal(
         model.forward([Segment(context[:read], 0, OTHER_TABLE, 1, None, [9])], [hidden[:read]])
     segments = [Segment([1], 0, TABLE, 1, None, [3, 4]), Segment(context[read:], read, OTHER_TABLE, rows, None, block)]
     assert model.forward(segments, [hidden[:1], hidden[read:]]).logits[1:].tolist() == wanted
+
+
+def long_model(library, source, threads, blocks, **options):
+    model = source.model(library, threads, **options)
+    for slides in (False, True):
+        model.grow_cache(blocks, slides=slides)
+    return model
+
+
+@pytest.mark.parametrize(("has_int8_cache", "window"), [(False, None), (True, None), (False, 700)])
+def test_a_long_context_that_threads_share_gives_the_same_bits(library, has_int8_cache, window):
+    """The tree lies across the end of a span and of a part."""
+    random = np.random.default_rng(0)
+    past = 4096 - 3
+    text = random.integers(VOCAB, size=past + 5).tolist()
+    table = random.permutation(130).tolist()
+    source = Synthetic(Shape(window=window))
+    alone, shared = (long_model(library, source, threads, 130, has_int8_cache=has_int8_cache) for threads in (1, 3))
+    wanted = alone.forward([Segment(text, 0, table, 5)]).logits
+
+    shared.forward([Segment(text[:past], 0, table, 1)])
+    tokens = [text[past], *(token for own in text[past + 1 :] for token in (7, own))]  # each after a decoy
+    parents = [-1, *(2 * (node // 2) for node in range(8))]
+    assert np.array_equal(shared.forward([Segment(tokens, past, table, 9, parents)]).logits[::2], wanted)
+    for row in range(5):
+        assert np.array_equal(
+            shared.forward([Segment([text[past + row]], past + row, table, 1)]).logits[0], wanted[row]
+        )
+
+
+@pytest.mark.parametrize("has_int8_cache", [False, True])
+def test_a_context_of_several_parts_matches_a_plain_forward(library, has_int8_cache):
+    text = np.random.default_rng(0).integers(VOCAB, size=1200).tolist()
+    source = Synthetic(Shape())
+    model = long_model(library, source, 2, 38, has_int8_cache=has_int8_cache)
+    found = model.forward([Segment(text, 0, list(range(38)), 200)]).logits
+    assert worst_error(found, source.reference(text)[0][-200:]) < 0.06
+    assert (model.block_bytes < 0.6 * source.model(library).block_bytes) == has_int8_cache

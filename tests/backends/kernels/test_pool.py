@@ -44,5 +44,5 @@ def test_a_late_waker_does_not_make_the_next_one_miss_a_sleeper(tmp_path, monkey
     (tmp_path / "scenario.c").write_text(SCENARIO, encoding="utf-8")
     monkeypatch.setattr(build, "SOURCE", tmp_path)
     library = tmp_path / build.library_name("scenario")
-    build.compile_library(library, [])
+    build.compile_library(library, "portable")
     assert ctypes.CDLL(str(library)).wake_ups_for_the_next_change() == 1

@@ -1,0 +1,316 @@
+// Both products are in integers, which add up exactly in any order. So they run over slots, wherever a tree has put a
+// row's ancestors. All that is in floats goes by position, and so gives a row the bits that it would get in a chain.
+#include "span.h"
+
+#include "activations.h"
+
+enum { SPAN_VECTORS = SPAN_POSITIONS / LANES };
+
+typedef struct {
+    Floats peaks[QUERY_GROUP];  // each query's in this span
+    Floats kept[QUERY_GROUP];   // the factor on its earlier sums
+    Floats added[QUERY_GROUP];  // and on this span's
+    const Reader *reader;
+    const Query *queries;
+    int64_t first;  // the span's first position. Everything below counts from it
+    int64_t begin;  // the slots that any of the queries sees, from the start of a block
+    int64_t end;    // which is beyond the span if a branch is
+    Buffer scores;
+    Buffer weights;  // of 16 bits
+    float *logs;     // the values', by slot
+    float *inverses;
+} Span;
+
+// Up to QUERY_TILE of the queries. The tiles share out the prefetching, so that memory never rests.
+typedef struct {
+    int64_t first;
+    int64_t index;
+    int64_t count;  // of tiles
+} QueryTile;
+
+typedef struct {
+    const uint8_t *bytes;
+    int64_t pace;  // for each line that is multiplied
+} Ahead;
+
+// These are constants wherever the functions below are inlined, so that the sums stay in registers.
+typedef struct {
+    int rows;
+    bool is_int8;
+} Version;
+
+typedef Ints Dots[QUERY_TILE][TILE_VECTORS];
+
+#define FOR_EACH_DOT(row, v) \
+    UNROLL for (int row = 0; row < version.rows; row++) UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+
+INLINE int64_t line_bytes(Version version) { return LINE_ITEMS * (version.is_int8 ? 1 : 2); }
+
+INLINE Ints load_pairs(const uint8_t *line, int vector, Version version) {
+    typedef int8_t BytePairs VECTOR(PAIR * LANES);
+    typedef int16_t WordPairs VECTOR(VECTOR_BYTES);
+    if (version.is_int8) {
+        return (Ints) __builtin_convertvector(((const BytePairs *)line)[vector], WordPairs);
+    }
+    return ((const Ints *)line)[vector];
+}
+
+// A tile's share of so many lines.
+INLINE Ahead share_of(const uint8_t *lines, int64_t count, QueryTile tile, Version version) {
+    int64_t pace = (uint32_t)line_bytes(version) / (uint32_t)tile.count;
+    return (Ahead){lines + (tile.index * count * pace), pace};
+}
+
+// Adds each row's pairs of inputs times as many lines.
+INLINE void add_lines(Dots dots, Buffer inputs, const uint8_t *lines, int64_t count, Ahead ahead, Version version) {
+    _Pragma("clang loop unroll_count(2)") for (int64_t line = 0; line < count; line++) {
+        __builtin_prefetch(ahead.bytes);
+        if (line_bytes(version) > CACHE_LINE) {
+            __builtin_prefetch(ahead.bytes + (ahead.pace / 2));
+        }
+        ahead.bytes += ahead.pace;
+        Ints pairs[TILE_VECTORS];
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+            pairs[v] = load_pairs(lines + (line * line_bytes(version)), v, version);
+        }
+        UNROLL for (int row = 0; row < version.rows; row++) {
+            Ints input = (Ints){0} + ((const int32_t *)row_of(inputs, row))[line];
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++) { dots[row][v] = dot_words(dots[row][v], pairs[v], input); }
+        }
+    }
+}
+
+INLINE void score_keys(const Span *span, QueryTile tile, Version version) {
+    const KvLayer layer = *span->reader->layer;
+    const int64_t lines = padded_head_size(&layer) / PAIR;
+    const Buffer inputs = from_row(span->reader->integers, tile.first);
+    const Buffer scores = from_row(span->scores, tile.first);
+    for (int64_t slot = span->begin; slot < span->end; slot += TILE) {
+        Scales *head = head_at(&span->reader->head, span->first + slot);
+        int64_t place = slot % BLOCK_SIZE;
+        int64_t offset = place / TILE * lines * line_bytes(version);
+        Ahead ahead = share_of(values_of(head, &layer) + offset, lines, tile, version);
+        Dots dots;
+        FOR_EACH_DOT(row, v) { dots[row][v] = (Ints){0}; }
+        add_lines(dots, inputs, keys_of(head) + offset, lines, ahead, version);
+        FOR_EACH_DOT(row, v) {
+            Floats scales = load(head->keys + place + (v * LANES));
+            store(row_of(scores, row) + slot + (v * LANES), to_floats(dots[row][v]) * scales);
+        }
+    }
+}
+
+static void gather_value_scales(const Span *span) {
+    for (int64_t slot = span->begin; slot < span->end; slot += BLOCK_SIZE) {
+        const Scales *head = head_at(&span->reader->head, span->first + slot);
+        UNROLL for (int i = 0; i < BLOCK_SIZE; i += LANES) {
+            store(span->logs + slot + i, load(head->value_logs + i));
+            store(span->inverses + slot + i, load(head->value_inverses + i));
+        }
+    }
+}
+
+// The block of the next span that has this one's place, if there is one.
+INLINE Scales *head_ahead(const Span *span, int64_t slot) {
+    int64_t own = span->first + slot;
+    return head_at(&span->reader->head, own + SPAN_POSITIONS < span->reader->end ? own + SPAN_POSITIONS : own);
+}
+
+INLINE void mix_values(const Span *span, QueryTile tile, Version version) {
+    const KvLayer layer = *span->reader->layer;
+    const Buffer weights = from_row(span->weights, tile.first);
+    for (int64_t column = 0; column < padded_head_size(&layer); column += TILE) {
+        int64_t offset = column / TILE * (BLOCK_SIZE / PAIR) * line_bytes(version);
+        Dots dots;
+        FOR_EACH_DOT(row, v) { dots[row][v] = (Ints){0}; }
+        for (int64_t slot = span->begin; slot < span->end; slot += BLOCK_SIZE) {
+            Scales *head = head_at(&span->reader->head, span->first + slot);
+            Scales *next = head_ahead(span, slot);
+            for (unsigned i = 0; !column && !tile.index && i < sizeof(Scales); i += CACHE_LINE) {
+                __builtin_prefetch((const uint8_t *)next + i);
+            }
+            Ahead ahead = share_of(keys_of(next) + offset, BLOCK_SIZE / PAIR, tile, version);
+            Buffer inputs = {weights.data + (slot / PAIR), weights.stride};
+            int64_t lines = divide_up(min(span->end - slot, BLOCK_SIZE), PAIR);
+            add_lines(dots, inputs, values_of(head, &layer) + offset, lines, ahead, version);
+        }
+        FOR_EACH_DOT(row, v) {
+            int64_t index = tile.first + row;
+            float *sums = span->queries[index].sums + column + (v * LANES);
+            store(sums, multiply_add(to_floats(dots[row][v]), span->added[index], load(sums) * span->kept[index]));
+        }
+    }
+}
+
+// Turns a query's scores, by position, into the exponents of its weights, and finds their peak.
+INLINE void find_exponents(Span *span, int64_t index, float scale, const float *logs, int64_t vectors) {
+    float *scores = row_of(span->scores, index);
+    Floats peaks = splat(NO_PEAK);
+    for (int64_t i = 0; i < vectors * LANES; i += LANES) {
+        Floats exponents = multiply_add(load(scores + i), splat(scale), load(logs + i));
+        store(scores + i, exponents);
+        peaks = larger(exponents, peaks);
+    }
+    span->peaks[index] = whole_above(largest_lane(peaks));
+}
+
+// From those to its weights, and brings its total and its peak up to date.
+INLINE void weigh(Span *span, int64_t index, const float *inverses, int64_t vectors) {
+    const KvLayer *layer = span->reader->layer;
+    const float *exponents = row_of(span->scores, index);
+    const Floats peak = span->peaks[index];
+    float *totals = span->queries[index].sums + total_column(layer);
+    float *old_peak = span->queries[index].sums + peak_column(layer);
+    LaneWords *weights = (LaneWords *)row_of(span->weights, index);
+    Floats total = {0};
+    for (int64_t v = 0; v < vectors; v++) {
+        Floats weight = rough_power_of_two(load(exponents + (v * LANES)) - peak, LARGEST_WEIGHT);
+        weights[v] = __builtin_convertvector((Ints)(weight + ROUNDING_BIAS), LaneWords);
+        total = multiply_add(weight, load(inverses + (v * LANES)), total);
+    }
+
+    Floats new_peak = larger(peak, load(old_peak));
+    Floats kept = whole_power_of_two(load(old_peak) - new_peak);
+    Floats added = whole_power_of_two(peak - new_peak);
+    store(totals, multiply_add(total, added, load(totals) * kept));
+    store(old_peak, new_peak);
+    span->kept[index] = kept;
+    span->added[index] = added;
+}
+
+// The softcap needs the scores scaled. Returns the scale that is then left to apply.
+static float cap_scores(const Span *span, int64_t index, int64_t count) {
+    float scale = span->queries[index].scale;
+    if (span->reader->softcap == 0) {
+        return scale;
+    }
+    float *scores = row_of(span->scores, index);
+    scale_floats(scores, scores, count, scale, false);
+    apply_softcap(scores, count, span->reader->softcap);
+    return 1.0F;
+}
+
+// Of the slots beyond a query's first `vectors`, which it does not see or has yet to place.
+static void clear_weights(const Span *span, int64_t index, int64_t vectors) {
+    LaneWords *weights = (LaneWords *)row_of(span->weights, index);
+    _Pragma("clang loop unroll(disable)") for (int64_t v = vectors; v * LANES < span->end; v++) {
+        weights[v] = (LaneWords){0};
+    }
+}
+
+// For a query that sees only a part of the span, or some of it in a tree's branch.
+static void weigh_partly(Span *span, int64_t index) {
+    const Query *query = &span->queries[index];
+    const Batch *batch = span->reader->batch;
+    int64_t start = max(query->start - span->first, 0);
+    int64_t end = min(query->end - span->first, SPAN_POSITIONS);
+    int64_t branch = max(query->row->trunk - span->first, start);
+    int64_t vectors = start < end ? divide_up(end, LANES) : 0;
+    float *scores = row_of(span->scores, index);
+    float logs[SPAN_POSITIONS];
+    float inverses[SPAN_POSITIONS];
+
+    for (int64_t at = branch; at < end; at++) {
+        scores[at] = scores[slot_at(batch, query->row, span->first + at) - span->first];
+    }
+    float scale = cap_scores(span, index, vectors * LANES);
+    for (int64_t at = 0; at < vectors * LANES; at += LANES) {
+        Ints positions = lane_numbers() + (int32_t)at;
+        Ints is_seen = (positions >= (int32_t)start) & (positions < (int32_t)end);
+        store(scores + at, blend(is_seen, load(scores + at), splat(0.0F)));
+        store(logs + at, blend(is_seen, load(span->logs + at), splat(-__builtin_inff())));
+        store(inverses + at, blend(is_seen, load(span->inverses + at), splat(0.0F)));
+    }
+    for (int64_t at = branch; at < end; at++) {
+        int64_t slot = slot_at(batch, query->row, span->first + at) - span->first;
+        logs[at] = span->logs[slot];
+        inverses[at] = span->inverses[slot];
+    }
+    find_exponents(span, index, scale, logs, vectors);
+    weigh(span, index, inverses, vectors);
+
+    // A slot is never before its position, so the last one moves first.
+    clear_weights(span, index, vectors);
+    int16_t *weights = (int16_t *)row_of(span->weights, index);
+    for (int64_t at = end - 1; at >= branch; at--) {
+        int16_t weight = weights[at];
+        weights[at] = 0;
+        weights[slot_at(batch, query->row, span->first + at) - span->first] = weight;
+    }
+}
+
+static bool sees_all(const Span *span, int64_t index) {
+    const Query *query = &span->queries[index];
+    return query->start <= span->first && span->first + SPAN_POSITIONS <= min(query->end, query->row->trunk);
+}
+
+// All the peaks come first, so that no weight has to wait for its own.
+static void weigh_all(Span *span, int64_t count) {
+    for (int64_t index = 0; index < count; index++) {
+        if (sees_all(span, index)) {
+            find_exponents(span, index, cap_scores(span, index, SPAN_POSITIONS), span->logs, SPAN_VECTORS);
+        }
+    }
+    for (int64_t index = 0; index < count; index++) {
+        if (sees_all(span, index)) {
+            weigh(span, index, span->inverses, SPAN_VECTORS);
+            clear_weights(span, index, SPAN_VECTORS);
+        } else {
+            weigh_partly(span, index);
+        }
+    }
+}
+
+typedef enum { KEYS, VALUES } Side;
+
+INLINE void multiply_as(const Span *span, QueryTile tile, Side side, Version version) {
+    if (side == KEYS) {
+        score_keys(span, tile, version);
+    } else {
+        mix_values(span, tile, version);
+    }
+}
+
+// In even tiles, which find the keys or values in the first-level cache.
+static void multiply_all(const Span *span, int64_t count, Side side) {
+    QueryTile tile = {0, 0, divide_up(count, QUERY_TILE)};
+    for (; tile.index < tile.count; tile.index++) {
+        int64_t size = divide_up(count - tile.first, tile.count - tile.index);
+        // Unrolled, this makes the versions for each row count.
+        UNROLL for (int rows = 1; rows <= QUERY_TILE; rows++) {
+            if (rows == size && span->reader->layer->is_int8) {
+                multiply_as(span, tile, side, (Version){rows, true});
+            } else if (rows == size) {
+                multiply_as(span, tile, side, (Version){rows, false});
+            }
+        }
+        tile.first += size;
+    }
+}
+
+void add_span(const Reader *reader, const Query *queries, int64_t count, int64_t first) {
+    _Alignas(CACHE_LINE) Span span;
+    span.reader = reader;
+    span.queries = queries;
+    span.first = first;
+    span.begin = SPAN_POSITIONS;
+    span.end = 0;
+    span.scores = reader->scratch;
+    span.weights = from_row(reader->scratch, QUERY_GROUP);
+    span.logs = row_of(span.weights, QUERY_GROUP);
+    span.inverses = row_of(span.weights, QUERY_GROUP + 1);
+    for (const Query *query = queries; query < queries + count; query++) {
+        int64_t start = max(query->start, first);
+        int64_t end = min(query->end, first + SPAN_POSITIONS);
+        if (start < end) {
+            span.begin = min(span.begin, (start - first) / BLOCK_SIZE * BLOCK_SIZE);
+            span.end = max(span.end, slot_at(reader->batch, query->row, end - 1) + 1 - first);
+        }
+    }
+    if (span.end) {
+        multiply_all(&span, count, KEYS);
+        gather_value_scales(&span);
+        weigh_all(&span, count);
+        multiply_all(&span, count, VALUES);
+    }
+}
