@@ -98,7 +98,8 @@ static void store_slot(Scales *head, const KvLayer *layer, int64_t place, const 
         head->keys[place] = round_by_length(key_integers, key, layer);
     }
 
-    float log = rough_log2(find_peak(value, layer->head_size) / (layer->is_int8 ? INT8_MAX : LARGEST_VALUE));
+    int largest = layer->is_int8 ? INT8_MAX : LARGEST_VALUE;
+    float log = rough_log2(find_peak(value, layer->head_size) / (float)largest);
     head->value_logs[place] = log;
     head->value_inverses[place] = rough_power_of_two(splat(-log), 1.0F)[0];
     round_head(value_integers, value, head->value_inverses[place], layer);
@@ -147,18 +148,22 @@ typedef struct {
     int64_t count;
 } Moving;
 
+INLINE void copy_bytes(uint8_t *restrict to, const uint8_t *restrict from, const int64_t count) {
+    UNROLL for (int64_t i = 0; i < count; i++) { to[i] = from[i]; }
+}
+
 INLINE void move_items(const KvLayer *layer, Scales *to, int64_t to_place, Scales *from, int64_t from_place,
                        const int64_t bytes) {
     uint8_t *to_key = keys_of(to) + (key_index(layer, to_place, 0) * bytes);
     const uint8_t *from_key = keys_of(from) + (key_index(layer, from_place, 0) * bytes);
     for (int64_t line = 0; line < padded_head_size(layer) / PAIR; line++) {
-        __builtin_memcpy(to_key + (line * LINE_ITEMS * bytes), from_key + (line * LINE_ITEMS * bytes), PAIR * bytes);
+        copy_bytes(to_key + (line * LINE_ITEMS * bytes), from_key + (line * LINE_ITEMS * bytes), PAIR * bytes);
     }
     for (int64_t start = 0; start < padded_head_size(layer); start += TILE) {
         uint8_t *to_value = values_of(to, layer) + (value_index(to_place, start) * bytes);
         const uint8_t *from_value = values_of(from, layer) + (value_index(from_place, start) * bytes);
         UNROLL for (int i = 0; i < TILE; i++) {
-            __builtin_memcpy(to_value + (i * PAIR * bytes), from_value + (i * PAIR * bytes), bytes);
+            copy_bytes(to_value + (i * PAIR * bytes), from_value + (i * PAIR * bytes), bytes);
         }
     }
 }

@@ -34,7 +34,7 @@ PARTS = ("decoding", "first-token", "batch", "start-up")
 _AUTO = "auto"
 _NEW_TOKENS = 128
 _BATCH = 16
-_PROMPT_LENGTHS = (30, 512, 7000)
+_PROMPT_LENGTHS = (30, 300, 2000, 7000)
 
 # Each side as its own users would write it: a first token, then a whole answer to a longer prompt.
 _OURS = """

@@ -52,7 +52,7 @@ def main() -> None:
     texts = [json.loads(line)["prompt"] for line in args.prompts.read_text(encoding="utf-8").splitlines()]
     exact = ovspec.Engine(args.model, drafter="none", exact=True)
     engines = {kind: ovspec.Engine(args.model, drafter="none", kv_cache=kind) for kind in ("auto", "int8")}
-    cases = {
+    cases: dict[str, list[tuple[Any, str | None]]] = {
         "Short": [(text, None) for text in sorted(texts, key=len)[:_SHORT_PROMPTS]],
         f"{args.length} tokens": [long_prompt(exact, texts, args.length, seed) for seed in range(args.long_prompts)],
     }
