@@ -23,6 +23,7 @@ _MOST_TOKENS = 16  # that a context remembers
 _MOST_GUESSES = 5  # after one node
 _CONFIDENCE_BINS = 4
 _FIRST_CORRECTION = 0.7  # until there are counts
+_DEAREST_ROW = 0.25  # where a draft must be likelier than this to pay, as in a batch, too few of its guesses are
 _LEAST_PROBABILITY = 0.01  # of a node
 _MAX_TOTAL_PROBABILITY = 0.95  # of one node's children
 
@@ -51,13 +52,17 @@ class RecyclingDrafter(Drafter):
         self._table: OrderedDict[_Key, _Ranking] = OrderedDict()  # longest unchanged first
         self._corrections = HitRates(memory=200, prior_weight=3)  # hits, over the hits that the table promised
         self._guessed: dict[tuple[Draft, int], tuple[int, list[tuple[int, float]]]] = {}  # in this step, by node
+        self._is_idle = False
 
     def expand(self, drafts: list[Draft], costs: StepCosts) -> None:
         self._guessed = {}
-        for draft in drafts:
+        self._is_idle = costs.min_probability > _DEAREST_ROW
+        for draft in () if self._is_idle else drafts:
             self._grow(draft, max(costs.min_probability, _LEAST_PROBABILITY))
 
     def observe(self, sequence: SequenceView, tree: DraftTree, output: SequenceOutput) -> None:
+        if self._is_idle:
+            return
         contexts = [tuple(sequence.tokens[-_LONGEST_CONTEXT:])]
         for node in range(ROOT + 1, len(tree.tokens)):
             contexts.append((*contexts[tree.parents[node]], tree.tokens[node])[-_LONGEST_CONTEXT:])

@@ -63,7 +63,7 @@ def test_what_cannot_take_effect_is_refused(zoo, model, monkeypatch):
     for options in bad:
         with pytest.raises(InputError, match=r"kernels|threads"):
             ovspec.Pipeline("no such model", **options)
-    monkeypatch.setenv("OVSPEC_ISA", "neon")
+    monkeypatch.setenv("OVSPEC_ISA", "sve")
     with pytest.raises(DeviceError, match="must be one of"):
         ovspec.Pipeline("no such model")
     monkeypatch.setenv("OVSPEC_ISA", "avx2")
