@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from ovspec.bundles.manifest import PUBLISHED_HEADS
 from ovspec.conversion.options import ConvertOptions
 from ovspec.errors import InputError
 
@@ -22,7 +23,7 @@ def convert(
     output: Annotated[Path | None, Option("-o", "--output", metavar="DIR", help="Default: the cache.")] = None,
 ) -> None:
     """Convert a model, with its head or draft model, into a bundle."""
-    head_kinds = options.keys() & {"eagle3", "dflash", "assistant"}
+    head_kinds = options.keys() & set(PUBLISHED_HEADS)
     if head and not head_kinds:
         raise InputError(
             f"{head} follows the model. If it is a head, add --eagle3 or --dflash; if a small model, --draft-model."

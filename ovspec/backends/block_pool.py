@@ -1,9 +1,9 @@
 """Who holds which block of a paged cache, and which full blocks can be shared. No tensors here."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from itertools import count
 
+from ovspec.backends.block_allocator import BlockAllocator
 from ovspec.backends.runner import SequenceCache
 
 _GROWTH = 1.5
@@ -26,19 +26,16 @@ class BlockPool:
 
     def reset(self) -> None:
         """Empty again. The memory stays, so `grow` may next be asked for fewer blocks than it has."""
-        self._ref_counts: list[int] = []
-        self._free: list[int] = []
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # unused but still findable, oldest first
-        self._by_content: dict[_Content, tuple[int, int]] = {}  # the block, and the id of the prefix that it ends
-        self._content_of: dict[int, _Content] = {}
+        self._blocks = BlockAllocator()  # whose keys are contents
+        self._prefix_id_of: dict[int, int] = {}  # by a findable block, the prefix that it ends
 
     @property
     def size(self) -> int:
-        return len(self._ref_counts)
+        return self._blocks.size
 
     @property
     def used(self) -> int:
-        return self.size - len(self._free) - len(self._evictable)
+        return self._blocks.used
 
     def blocks_for(self, length: int) -> int:
         return (length + self.block_size - 1) // self.block_size
@@ -47,13 +44,11 @@ class BlockPool:
         cache = SequenceCache([], salt)
         for index in range(len(tokens) // self.block_size):
             content = self._content(cache, tokens, index)
-            if content not in self._by_content:
+            if not self._blocks.has(content):
                 break
-            block, prefix_id = self._by_content[content]
-            self._ref_counts[block] += 1
-            self._evictable.pop(block, None)
+            block = self._blocks.share(content)
             cache.block_table.append(block)
-            cache.prefix_ids.append(prefix_id)
+            cache.prefix_ids.append(self._prefix_id_of[block])
             cache.tokens += content[1]
         return cache
 
@@ -64,43 +59,33 @@ class BlockPool:
         needed = self.used + missing
         if needed > self.limit:
             return False
-        would_evict = missing > len(self._free)
+        would_evict = missing > self._blocks.num_free
         if needed > self.size or (would_evict and self.size < self._retained):
             self._try_to_grow(needed)
         if needed > self.size:
             return False
         for _ in range(missing):
-            block = self._free.pop() if self._free else self._evict()
-            self._ref_counts[block] = 1
-            cache.block_table.append(block)
+            cache.block_table.append(self._blocks.take())
         return True
 
     def publish(self, cache: SequenceCache) -> None:
         """Let `open` find the cache's full blocks, whose rows may not change from now on."""
         for index in range(len(cache.prefix_ids), len(cache.tokens) // self.block_size):
             content = self._content(cache, cache.tokens, index)
-            if content not in self._by_content:
+            if not self._blocks.has(content):
                 block = cache.block_table[index]
-                self._by_content[content] = block, next(self._prefix_ids)
-                self._content_of[block] = content
-            cache.prefix_ids.append(self._by_content[content][1])
+                self._prefix_id_of[block] = next(self._prefix_ids)
+                self._blocks.register(content, block)
+            cache.prefix_ids.append(self._prefix_id_of[self._blocks.block_of(content)])
 
     def trim(self, cache: SequenceCache, length: int) -> None:
         """Take back the blocks that `cache` holds beyond `length` rows."""
         kept = self.blocks_for(length)
         while len(cache.block_table) > kept:
-            block = cache.block_table.pop()  # last first, so that a prefix outlives what follows it
-            self._ref_counts[block] -= 1
-            if self._ref_counts[block]:
-                continue
-            if block in self._content_of:
-                self._evictable[block] = None
-            else:
-                self._free.append(block)
+            self._blocks.let_go(cache.block_table.pop())  # last first, so that a prefix outlives what follows it
 
     def clear_prefix_cache(self) -> None:
-        while self._evictable:
-            self._free.append(self._evict())
+        self._blocks.evict_all()
 
     def _try_to_grow(self, needed: int) -> None:
         ceiling = self.limit if needed > self._retained else self._retained
@@ -109,13 +94,7 @@ class BlockPool:
             self._grow(size)
         except (MemoryError, RuntimeError):
             return
-        self._free += reversed(range(self.size, size))
-        self._ref_counts += [0] * (size - self.size)
-
-    def _evict(self) -> int:
-        block, _ = self._evictable.popitem(last=False)
-        del self._by_content[self._content_of.pop(block)]
-        return block
+        self._blocks.grow_to(size)
 
     def _content(self, cache: SequenceCache, tokens: Sequence[int], index: int) -> _Content:
         before = cache.prefix_ids[index - 1] if index else (cache.salt,)

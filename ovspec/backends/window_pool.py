@@ -4,10 +4,10 @@ A prefix can be reused only while the window before its end is there. So a seque
 others are likely to go on from it: its prompt's end, and the end of a prefix that it found and had to read again.
 """
 
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from ovspec.backends.block_allocator import BlockAllocator
 from ovspec.backends.checkpoints import TEMPLATE_TAIL
 from ovspec.backends.runner import SequenceCache
 
@@ -38,34 +38,28 @@ class WindowPool:
         self.reset()
 
     def reset(self) -> None:
-        self._ref_counts: list[int] = []
-        self._free: list[int] = []
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # unused but still findable, oldest first
-        self._by_prefix: dict[int, int] = {}  # by the id of the prefix that the block ends
-        self._prefix_of: dict[int, int] = {}
+        self._blocks = BlockAllocator()  # whose keys are the ids of the prefixes that they end
         self._holdings: dict[SequenceCache, _Holding] = {}
 
     @property
     def size(self) -> int:
-        return len(self._ref_counts)
+        return self._blocks.size
 
     @property
     def used(self) -> int:
-        return self.size - len(self._free) - len(self._evictable)
+        return self._blocks.used
 
     def open(self, cache: SequenceCache) -> int:
         """Of a cache that has found a prefix in the other layers' blocks. Returns how much of it can be used."""
         found = usable = len(cache.prefix_ids)
-        while usable and not all(cache.prefix_ids[index] in self._by_prefix for index in self._window_before(usable)):
+        while usable and not all(self._blocks.has(cache.prefix_ids[index]) for index in self._window_before(usable)):
             usable -= 1
         prompt_end = max(cache.prompt_length - TEMPLATE_TAIL, 0) // self._block_size
         holding = self._holdings[cache] = _Holding({*self._window_before(prompt_end), prompt_end})
         if usable < found:
             holding.kept.update(self._window_before(found))
         for index in self._window_before(usable):
-            block = holding.blocks[index] = self._by_prefix[cache.prefix_ids[index]]
-            self._ref_counts[block] += 1
-            self._evictable.pop(block, None)
+            holding.blocks[index] = self._blocks.share(cache.prefix_ids[index])
         return usable * self._block_size
 
     def reserve(self, cache: SequenceCache, length: int) -> bool:
@@ -98,16 +92,15 @@ class WindowPool:
         num_full = len(cache.prefix_ids)
         first_seen = self._window_before(num_full).start
         for index, block in list(holding.blocks.items()):
-            if index < num_full and cache.prefix_ids[index] not in self._by_prefix:
-                self._by_prefix[cache.prefix_ids[index]] = block
-                self._prefix_of[block] = cache.prefix_ids[index]
+            if index < num_full and not self._blocks.has(cache.prefix_ids[index]):
+                self._blocks.register(cache.prefix_ids[index], block)
             if index < first_seen and index not in holding.kept:
-                self._let_go(holding.blocks.pop(index))
+                self._blocks.let_go(holding.blocks.pop(index))
 
     def trim(self, cache: SequenceCache, length: int) -> None:
         blocks = self._holdings[cache].blocks
         for index in [index for index in blocks if index >= self._blocks_for(length)]:
-            self._let_go(blocks.pop(index))
+            self._blocks.let_go(blocks.pop(index))
 
     def release(self, cache: SequenceCache) -> None:
         if cache in self._holdings:
@@ -115,31 +108,13 @@ class WindowPool:
             del self._holdings[cache]
 
     def clear_prefix_cache(self) -> None:
-        while self._evictable:
-            self._free.append(self._evict())
+        self._blocks.evict_all()
 
     def _take(self) -> int:
-        if not self._free and (self.size < self._retained or not self._evictable):
+        if not self._blocks.num_free and (self.size < self._retained or self.used == self.size):
             self._grow(self.size + _GROWTH_BLOCKS)
-            self._free += reversed(range(self.size, self.size + _GROWTH_BLOCKS))
-            self._ref_counts += [0] * _GROWTH_BLOCKS
-        block = self._free.pop() if self._free else self._evict()
-        self._ref_counts[block] = 1
-        return block
-
-    def _let_go(self, block: int) -> None:
-        self._ref_counts[block] -= 1
-        if self._ref_counts[block]:
-            return
-        if block in self._prefix_of:
-            self._evictable[block] = None
-        else:
-            self._free.append(block)
-
-    def _evict(self) -> int:
-        block, _ = self._evictable.popitem(last=False)
-        del self._by_prefix[self._prefix_of.pop(block)]
-        return block
+            self._blocks.grow_to(self.size + _GROWTH_BLOCKS)
+        return self._blocks.take()
 
     def _window_before(self, index: int) -> range:
         """The earlier blocks that the first row of this one sees."""
