@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ovspec.api import Engine, Pipeline
     from ovspec.chat.tools.definitions import ToolCall, ToolCallDelta
     from ovspec.conversion.convert import convert
+    from ovspec.embedding.embedder import Embedder
     from ovspec.pipelines.request import Request
     from ovspec.pipelines.results import Chunk, Result, Step
     from ovspec.pipelines.session import Session
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 _LAZY = {
     "Engine": "ovspec.api",
     "Pipeline": "ovspec.api",
+    "Embedder": "ovspec.embedding.embedder",
     "convert": "ovspec.conversion.convert",
     "Request": "ovspec.pipelines.request",
     "Chunk": "ovspec.pipelines.results",
@@ -47,6 +49,7 @@ __all__ = [
     "ContextLengthError",
     "Detection",
     "DeviceError",
+    "Embedder",
     "Engine",
     "InferenceError",
     "InputError",

@@ -34,6 +34,7 @@ _INERT = re.compile(
     r"_.*|.*(dropout|pdrop|implementation|version)|output_(attentions|hidden_states)|(use_)?flash_att.*|use_.*sdpa"
     r"|sliding_window|use_sliding_window|max_window_layers|layer_types|original_max_position_embeddings"
     r"|rope_interleaved|hidden_act|sliding_window_size|router_(aux_loss_coef|jitter_noise)|output_router_logits"
+    r"|.*dropout_prob"
 )
 
 
@@ -49,6 +50,7 @@ def _activation(name: str) -> str:
 
 ActivationName = Annotated[str, AfterValidator(_activation)]
 _Config = TypeVar("_Config", bound="DecoderConfig")
+_Model = TypeVar("_Model", bound=BaseModel)
 
 
 class Mixture(NamedTuple):
@@ -82,20 +84,13 @@ class DecoderConfig(BaseModel):
 
     @classmethod
     def parse(cls: type[_Config], raw: Mapping[str, Any]) -> _Config:
-        """Use every key that may change the arithmetic, or refuse it by name."""
         try:
-            config = cls.model_validate(raw)
+            config = validated(cls, raw, cls.remarks)
             config.rotation(0)
-        except ValidationError as error:
-            raise _explained(error) from None
+        except ModelError:
+            raise
         except (ValueError, TypeError, ArithmeticError) as error:
             raise ModelError(f"The model's config has rope settings that do not fit together: {error}.") from None
-        for key, value in (config.model_extra or {}).items():
-            if value and _ARITHMETIC.search(key) and not (_INERT.fullmatch(key) or key in cls.remarks):
-                raise ModelError(
-                    f"The model's config sets {key}={value!r}, which ovspec does not implement. "
-                    "If it has no effect on the model's arithmetic, remove it from config.json."
-                )
         if config.num_attention_heads % config.kv_heads:
             raise ModelError("The model's config has KV heads that do not divide its heads. Download it again.")
         return config
@@ -168,6 +163,21 @@ class SlidingConfig(DecoderConfig):
 
     def window(self, layer: int) -> int | None:
         return self.sliding_window if self.slides(layer) else None
+
+
+def validated(kind: type[_Model], raw: Mapping[str, Any], remarks: tuple[str, ...]) -> _Model:
+    """Use every key that may change the arithmetic, or refuse it by name."""
+    try:
+        config = kind.model_validate(raw)
+    except ValidationError as error:
+        raise _explained(error) from None
+    for key, value in (config.model_extra or {}).items():
+        if value and _ARITHMETIC.search(key) and not (_INERT.fullmatch(key) or key in remarks):
+            raise ModelError(
+                f"The model's config sets {key}={value!r}, which ovspec does not implement. "
+                "If it has no effect on the model's arithmetic, remove it from config.json."
+            )
+    return config
 
 
 def _explained(error: ValidationError) -> ModelError:

@@ -1,11 +1,12 @@
-"""Every decoder and head that ovspec builds itself, by the `model_type` of its config."""
+"""Every decoder, encoder and head that ovspec builds itself, by the `model_type` of its config."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from pydantic import TypeAdapter
 
 from ovspec.architectures import (
+    bert,
     dflash,
     eagle3,
     gemma2,
@@ -17,6 +18,7 @@ from ovspec.architectures import (
     lfm2,
     llama,
     mistral,
+    modernbert,
     phi3,
     qwen,
     qwen3_5,
@@ -25,6 +27,7 @@ from ovspec.architectures import (
 from ovspec.architectures.config import DecoderConfig, NotBuiltError
 from ovspec.graph.builder import Builder
 from ovspec.graph.model import Model
+from ovspec.graph.ops import Value
 from ovspec.graph.weights import Weight
 
 ARCHITECTURES: dict[str, tuple[type[DecoderConfig], Callable[[Builder, Any], Model]]] = {
@@ -52,6 +55,24 @@ _HEADS: dict[str, tuple[type, Callable[[Builder, Any, Any], Model]]] = {
     "eagle3": (eagle3.HeadConfig, eagle3.build),
 }
 TARGET_IDS = "target_ids"  # a head's tensor of the target's id for each of its own
+
+
+class Encoder(NamedTuple):
+    config: type[bert.EncoderConfig]
+    build: Callable[[Builder, Any], Value]  # gives the last hidden states
+    score: Callable[[Builder, Any, Value], Value]  # from those, as a cross-encoder
+
+
+ENCODERS = {
+    "bert": Encoder(bert.BertConfig, bert.build, bert.score),
+    "camembert": Encoder(bert.RobertaConfig, bert.build, bert.score),
+    "distilbert": Encoder(bert.DistilBertConfig, bert.build, bert.score),
+    "electra": Encoder(bert.ElectraConfig, bert.build, bert.score),
+    "modernbert": Encoder(modernbert.ModernBertConfig, modernbert.build, modernbert.score),
+    "mpnet": Encoder(bert.MPNetConfig, bert.build, bert.score),
+    "roberta": Encoder(bert.RobertaConfig, bert.build, bert.score),
+    "xlm-roberta": Encoder(bert.RobertaConfig, bert.build, bert.score),
+}
 
 
 def parse_config(raw: Mapping[str, Any]) -> DecoderConfig:

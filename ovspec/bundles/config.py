@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ovspec.errors import ModelError
+from ovspec.loaders.sentence_transformers import retrieval_task
 from ovspec.utils.files import read_json
 
 # Older families' names for the sizes.
@@ -61,6 +62,12 @@ class ModelConfig:
         whole = read_json(file)
         if kind := head_kind(whole):
             raise ModelError(f"{folder} is a draft head, not a model. Use `ovspec convert MODEL --{kind} HEAD`.")
+        if task := retrieval_task(folder):
+            kind, route = ("an embedding model", "embeddings") if task == "embed" else ("a reranker", "rerank")
+            raise ModelError(
+                f"{folder} is {kind}, which cannot generate text. "
+                f"Use ovspec.Embedder, or /v1/{route} of `ovspec serve`."
+            )
         self.model_type = str(whole.get("model_type"))
         if whole.get("is_encoder_decoder"):
             raise ModelError(f"{self.model_type} is an encoder-decoder model, and ovspec runs decoders alone.")

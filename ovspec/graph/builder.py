@@ -71,6 +71,17 @@ class Builder:
             weight = views.computed(weight, f"{name}.factor", lambda values: values + 1)
         return self.emit(ops.RmsNorm, name, x.width, x, weight, epsilon)
 
+    def layer_norm(self, x: Value, name: str, epsilon: float, *, bias: bool = True) -> Value:
+        weight = self.weight(f"{name}.weight", x.width)
+        biases = self.weight(f"{name}.bias", x.width) if bias else None
+        return self.emit(ops.LayerNorm, name, x.width, x, weight, biases, epsilon)
+
+    def activate(self, x: Value, activation: ops.Activation) -> Value:
+        return x if activation == "identity" else self.emit(ops.Activate, activation, x.width, x, activation)
+
+    def pool(self, x: Value, mode: ops.PoolingMode) -> Value:
+        return self.emit(ops.Pool, "pool", x.width, x, mode)
+
     def rope(self, x: Value, head_size: int, rotation: ops.Rotation) -> Value:
         return self.emit(ops.Rope, "rope", x.width, x, head_size, rotation)
 

@@ -6,7 +6,8 @@ from typing import Literal
 from ovspec.graph.weights import Borrowed, Weight
 
 # gpt-oss's `clamped_silu` limits both inputs of its gate, has a steeper sigmoid, and adds one to `up`.
-Activation = Literal["silu", "gelu_tanh", "sigmoid", "identity", "clamped_silu"]
+Activation = Literal["silu", "gelu_tanh", "sigmoid", "identity", "clamped_silu", "gelu", "relu", "tanh"]
+PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 CLAMP_LIMIT = 7.0
 CLAMPED_STEEPNESS = 1.702
 L2_EPSILON = 1e-6
@@ -239,3 +240,58 @@ class PrependContext(Op):
 
     context: Value
     block: Value
+
+
+# The ops below are for embedders and rerankers, which read each text whole and keep no cache.
+
+
+@dataclass(frozen=True, eq=False)
+class EmbedPositions(Op):
+    """The table's row for each token's position."""
+
+    table: Weight
+
+
+@dataclass(frozen=True, eq=False)
+class EmbedTokenTypes(Op):
+    """The table's first row for a pair's first text, and its second row for the second."""
+
+    table: Weight
+
+
+@dataclass(frozen=True, eq=False)
+class LayerNorm(Op):
+    x: Value
+    weight: Weight
+    bias: Weight | None
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False)
+class Activate(Op):
+    x: Value
+    activation: Activation
+
+
+@dataclass(frozen=True, eq=False)
+class BidirectionalAttention(Attention):
+    """Each row sees the rows after it too. A window reaches as far ahead as it does back."""
+
+    # [distance, head], added to the scores. The middle row is for a key at the query's own position, and later rows
+    # are for later keys. The first and the last row serve every greater distance too.
+    distance_bias: Weight | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Pool(Op):
+    """One row for each text, from the rows of its tokens."""
+
+    x: Value
+    mode: PoolingMode
+
+
+@dataclass(frozen=True, eq=False)
+class Normalise(Op):
+    """Each row gets unit length."""
+
+    x: Value

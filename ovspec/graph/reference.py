@@ -3,6 +3,7 @@
 It holds only a part of one weight at a time, so a conversion can measure a model that does not fit in memory.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from ovspec.graph.weights import Borrowed, Weight
 _WEIGHTS_AT_ONCE = 2**21  # enough for a matrix product to run at full speed
 _GELU_SCALE = np.float32(np.sqrt(2 / np.pi))
 _GELU_CUBIC = np.float32(0.044715)
+_LEAST_LENGTH = np.float32(1e-12)  # so that a row of zeros stays one
 
 
 @dataclass
@@ -71,9 +73,15 @@ class Reference:
                 return _linear(op, self._own(op.weight), inputs[0])
             case ops.RmsNorm():
                 return _rms_norm(op, inputs[0])
+            case ops.LayerNorm():
+                return _layer_norm(op, inputs[0])
+            case ops.Normalise():
+                return normalise(inputs[0])
+            case ops.Activate():
+                return activate(inputs[0], op.activation)
             case ops.Rope() if rows:
                 return _rope(op, inputs[0], rows.positions)
-            case ops.Attention() if rows:
+            case ops.Attention() if rows and not isinstance(op, ops.BidirectionalAttention):
                 return self._attend(op, inputs, rows)
             case ops.Gate():
                 return _gate(inputs[0], inputs[1], op.activation)
@@ -155,6 +163,33 @@ def _rms_norm(op: ops.RmsNorm, x: np.ndarray) -> np.ndarray:
     return (normed * op.weight.floats()).reshape(x.shape)
 
 
+def _layer_norm(op: ops.LayerNorm, x: np.ndarray) -> np.ndarray:
+    normed = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + np.float32(op.epsilon))
+    return normed * op.weight.floats() + (op.bias.floats() if op.bias else 0)
+
+
+def normalise(x: np.ndarray) -> np.ndarray:
+    return x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), _LEAST_LENGTH)
+
+
+def pool(x: np.ndarray, mode: ops.PoolingMode, start: int = 0) -> np.ndarray:
+    """One text's rows, from `start` on, as one."""
+    kept = x[start:]
+    match mode:
+        case "cls":
+            return kept[0]
+        case "lasttoken":
+            return kept[-1]
+        case "max":
+            return kept.max(0)
+        case "mean":
+            return kept.mean(0)
+        case "mean_sqrt_len_tokens":
+            return kept.sum(0) / math.sqrt(len(kept))
+        case "weightedmean":
+            return np.average(kept, 0, np.arange(start, len(x), dtype=np.float32) + 1)
+
+
 def _rope(op: ops.Rope, x: np.ndarray, positions: np.ndarray) -> np.ndarray:
     frequencies = np.array(op.rotation.frequencies, np.float32)
     angles = (positions + op.rotation.shift).astype(np.float32)[:, None, None] * frequencies
@@ -198,7 +233,7 @@ def _convolve(op: ops.Convolution, x: np.ndarray, positions: np.ndarray) -> np.n
     for distance, weights in enumerate(op.weight.floats()[:, 0, ::-1].T):
         has_ancestor = positions[:, None] >= distance
         output += np.roll(x, distance, 0) * has_ancestor * weights
-    return _activate(output, op.activation)
+    return activate(output, op.activation)
 
 
 def _delta_rule(op: ops.DeltaRule, inputs: list[np.ndarray], positions: np.ndarray) -> np.ndarray:
@@ -222,12 +257,12 @@ def _delta_rule(op: ops.DeltaRule, inputs: list[np.ndarray], positions: np.ndarr
 
 def _gate(gate: np.ndarray, up: np.ndarray, activation: ops.Activation) -> np.ndarray:
     if activation != "clamped_silu":
-        return _activate(gate, activation) * up
+        return activate(gate, activation) * up
     gate = np.minimum(gate, ops.CLAMP_LIMIT)
     return gate * _sigmoid(gate * ops.CLAMPED_STEEPNESS) * (up.clip(-ops.CLAMP_LIMIT, ops.CLAMP_LIMIT) + 1)
 
 
-def _activate(x: np.ndarray, activation: ops.Activation) -> np.ndarray:
+def activate(x: np.ndarray, activation: ops.Activation) -> np.ndarray:
     match activation:
         case "silu":
             return x * _sigmoid(x)
@@ -235,6 +270,12 @@ def _activate(x: np.ndarray, activation: ops.Activation) -> np.ndarray:
             return x * (1 + np.tanh(_GELU_SCALE * (x + _GELU_CUBIC * x * x * x))) / 2
         case "sigmoid":
             return _sigmoid(x)
+        case "gelu":  # NumPy has no erf
+            return x * (1 + np.vectorize(math.erf, [np.float32])(x / math.sqrt(2))) / 2
+        case "relu":
+            return np.maximum(x, 0)
+        case "tanh":
+            return np.tanh(x)
     return x
 
 

@@ -18,6 +18,7 @@ from ovspec.ir.nodes import floats, ints, new_input, rank_of, swap_rows_and_head
 
 # The NPU plugin knows these by name.
 HIDDEN_IN, HIDDEN_OUT, EMBEDS = "hidden_states", "last_hidden_state", "inputs_embeds"
+TOKEN_TYPES = "token_type_ids"
 
 
 class AttentionForm(Protocol):
@@ -42,7 +43,7 @@ class Layers(NamedTuple):
     """What a stateful graph and a stateless one write differently."""
 
     attention: AttentionForm
-    recurrent: RecurrentForm
+    recurrent: RecurrentForm | None
     mix_experts: Callable[[ops.Experts, ov.Node, ov.Node], ov.Node]
 
 
@@ -61,6 +62,7 @@ class Lowering:
 
     def __init__(self, matrix: Callable[[Weight], ov.Node], layers: Layers, shape: tuple[int, int]) -> None:
         self.tokens: ov.op.Parameter | None = None
+        self.token_types: ov.op.Parameter | None = None
         self.features: list[ov.op.Parameter] = []
         self._matrix = matrix
         self._layers = layers
@@ -94,6 +96,19 @@ class Lowering:
         return opset.gather(self._matrix(op.table), token_ids, opset.constant(np.int32(0)))
 
     @_lower.register
+    def _embed_positions(self, op: ops.EmbedPositions) -> ov.Node:
+        table = opset.constant(op.table.floats()[None])
+        return opset.slice(table, ints(0), nodes.size_of(self.tokens, 1), ints(1), ints(1))
+
+    @_lower.register
+    def _embed_token_types(self, op: ops.EmbedTokenTypes) -> ov.Node:
+        table = op.table.floats()
+        if len(table) == 1:
+            return floats(table, 3)
+        self.token_types = new_input(TOKEN_TYPES, ov.Type.i32, [*self._shape])
+        return opset.gather(opset.constant(table), self.token_types, nodes.scalar(0))
+
+    @_lower.register
     def _features(self, op: ops.Features) -> ov.Node:
         self.features.append(new_input(HIDDEN_IN, ov.Type.f32, [*self._shape, op.output.width]))
         return self.features[-1]
@@ -116,6 +131,15 @@ class Lowering:
         return swap_rows_and_heads(normed) if is_by_head else normed
 
     @_lower.register
+    def _layer_norm(self, op: ops.LayerNorm) -> ov.Node:
+        normed = times(opset.mvn(self.flat(op.x), ints(-1), True, op.epsilon, "inside_sqrt"), op.weight.floats())
+        return opset.add(normed, floats(op.bias.floats(), 3)) if op.bias else normed
+
+    @_lower.register
+    def _activate(self, op: ops.Activate) -> ov.Node:
+        return nodes.activate(self.flat(op.x), op.activation)
+
+    @_lower.register
     def _rope(self, op: ops.Rope) -> ov.Node:
         return self._layers.attention.rope(op, self._by_head(op.x, op.head_size))
 
@@ -136,10 +160,12 @@ class Lowering:
 
     @_lower.register
     def _convolution(self, op: ops.Convolution) -> ov.Node:
+        assert self._layers.recurrent
         return self._layers.recurrent.convolve(op, self.flat(op.x))
 
     @_lower.register
     def _delta_rule(self, op: ops.DeltaRule) -> ov.Node:
+        assert self._layers.recurrent
         return self._layers.recurrent.apply_delta_rule(op, *map(self.flat, op.inputs))
 
     @_lower.register

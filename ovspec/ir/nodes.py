@@ -45,6 +45,12 @@ def activate(x: ov.Node, activation: Activation) -> ov.Node:
             return ops.gelu(x, "TANH")
         case "sigmoid":
             return ops.sigmoid(x)
+        case "gelu":
+            return ops.gelu(x, "ERF")
+        case "relu":
+            return ops.relu(x)
+        case "tanh":
+            return ops.tanh(x)
     return x
 
 

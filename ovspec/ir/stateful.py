@@ -16,7 +16,7 @@ from ovspec.ir.lowering import Layers, Lowering, outputs_of
 from ovspec.ir.nodes import new_result
 from ovspec.ir.recurrent import RecurrentLayers
 
-_ACTIVATION_SCALE = "8.0"  # optimum-intel's hint, by which FP16 devices keep a decoder's sums in range
+ACTIVATION_SCALE = "8.0"  # optimum-intel's hint, by which FP16 devices keep a decoder's sums in range
 
 
 class Matrices(Protocol):
@@ -46,7 +46,7 @@ def lower(model: Model, matrices: Matrices) -> ov.Model:
     if model.head:
         lowering.flat(model.streams[-1]).set_friendly_name("model.midlayer/output")  # GenAI taps it by this name
     else:
-        graph.set_rt_info(_ACTIVATION_SCALE, ["runtime_options", "ACTIVATIONS_SCALE_FACTOR"])
+        graph.set_rt_info(ACTIVATION_SCALE, ["runtime_options", "ACTIVATIONS_SCALE_FACTOR"])
         _mark_layers(graph, [lowering.flat(stream) for stream in model.streams[1:]], lowering.flat(model.normed))
     if not (model.head or any(isinstance(weight, Weight) and weight.grid for weight in model.matrices())):
         graph.set_rt_info("f16", ["runtime_options", "KV_CACHE_PRECISION"])

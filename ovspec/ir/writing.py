@@ -13,15 +13,19 @@ from openvino import opset13 as ops
 
 from ovspec.graph.model import Model
 from ovspec.graph.weights import Weight
+from ovspec.ir import stateful
 from ovspec.ir.nodes import ints
-from ovspec.ir.stateful import lower
 from ovspec.ir.storage import SCALE, VALUES, ZERO_POINT, StoredTensor, aligned, write_rows
 
 _DECOMPRESSED = "/decompressed"
 
 
 def write_ir(
-    model: Model, tensors: Mapping[str, Weight], graph_file: Path, on_progress: Callable[[float], None]
+    model: Model,
+    tensors: Mapping[str, Weight],
+    graph_file: Path,
+    on_progress: Callable[[float], None],
+    lower: Callable[[Model, stateful.Matrices], ov.Model] = stateful.lower,
 ) -> dict[str, StoredTensor]:
     """`tensors` are those that the model was built from. Returns where each lies in the .bin file."""
     inputs = _WeightInputs()

@@ -46,14 +46,18 @@ def read_text(path: PathLike) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 
 
-def parse_json_object(text: str, origin: object) -> dict[str, Any]:
+def parse_json(text: str, origin: object) -> Any:
     try:
-        value = json.loads(text)
+        return json.loads(text)
     except json.JSONDecodeError as error:
         cause = error.msg.removesuffix(" at")
         raise InputError(f"{origin} is not valid JSON: {cause} at line {error.lineno}.") from None
     except RecursionError:
         raise InputError(f"{origin} is nested too deeply.") from None
+
+
+def parse_json_object(text: str, origin: object) -> dict[str, Any]:
+    value = parse_json(text, origin)
     if not isinstance(value, dict):
         raise InputError(f'{origin} must hold a JSON object, such as {{"name": "value"}}.')
     return value

@@ -46,6 +46,13 @@ def history_name(taps: int) -> str:
     return f"history.{taps}"
 
 
+def cos_sin(rotation: Rotation, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each [1, 1, row, size]. They are computed on the host, since FP16 could not hold the angles."""
+    angles = (positions[:, None] + rotation.shift) * np.array(rotation.frequencies, np.float32)
+    angles = np.tile(angles, 2)[None, None]
+    return np.cos(angles) * rotation.gain, np.sin(angles) * rotation.gain
+
+
 class RowInputs:
     def __init__(self, model: Model) -> None:
         self._rotations = list(dict.fromkeys(op.rotation for op in model.ops_of(Rope)))
@@ -60,13 +67,8 @@ class RowInputs:
     def values(self, placement: Placement, rows: int, context: int) -> Iterator[tuple[str, np.ndarray]]:
         positions = np.zeros(rows, np.float32)
         positions[: len(placement.positions)] = placement.positions
-        for rotation in self._rotations:  # on the host, since FP16 could not hold the angles
-            angles = np.tile((positions[:, None] + rotation.shift) * np.array(rotation.frequencies, np.float32), 2)[
-                None, None
-            ]
-            cos_name, sin_name = self.cos_sin_names(rotation)
-            yield cos_name, np.cos(angles) * rotation.gain
-            yield sin_name, np.sin(angles) * rotation.gain
+        for rotation in self._rotations:
+            yield from zip(self.cos_sin_names(rotation), cos_sin(rotation, positions), strict=True)
         for window in self._windows:
             yield mask_name(window), _mask(placement, window, rows, context)[None, None]
         for taps in self._taps:  # which of the old state's rows and the pass's make the new state
