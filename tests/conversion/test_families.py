@@ -156,7 +156,8 @@ def test_a_ready_made_export_of_gemma4_gives_the_built_models_tokens(runner, tmp
     ("changes", "options", "message"),
     [
         ({"model_type": "gemma"}, {}, r'pip install "optimum-intel\[openvino\]==[\d.]+" "transformers<=5\.0'),
-        ({"model_type": "distilbert"}, {}, "does not export as a text decoder"),
+        ({"model_type": "albert"}, {}, "does not export as a text decoder"),
+        ({"model_type": "distilbert"}, {}, "is an embedding model, which cannot generate"),
         ({"model_type": "t5", "is_encoder_decoder": True}, {}, "encoder-decoder"),
         ({"model_type": "mamba", "conv_kernel": 4}, {"device": "NPU"}, "recurrent layers"),
         ({"model_type": "qwen2_moe", "num_experts": 4}, {"device": "NPU"}, "mixture of experts"),
