@@ -57,6 +57,18 @@ static int64_t head_of_query(const AttendOp *op, QueryGroup group, int64_t index
     return (group.kv_head * queries_per_kv_head(op)) + ((group.first + index) % queries_per_kv_head(op));
 }
 
+static float *head_of(const Attention *attention, Place place, QueryGroup group, int64_t index) {
+    const AttendOp *op = attention->op;
+    float *row = values_at(attention->pass, place, row_of_query(op, group, index));
+    return row + (head_of_query(op, group, index) * op->layer.head_size);
+}
+
+static void prefetch_heads(const Attention *attention, Place place, QueryGroup group) {
+    for (int64_t index = 0; index < group.count; index++) {
+        prefetch_floats(head_of(attention, place, group, index), attention->op->layer.head_size);
+    }
+}
+
 static Scratch scratch_of(const Attention *attention, int thread) {
     const KvLayer *layer = &attention->op->layer;
     Scratch scratch;
@@ -107,9 +119,8 @@ static void write_outputs(const Attention *attention, QueryGroup group, Buffer t
     int64_t size = op->layer.head_size;
     for (int64_t index = 0; index < group.count; index++) {
         const float *sums = row_of(totals, index);
-        float *row = values_at(attention->pass, op->output, row_of_query(op, group, index));
         float total = sum_lanes(load(sums + total_column(&op->layer)));
-        scale_floats(row + (head_of_query(op, group, index) * size), sums, size, 1.0F / total, false);
+        scale_floats(head_of(attention, op->output, group, index), sums, size, 1.0F / total, false);
     }
 }
 
@@ -119,8 +130,7 @@ static Reader read_queries(const Attention *attention, QueryGroup group, Query *
     int64_t end = 0;
     for (int64_t index = 0; index < group.count; index++) {
         int64_t row = row_of_query(op, group, index);
-        const float *floats =
-            values_at(pass, op->queries, row) + (head_of_query(op, group, index) * op->layer.head_size);
+        const float *floats = head_of(attention, op->queries, group, index);
         int16_t *integers = (int16_t *)row_of(scratch->integers, index);
         Query *query = &queries[index];
         query->row = &pass->rows[row];
@@ -149,7 +159,9 @@ static void attend_whole(const void *context, int64_t task, int thread) {
     QueryGroup group = group_of(attention, task);
     Scratch scratch = scratch_of(attention, thread);
     Query queries[QUERY_GROUP];
+    prefetch_heads(attention, attention->op->queries, group);
     Reader reader = read_queries(attention, group, queries, &scratch);
+    prefetch_heads(attention, attention->op->output, group);
     int64_t start = reader.end;
     for (int64_t index = 0; index < group.count; index++) {
         start = min(start, queries[index].start);

@@ -14,20 +14,6 @@ static void position_head(float *head, const Norm *norm, const float *angles, in
 
 static const float SMALLEST_PEAK = 1e-9F;  // so that a vector of zeros has a scale
 
-typedef union {
-    int32_t bits;
-    float value;
-} FloatBits;
-
-// The largest magnitude. As integers, magnitudes keep their order and NaN is above all.
-static float find_peak(const float *values, int64_t count) {
-    Ints peaks = (Ints)splat(SMALLEST_PEAK);
-    for (int64_t i = 0; i < count; i += LANES) {
-        peaks = __builtin_elementwise_max(peaks, (Ints)load_padded(values, i, count, 0.0F) & INT32_MAX);
-    }
-    return (FloatBits){__builtin_reduce_max(peaks)}.value;
-}
-
 // Never below the true one, and NaN for NaN. A float's bits are its logarithm, but for a small bend.
 static float rough_log2(float value) {
     const float most_bend = 0.087F;
@@ -92,14 +78,14 @@ static void store_slot(Scales *head, const KvLayer *layer, int64_t place, const 
     int16_t *key_integers = scratch;
     int16_t *value_integers = scratch + padded_head_size(layer);
     if (layer->is_int8) {
-        head->keys[place] = find_peak(key, layer->head_size) / INT8_MAX;
+        head->keys[place] = find_peak(key, layer->head_size, SMALLEST_PEAK) / INT8_MAX;
         round_head(key_integers, key, 1.0F / head->keys[place], layer);
     } else {
         head->keys[place] = round_by_length(key_integers, key, layer);
     }
 
     int largest = layer->is_int8 ? INT8_MAX : LARGEST_VALUE;
-    float log = rough_log2(find_peak(value, layer->head_size) / (float)largest);
+    float log = rough_log2(find_peak(value, layer->head_size, SMALLEST_PEAK) / (float)largest);
     head->value_logs[place] = log;
     head->value_inverses[place] = rough_power_of_two(splat(-log), 1.0F)[0];
     round_head(value_integers, value, head->value_inverses[place], layer);
@@ -112,33 +98,61 @@ static void store_slot(Scales *head, const KvLayer *layer, int64_t place, const 
     }
 }
 
+// One KV head's part of a row.
+typedef struct {
+    float *queries;
+    int64_t query_width;
+    float *key;
+    const float *value;
+} HeadRow;
+
+INLINE HeadRow head_row(const Pass *pass, const CacheOp *op, int64_t kv_head, int64_t index) {
+    int64_t query_width = op->queries.width / op->layer.kv_heads;
+    int64_t column = kv_head * op->layer.head_size;
+    return (HeadRow){
+        .queries = values_at(pass, op->queries, index) + (kv_head * query_width),
+        .query_width = query_width,
+        .key = values_at(pass, op->keys, index) + column,
+        .value = values_at(pass, op->values, index) + column,
+    };
+}
+
+static void update_row(const Pass *pass, const CacheOp *op, int64_t kv_head, int64_t index, int16_t *scratch) {
+    HeadRow own = head_row(pass, op, kv_head, index);
+    const float *query_angles = angles_at(pass, op->query_angles, index);
+    for (int64_t start = 0; start < own.query_width; start += op->layer.head_size) {
+        position_head(own.queries + start, &op->query_norm, query_angles, op->query_angles.width);
+    }
+    position_head(own.key, &op->key_norm, angles_at(pass, op->key_angles, index), op->key_angles.width);
+
+    const Row *row = &pass->rows[index];
+    KvHead head = kv_head_of(pass, &op->layer, kv_head, row);
+    store_slot(head_at(&head, row->slot), &op->layer, row->slot % BLOCK_SIZE, own.key, own.value, scratch);
+}
+
+// One KV head, for as many rows as a block has slots. Those share the block's cache lines, so threads seldom do.
 static void update_task(const void *context, int64_t task, int thread) {
     const Job *job = context;
     const Pass *pass = job->pass;
     const CacheOp *op = job->op;
-    int64_t size = op->layer.head_size;
-    int64_t kv_head = task / pass->row_count;
-    int64_t index = task % pass->row_count;
-    const Row *row = &pass->rows[index];
-
-    int64_t group_width = op->queries.width / op->layer.kv_heads;
-    float *queries = values_at(pass, op->queries, index) + (kv_head * group_width);
-    const float *query_angles = angles_at(pass, op->query_angles, index);
-    for (float *query = queries; query < queries + group_width; query += size) {
-        position_head(query, &op->query_norm, query_angles, op->query_angles.width);
+    int64_t runs = divide_up(pass->row_count, BLOCK_SIZE);
+    int64_t kv_head = task / runs;
+    int64_t first = task % runs * BLOCK_SIZE;
+    int64_t end = min(first + BLOCK_SIZE, pass->row_count);
+    for (int64_t index = first; index < end; index++) {
+        HeadRow own = head_row(pass, op, kv_head, index);
+        prefetch_floats(own.queries, own.query_width);
+        prefetch_floats(own.key, op->layer.head_size);
+        prefetch_floats(own.value, op->layer.head_size);
     }
-    float *key = values_at(pass, op->keys, index) + (kv_head * size);
-    position_head(key, &op->key_norm, angles_at(pass, op->key_angles, index), op->key_angles.width);
-
-    const float *value = values_at(pass, op->values, index) + (kv_head * size);
-    KvHead head = kv_head_of(pass, &op->layer, kv_head, row);
-    int16_t *scratch = (int16_t *)row_of(pass->space->scratch, thread);
-    store_slot(head_at(&head, row->slot), &op->layer, row->slot % BLOCK_SIZE, key, value, scratch);
+    for (int64_t index = first; index < end; index++) {
+        update_row(pass, op, kv_head, index, (int16_t *)row_of(pass->space->scratch, thread));
+    }
 }
 
 void update_cache(const Pass *pass, const CacheOp *op) {
     Job job = {pass, op};
-    parallel_for(pass->space->pool, op->layer.kv_heads * pass->row_count, update_task, &job);
+    parallel_for(pass->space->pool, op->layer.kv_heads * divide_up(pass->row_count, BLOCK_SIZE), update_task, &job);
 }
 
 typedef struct {

@@ -81,10 +81,21 @@ static void top_row(const void *context, int64_t row, int thread) {
     }
 }
 
-// Every such op starts with a place, whose width tells how much work a row is.
-static void run_rows(const Pass *pass, const void *op, Task *task) {
-    Job job = {pass, op};
-    for_each_row(pass->space->pool, pass->row_count, ((const Place *)op)->width, task, &job);
+// Null for any other op.
+static Task *row_task(const Op *op) {
+    // clang-format off
+    switch (op->kind) {
+        case OP_EMBED:   return embed_row;
+        case OP_NORM:    return norm_row;
+        case OP_ROPE:    return rope_row;
+        case OP_GATE:    return gate_row;
+        case OP_COPY:    return copy_row;
+        case OP_SOFTCAP: return softcap_row;
+        case OP_TOP:     return top_row;
+        case OP_MIX:     return mix_row;
+        default:         return 0;
+    }
+    // clang-format on
 }
 
 static void keep_scored(const Pass *pass, const KeepScoredOp *op, Batch *batch) {
@@ -102,39 +113,48 @@ static void keep_scored(const Pass *pass, const KeepScoredOp *op, Batch *batch) 
     batch->context_count = 0;
 }
 
-static void run_op(const Op *op, const Workspace *space, Batch *batch) {
+static Pass pass_of(const Op *op, const Workspace *space, const Batch *batch) {
     int64_t first = op->rows == ROWS_CONTEXT ? batch->row_count : 0;
     int64_t end = batch->row_count + (op->rows == ROWS_OWN ? 0 : batch->context_count);
     bool has_pairs = op->rows == ROWS_PAIRS;
     int64_t row_count = has_pairs ? batch->pair_count : end - first;
-    Pass pass = {space, batch, first ? batch->rows + first : batch->rows, first, row_count, has_pairs};
+    return (Pass){space, batch, first ? batch->rows + first : batch->rows, first, row_count, has_pairs};
+}
+
+// Runs the first of these ops, or the first two together. Returns how many.
+static int run_next(const Op *op, const Op *end, const Workspace *space, Batch *batch) {
+    Pass pass = pass_of(op, space, batch);
+    RowWork work = {row_task(op), {&pass, op->arguments}};
+    const Op *next = op + 1;
+    if (work.task && next < end && next->kind == OP_LINEAR && next->rows == op->rows) {
+        linear(&pass, next->arguments, work);
+        return 2;
+    }
+    if (work.task) {
+        // Every such op starts with a place, whose width tells how much work a row is.
+        for_each_row(space->pool, pass.row_count, ((const Place *)op->arguments)->width, work.task, &work.job);
+        return 1;
+    }
     // clang-format off
     switch (op->kind) {
-        case OP_EMBED:       run_rows(&pass, op->arguments, embed_row);   break;
-        case OP_LINEAR:      linear(&pass, op->arguments);                break;
-        case OP_NORM:        run_rows(&pass, op->arguments, norm_row);    break;
-        case OP_ROPE:        run_rows(&pass, op->arguments, rope_row);    break;
-        case OP_CACHE:       update_cache(&pass, op->arguments);          break;
-        case OP_ATTEND:      attend(&pass, op->arguments);                break;
-        case OP_GATE:        run_rows(&pass, op->arguments, gate_row);    break;
-        case OP_COPY:        run_rows(&pass, op->arguments, copy_row);    break;
-        case OP_SOFTCAP:     run_rows(&pass, op->arguments, softcap_row); break;
-        case OP_KEEP_SCORED: keep_scored(&pass, op->arguments, batch);    break;
-        case OP_TOP:         run_rows(&pass, op->arguments, top_row);     break;
-        case OP_ROUTE:       route(&pass, op->arguments, batch);          break;
-        case OP_MIX:         run_rows(&pass, op->arguments, mix_row);     break;
-        case OP_CONVOLVE:    convolve(&pass, op->arguments);              break;
-        case OP_DELTA:       apply_delta_rule(&pass, op->arguments);      break;
+        case OP_LINEAR:      linear(&pass, op->arguments, work);       break;
+        case OP_CACHE:       update_cache(&pass, op->arguments);       break;
+        case OP_ATTEND:      attend(&pass, op->arguments);             break;
+        case OP_KEEP_SCORED: keep_scored(&pass, op->arguments, batch); break;
+        case OP_ROUTE:       route(&pass, op->arguments, batch);       break;
+        case OP_CONVOLVE:    convolve(&pass, op->arguments);           break;
+        case OP_DELTA:       apply_delta_rule(&pass, op->arguments);   break;
         default:             break;
     }
     // clang-format on
+    return 1;
 }
 
 void ovspec_run(const Op *ops, int count, const Workspace *space, const Batch *batch) {
     uint32_t float_mode = set_float_mode();
     Batch live = *batch;
-    for (const Op *op = ops; op < ops + count; op++) {
-        run_op(op, space, &live);
+    for (const Op *op = ops; op < ops + count;) {
+        op += run_next(op, ops + count, space, &live);
     }
     restore_float_mode(float_mode);
 }

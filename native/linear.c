@@ -12,6 +12,7 @@ enum { PREFETCH_BYTES = 8192 };
 typedef struct {
     const Workspace *space;
     const LinearOp *op;
+    RowWork before;
     Buffer inputs;
     Buffer outputs;
     int64_t rows;
@@ -21,25 +22,35 @@ typedef struct {
     const Group *groups;          // null unless the rows are pairs
 } Product;
 
-static void quantise_task(const void *context, int64_t row, int thread) {
+static void prepare_row(const void *context, int64_t row, int thread) {
     const Product *product = context;
     const Workspace *space = product->space;
-    uint8_t *to = (uint8_t *)row_of(space->quantised, row);
-    quantise_row(to, row_of(product->inputs, row), product->op, row_of(space->scratch, thread));
-}
-
-// Another core may have read them last. Taking them back now overlaps with the arithmetic.
-static void prefetch_outputs(const Product *product, int64_t first_row, int64_t rows, int64_t column) {
-    for (int64_t row = first_row; row < first_row + rows; row++) {
-        UNROLL for (unsigned i = 0; i < TILE; i += CACHE_LINE / sizeof(float)) {
-            __builtin_prefetch(row_of(product->outputs, row) + column + i, 1);
-        }
+    if (product->before.task) {
+        product->before.task(&product->before.job, row, thread);
+    }
+    if (product->op->matrix.bits != HALF_BITS) {
+        uint8_t *to = (uint8_t *)row_of(space->quantised, row);
+        quantise_row(to, row_of(product->inputs, row), product->op, row_of(space->scratch, thread));
     }
 }
 
-// `count` is TILE, but for a matrix's last tile.
-INLINE void write_sums(const LinearOp *op, Buffer to, float sums[][TILE], int64_t rows, const float *biases,
-                       int64_t count) {
+// One tile of outputs.
+typedef struct {
+    const uint8_t *weights;
+    const float *biases;  // or null
+    int64_t column;
+    int64_t count;  // TILE, but for a matrix's last tile
+} Columns;
+
+// Another core may have read them last. Taking them back now overlaps with the arithmetic.
+static void prefetch_outputs(const Product *product, Columns columns, int64_t first_row, int64_t rows) {
+    for (int64_t row = first_row; row < first_row + rows; row++) {
+        prefetch_floats(row_of(product->outputs, row) + columns.column, TILE);
+    }
+}
+
+INLINE void write_sums_of(const LinearOp *op, Buffer to, float sums[][TILE], int64_t rows, const float *biases,
+                          int64_t count) {
     const float scale = op->scale;
     const bool adds = op->adds != 0;
     for (int64_t i = 0; i < count; i += LANES) {
@@ -52,30 +63,19 @@ INLINE void write_sums(const LinearOp *op, Buffer to, float sums[][TILE], int64_
     }
 }
 
-static Group rows_of_task(const Product *product, int64_t task) {
-    int64_t index = task / product->tiles;
-    if (product->groups) {
-        return product->groups[index];
+INLINE void write_sums(const Product *product, Columns columns, float sums[][TILE], int64_t first_row, int64_t rows) {
+    Buffer to = {row_of(product->outputs, first_row) + columns.column, product->outputs.stride};
+    if (columns.count == TILE) {  // as a constant, it leaves no check in the loop
+        write_sums_of(product->op, to, sums, rows, columns.biases, TILE);
+    } else {
+        write_sums_of(product->op, to, sums, rows, columns.biases, columns.count);
     }
-    int64_t first = index * product->task_rows;
-    return (Group){0, (int32_t)first, (int32_t)min(product->task_rows, product->rows - first)};
 }
 
-// One tile, for the task's rows. If those do not fit in the registers, it takes several rounds over the cached tile.
-static void multiply_task(const void *context, int64_t task, int thread) {
-    (void)thread;
-    const Product *product = context;
+// Rows that do not fit in the registers take several rounds over the cached tile.
+static void multiply_in_rounds(const Product *product, Columns columns, int64_t row, int64_t end) {
     const Matrix *matrix = &product->op->matrix;
-    int64_t index = task % product->tiles;
-    Group group = rows_of_task(product, task);
-    int64_t stored = product->chosen_tiles ? product->chosen_tiles[index] : index;
-    const uint8_t *weights = matrix->tiles + (((group.expert * product->tiles) + stored) * matrix->tile_bytes);
-    const float *bias = product->op->bias;
-    const float *biases = bias ? bias + (group.expert * matrix->outputs) + (stored * TILE) : 0;
-    int64_t column = index * TILE;
-    int64_t count = min(TILE, matrix->outputs - column);
-    int64_t row = group.first;
-    int64_t end = row + group.count;
+    const uint8_t *weights = columns.weights;
     int64_t rounds = divide_up(end - row, rows_in_registers(matrix->bits));
     for (int64_t round = 0; round < rounds; round++) {
         _Alignas(CACHE_LINE) float sums[MAX_TILE_ROWS][TILE];
@@ -85,37 +85,73 @@ static void multiply_task(const void *context, int64_t task, int thread) {
             tile.ahead = weights + matrix->tile_bytes + (matrix->tile_bytes * round / rounds);
             tile.pace = divide_up(CACHE_LINE, rounds);
         }
-        prefetch_outputs(product, row, rows, column);
+        prefetch_outputs(product, columns, row, rows);
         if (matrix->bits == HALF_BITS) {
             Panel panel = {(const Half *)weights, matrix->inputs, (const Half *)(weights + PREFETCH_BYTES)};
             multiply_panel((Buffer){sums[0], TILE}, from_row(product->inputs, row), rows, &panel);
         } else {
             multiply_tile(sums, from_row(product->space->quantised, row), rows, matrix, &tile);
         }
-        Buffer to = {row_of(product->outputs, row) + column, product->outputs.stride};
-        if (count == TILE) {  // as a constant, it leaves no check in the loop
-            write_sums(product->op, to, sums, rows, biases, TILE);
-        } else {
-            write_sums(product->op, to, sums, rows, biases, count);
-        }
+        write_sums(product, columns, sums, row, rows);
         row += rows;
     }
 }
 
-void linear(const Pass *pass, const LinearOp *op) {
+static void multiply_in_strips(const Product *product, Columns columns, int64_t row, int64_t rows) {
+    _Alignas(CACHE_LINE) float sums[MAX_TASK_ROWS][TILE];
+    prefetch_outputs(product, columns, row, rows);
+    multiply_strips(sums, from_row(product->space->quantised, row), rows, &product->op->matrix, columns.weights);
+    write_sums(product, columns, sums, row, rows);
+}
+
+static Group rows_of_task(const Product *product, int64_t task) {
+    int64_t index = task / product->tiles;
+    if (product->groups) {
+        return product->groups[index];
+    }
+    int64_t first = index * product->task_rows;
+    return (Group){0, (int32_t)first, (int32_t)min(product->task_rows, product->rows - first)};
+}
+
+// One tile, for the task's rows.
+static void multiply_task(const void *context, int64_t task, int thread) {
+    (void)thread;
+    const Product *product = context;
+    const Matrix *matrix = &product->op->matrix;
+    const float *bias = product->op->bias;
+    int64_t index = task % product->tiles;
+    Group group = rows_of_task(product, task);
+    int64_t stored = product->chosen_tiles ? product->chosen_tiles[index] : index;
+    Columns columns = {
+        .weights = matrix->tiles + (((group.expert * product->tiles) + stored) * matrix->tile_bytes),
+        .biases = bias ? bias + (group.expert * matrix->outputs) + (stored * TILE) : 0,
+        .column = index * TILE,
+        .count = min(TILE, matrix->outputs - (index * TILE)),
+    };
+    int64_t strip_rows = 0;
+    if (group.count >= LEAST_STRIP_ROWS && has_strips(matrix)) {
+        strip_rows = group.count / STRIP_ROWS * STRIP_ROWS;
+        multiply_in_strips(product, columns, group.first, strip_rows);
+    }
+    multiply_in_rounds(product, columns, group.first + strip_rows, group.first + group.count);
+}
+
+void linear(const Pass *pass, const LinearOp *op, RowWork before) {
     const Matrix *matrix = &op->matrix;
     Pool *pool = pass->space->pool;
     int64_t rows = pass->row_count;
     if (!rows) {
         return;
     }
+    int64_t round_rows = has_strips(matrix) ? STRIP_ROWS : rows_in_registers(matrix->bits);
     Product product = {
         .space = pass->space,
         .op = op,
+        .before = before,
         .inputs = buffer_of(pass, op->x),
         .outputs = buffer_of(pass, op->output),
         .rows = rows,
-        .task_rows = round_up(divide_up(rows, divide_up(rows, MAX_TASK_ROWS)), rows_in_registers(matrix->bits)),
+        .task_rows = round_up(divide_up(rows, divide_up(rows, MAX_TASK_ROWS)), round_rows),
         .tiles = divide_up(matrix->outputs, TILE),
         .groups = pass->has_pairs ? pass->space->groups : 0,
     };
@@ -123,8 +159,8 @@ void linear(const Pass *pass, const LinearOp *op) {
         product.chosen_tiles = pass->batch->logit_tiles;
         product.tiles = pass->batch->logit_tile_count;
     }
-    if (matrix->bits != HALF_BITS) {
-        for_each_row(pool, rows, matrix->inputs, quantise_task, &product);
+    if (before.task || matrix->bits != HALF_BITS) {
+        for_each_row(pool, rows, matrix->inputs, prepare_row, &product);
     }
     int64_t groups = pass->has_pairs ? pass->batch->group_count : divide_up(rows, product.task_rows);
     parallel_for(pool, groups * product.tiles, multiply_task, &product);

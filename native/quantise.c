@@ -10,19 +10,6 @@ typedef int8_t StepBytes VECTOR(INPUT_STEP * sizeof(int8_t));
 
 static const float SMALLEST_PEAK = 1e-30F;  // so that a block of zeros has a scale
 
-// The largest magnitude. As integers, magnitudes keep their order and NaN is above all, so NaN reaches the output.
-INLINE float find_peak(const float *values, int64_t count) {
-    StepInts peaks = (StepInts)(SMALLEST_PEAK - (StepFloats){0});
-    for (int64_t i = 0; i < count; i += INPUT_STEP) {
-        peaks = __builtin_elementwise_max(peaks, *(const StepInts *)(values + i) & INT32_MAX);
-    }
-    union {
-        int32_t bits;
-        float value;
-    } peak = {__builtin_reduce_max(peaks)};
-    return peak.value;
-}
-
 INLINE uint8_t *store_step(uint8_t *to, const StepInts *values, bool is_wide) {
     // A quad of weights is then split into its even and its odd bytes, so the inputs are stored in that order.
     if (is_wide) {
@@ -47,7 +34,7 @@ INLINE const float *prepare(const float *from, const float *factors, int64_t siz
     return scratch;
 }
 
-void quantise_row(uint8_t *to, const float *from, const LinearOp *op, float *scratch) {
+INLINE void quantise_as(uint8_t *to, const float *from, const LinearOp *op, float *scratch, const int64_t block_size) {
     const Matrix shape = op->matrix;
     bool is_wide = HAS_WIDE_INPUTS && shape.has_byte_levels;
     float largest = is_wide ? INT16_MAX : INT8_MAX;
@@ -55,11 +42,11 @@ void quantise_row(uint8_t *to, const float *from, const LinearOp *op, float *scr
         const float *factors = op->input_scales ? op->input_scales + group : 0;
         const float *values = prepare(from + group, factors, shape.group_size, scratch);
         StepFloats sums = {0};
-        for (int64_t block = 0; block < shape.group_size; block += shape.block_size) {
-            float peak = find_peak(values + block, shape.block_size);
+        for (int64_t block = 0; block < shape.group_size; block += block_size) {
+            float peak = find_peak(values + block, block_size, SMALLEST_PEAK);
             float scale = peak * (1.0F / largest);
             float inverse = largest / peak;
-            for (int64_t i = block; i < block + shape.block_size; i += INPUT_STEP) {
+            for (int64_t i = block; i < block + block_size; i += INPUT_STEP) {
                 StepFloats biased = (*(const StepFloats *)(values + i) * inverse) + ROUNDING_BIAS;
                 to = store_step(to, (const StepInts *)&biased, is_wide);
                 sums += (biased - ROUNDING_BIAS) * scale;
@@ -71,5 +58,17 @@ void quantise_row(uint8_t *to, const float *from, const LinearOp *op, float *scr
         UNROLL for (int i = 0; i < INPUT_STEP; i += LANES) { folded += load((const float *)&sums + i); }
         *(float *)to = sum_lanes(folded) * (has_group_offsets(&shape) ? 1.0F : level_bias(&shape) - shape.zero_point);
         to += sizeof(float);
+    }
+}
+
+// As constants, the usual sizes leave no loop within a block.
+void quantise_row(uint8_t *to, const float *from, const LinearOp *op, float *scratch) {
+    int64_t block_size = op->matrix.block_size;
+    if (block_size == INPUT_STEP) {
+        quantise_as(to, from, op, scratch, INPUT_STEP);
+    } else if (block_size == 2 * INPUT_STEP) {
+        quantise_as(to, from, op, scratch, 2 * INPUT_STEP);
+    } else {
+        quantise_as(to, from, op, scratch, block_size);
     }
 }

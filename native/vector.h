@@ -138,6 +138,27 @@ INLINE Floats rough_power_of_two(Floats x, const float gain) {
     return (Floats)((Bits)power + ((Bits)biased << MANTISSA_BITS));
 }
 
+typedef union {
+    int32_t bits;
+    float value;
+} FloatBits;
+
+// The largest magnitude, or `least`. As integers, magnitudes keep their order and NaN is above all, so NaN is kept.
+INLINE float find_peak(const float *values, int64_t count, float least) {
+    Ints peaks = (Ints)splat(least);
+    for (int64_t i = 0; i < count; i += LANES) {
+        peaks = __builtin_elementwise_max(peaks, (Ints)load_padded(values, i, count, 0.0F) & INT32_MAX);
+    }
+    return (FloatBits){__builtin_reduce_max(peaks)}.value;
+}
+
+// For floats that another core may hold, or that a wide pass has pushed out of the cache.
+INLINE void prefetch_floats(const float *values, int64_t count) {
+    for (int64_t i = 0; i < count; i += CACHE_LINE / sizeof(float)) {
+        __builtin_prefetch(values + i, 1);
+    }
+}
+
 // For a small float.
 INLINE Ints round_to_ints(Floats values) { return (Ints)(values + ROUNDING_BIAS) - (Ints)splat(ROUNDING_BIAS); }
 
