@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AttentionInterface, AutoModelForCausalLM
 
-from ovspec.training.conversations import Writing
+from ovspec.text.conversations import Writing
 from ovspec.training.objective import Batch
 
 Conversation = tuple[list[int], int, bool]  # tokens, where the answer starts, whether it is greedy

@@ -17,9 +17,9 @@ import torch
 from huggingface_hub import snapshot_download
 from torch_target import Conversation, TorchTarget
 
+from ovspec.text.conversations import Conversations, Script, Writing
 from ovspec.text.tokenizer import Tokenizer
 from ovspec.training.checkpoint import write_checkpoint
-from ovspec.training.conversations import Conversations, Script, Writing
 from ovspec.training.objective import Objective
 from ovspec.training.trainer import Recipe, Trainer, feature_rms, new_head, training_device
 from ovspec.utils.files import read_json, write_json

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal, TypeVar
 
 import numpy as np
@@ -26,6 +27,12 @@ class Head:
 
 
 @dataclass(frozen=True, eq=False)
+class Layer:
+    ops: tuple[Op, ...]
+    passes_on: list[Value]  # what later layers read: the stream, and in some models keys and values
+
+
+@dataclass(frozen=True, eq=False)
 class Model:
     ops: tuple[Op, ...]
     streams: tuple[Value, ...]  # each layer's input, and then the last one's output: what a head can tap
@@ -46,6 +53,15 @@ class Model:
                 needed.update(op.inputs)
                 found.append(op)
         return found[::-1]
+
+    def layers(self) -> list["Layer"]:
+        """The ops in runs that end at each stream. The first run is the embedding, and the last one the LM head."""
+        ends = [index + 1 for index, op in enumerate(self.ops) if op.output in (*self.streams, self.logits)]
+        layers = []
+        for start, end in pairwise([0, *ends]):
+            read_later = {value for op in self.ops[end:] for value in op.inputs}
+            layers.append(Layer(self.ops[start:end], [op.output for op in self.ops[:end] if op.output in read_later]))
+        return layers
 
     @property
     def embedding(self) -> Weight | Borrowed:

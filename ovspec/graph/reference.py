@@ -5,7 +5,7 @@ It holds only a part of one weight at a time, so a conversion can measure a mode
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,7 +16,8 @@ from ovspec.graph.ops import Value
 from ovspec.graph.views import share
 from ovspec.graph.weights import Borrowed, Weight
 
-_WEIGHTS_AT_ONCE = 2**21  # enough for a matrix product to run at full speed
+WEIGHTS_AT_ONCE = 2**21  # enough for a matrix product to run at full speed
+_QUERIES_AT_ONCE = 256
 _GELU_SCALE = np.float32(np.sqrt(2 / np.pi))
 _GELU_CUBIC = np.float32(0.044715)
 _LEAST_LENGTH = np.float32(1e-12)  # so that a row of zeros stays one
@@ -55,7 +56,7 @@ class Reference:
         needed = self.model.ops_for(wanted, values)
         uses = Counter([*wanted, *(value for op in needed for value in op.inputs)])
         for op in needed:
-            values[op.output] = self._apply(op, [values[value] for value in op.inputs], rows)
+            values[op.output] = self.apply(op, [values[value] for value in op.inputs], rows)
             if self.watch:
                 self.watch(op, values[op.output])
             for value in op.inputs:
@@ -64,7 +65,7 @@ class Reference:
                     del values[value]
         return [values[value] for value in wanted]
 
-    def _apply(self, op: ops.Op, inputs: list[np.ndarray], rows: Rows | None) -> np.ndarray:
+    def apply(self, op: ops.Op, inputs: list[np.ndarray], rows: Rows | None) -> np.ndarray:
         match op:
             case ops.Embed() if rows:
                 table = self._own(op.table)
@@ -80,15 +81,15 @@ class Reference:
             case ops.Activate():
                 return activate(inputs[0], op.activation)
             case ops.Rope() if rows:
-                return _rope(op, inputs[0], rows.positions)
+                return rope(op, inputs[0], rows.positions)
             case ops.Attention() if rows and not isinstance(op, ops.BidirectionalAttention):
                 return self._attend(op, inputs, rows)
             case ops.Gate():
-                return _gate(inputs[0], inputs[1], op.activation)
+                return gated(inputs[0], inputs[1], op.activation)
             case ops.Experts():
                 return _experts(op, *inputs)
             case ops.Convolution() if rows:
-                return _convolve(op, inputs[0], rows.positions)
+                return activate(convolve(op, inputs[0], rows.positions), op.activation)
             case ops.DeltaRule() if rows:
                 return _delta_rule(op, inputs, rows.positions)
             case ops.Add():
@@ -96,7 +97,7 @@ class Reference:
             case ops.Scale():
                 return inputs[0] * np.float32(op.factor)
             case ops.Softcap():
-                return _softcap(inputs[0], op.cap)
+                return softcap(inputs[0], op.cap)
             case ops.Slice():
                 return inputs[0][:, op.start : op.start + op.output.width]
             case ops.Concat():
@@ -118,41 +119,64 @@ class Reference:
         keys, values, key_positions = cached
 
         block = slice(-len(rows.tokens), None)  # all the rows, unless DFlash's context is before them
-        visible = rows.visible[block] & _in_reach(op, rows.positions[block], key_positions)
-        queries, keys, values = (_by_head(x, op.head_size) for x in (queries[block], keys, values))
+        visible = rows.visible[block] & in_reach(op, rows.positions[block], key_positions)
+        queries, keys, values = (by_head(x, op.head_size) for x in (queries[block], keys, values))
         attended = np.empty_like(queries)
-        sinks = op.sinks.floats() if op.sinks else np.full(len(queries), -np.inf)
-        for head, query in enumerate(queries):
+        for own, seen, weights in attention_weights(op, queries, keys, visible):
+            attended[own] = weights @ values[seen]
+        return by_row(attended)
+
+
+_Block = tuple[int, slice]  # a head, and some of its rows
+
+
+def attention_weights(
+    op: ops.Attention, queries: np.ndarray, keys: np.ndarray, visible: np.ndarray
+) -> Iterator[tuple[_Block, _Block, np.ndarray]]:
+    """Some queries, the keys that they see, and the weights between them. Keys that none of them sees cost nothing."""
+    sinks = op.sinks.floats() if op.sinks else np.full(len(queries), -np.inf, np.float32)
+    for start in range(0, len(visible), _QUERIES_AT_ONCE):
+        rows = slice(start, start + _QUERIES_AT_ONCE)
+        columns = np.flatnonzero(visible[rows].any(0))
+        seen = slice(columns[0], columns[-1] + 1)
+        mask = np.where(visible[rows, seen], np.float32(0), np.float32(-np.inf))
+        for head, sink in enumerate(sinks):
             kv_head = head * len(keys) // len(queries)
-            scores = query @ keys[kv_head].T * np.float32(op.scale)
+            scores = (queries[head, rows] * np.float32(op.scale)) @ keys[kv_head, seen].T
             if op.softcap:
-                scores = _softcap(scores, op.softcap)
-            scores = np.where(visible, scores, -np.inf)
-            weights = _softmax(np.pad(scores, [(0, 0), (0, 1)], constant_values=sinks[head]))
-            attended[head] = weights[:, :-1] @ values[kv_head]
-        return attended.transpose(1, 0, 2).reshape(len(visible), -1)
+                scores = softcap(scores, op.softcap)
+            scores += mask
+            peaks = np.maximum(scores.max(-1, keepdims=True), sink)
+            scores -= peaks
+            growths = np.exp(scores, out=scores)
+            growths /= growths.sum(-1, keepdims=True) + np.exp(sink - peaks)
+            yield (head, rows), (kv_head, seen), growths
 
 
-def _in_reach(op: ops.Attention, positions: np.ndarray, key_positions: np.ndarray) -> np.ndarray:
+def in_reach(op: ops.Attention, positions: np.ndarray, key_positions: np.ndarray) -> np.ndarray:
     """By causality and the window."""
     positions = positions[:, None]
     lookahead = op.lookahead or ops.Lookahead(is_causal=True)
-    in_reach = (key_positions <= positions) | (not lookahead.is_causal)
+    is_in_reach = (key_positions <= positions) | (not lookahead.is_causal)
     if op.window:
         end = positions[0] if lookahead.window_ends_at_anchor else positions + 1
-        in_reach &= key_positions >= end - op.window
-    return in_reach
+        is_in_reach &= key_positions >= end - op.window
+    return is_in_reach
 
 
-def _by_head(x: np.ndarray, head_size: int) -> np.ndarray:
+def by_head(x: np.ndarray, head_size: int) -> np.ndarray:
     return np.ascontiguousarray(x.reshape(len(x), -1, head_size).transpose(1, 0, 2))
+
+
+def by_row(heads: np.ndarray) -> np.ndarray:
+    return heads.transpose(1, 0, 2).reshape(heads.shape[1], -1)
 
 
 def _linear(op: ops.Linear, weight: Weight, x: np.ndarray) -> np.ndarray:
     if op.input_scales:
         x = x * op.input_scales.floats()
     output = np.empty((len(x), op.output.width), np.float32)
-    for outputs in weight.chunks(weights=_WEIGHTS_AT_ONCE):
+    for outputs in weight.chunks(weights=WEIGHTS_AT_ONCE):
         np.matmul(x, weight.floats(outputs).T, out=output[:, outputs])
     return output + op.bias.floats() if op.bias else output
 
@@ -190,7 +214,7 @@ def pool(x: np.ndarray, mode: ops.PoolingMode, start: int = 0) -> np.ndarray:
             return np.average(kept, 0, np.arange(start, len(x), dtype=np.float32) + 1)
 
 
-def _rope(op: ops.Rope, x: np.ndarray, positions: np.ndarray) -> np.ndarray:
+def rope(op: ops.Rope, x: np.ndarray, positions: np.ndarray) -> np.ndarray:
     frequencies = np.array(op.rotation.frequencies, np.float32)
     angles = (positions + op.rotation.shift).astype(np.float32)[:, None, None] * frequencies
     gain = np.float32(op.rotation.gain)
@@ -202,22 +226,42 @@ def _rope(op: ops.Rope, x: np.ndarray, positions: np.ndarray) -> np.ndarray:
 
 
 def _experts(op: ops.Experts, x: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    def project(part: ops.Stacked, expert: int, inputs: np.ndarray) -> np.ndarray:
-        product = inputs @ share(part.weight, expert, op.count).floats().T
-        return product + part.bias.floats()[expert] if part.bias else product
-
-    chosen, weights = _route(op.routing, scores)
     output = np.zeros_like(x)
-    for expert in np.unique(chosen).tolist():
-        rows, ranks = np.nonzero(chosen == expert)
-        gated = _gate(project(op.gate, expert, x[rows]), project(op.up, expert, x[rows]), op.activation)
-        output[rows] += project(op.down, expert, gated) * weights[rows, ranks, None]
+    for expert in run_experts(op, x, scores):
+        output[expert.rows] += _project(op, op.down, expert.index, expert.gated) * expert.weights
     return output
+
+
+@dataclass(frozen=True)
+class ExpertRows:
+    """The rows that chose one expert, on their way through it."""
+
+    index: int
+    rows: np.ndarray
+    weights: np.ndarray  # [row, 1], the router's
+    gate: np.ndarray
+    up: np.ndarray
+    gated: np.ndarray
+
+
+def run_experts(op: ops.Experts, x: np.ndarray, scores: np.ndarray) -> Iterator[ExpertRows]:
+    """Each expert that any row chose, up to its last projection."""
+    chosen, weights = _route(op.routing, scores)
+    for index in np.unique(chosen).tolist():
+        rows, ranks = np.nonzero(chosen == index)
+        gate = _project(op, op.gate, index, x[rows])
+        up = _project(op, op.up, index, x[rows])
+        yield ExpertRows(index, rows, weights[rows, ranks, None], gate, up, gated(gate, up, op.activation))
+
+
+def _project(op: ops.Experts, part: ops.Stacked, expert: int, x: np.ndarray) -> np.ndarray:
+    product = x @ share(part.weight, expert, op.count).floats().T
+    return product + part.bias.floats()[expert] if part.bias else product
 
 
 def _route(routing: ops.Routing, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each row's experts, and their weights."""
-    shares = _sigmoid(scores) if routing.uses_sigmoid else _softmax(scores)
+    shares = sigmoid(scores) if routing.uses_sigmoid else softmax(scores)
     ranked = shares + routing.score_bias.floats() if routing.score_bias else shares
     chosen = np.argsort(-ranked, -1, kind="stable")[:, : routing.top_k]
     weights = np.take_along_axis(shares, chosen, -1)
@@ -228,48 +272,61 @@ def _route(routing: ops.Routing, scores: np.ndarray) -> tuple[np.ndarray, np.nda
     return chosen, weights
 
 
-def _convolve(op: ops.Convolution, x: np.ndarray, positions: np.ndarray) -> np.ndarray:
+def convolve(op: ops.Convolution, x: np.ndarray, positions: np.ndarray) -> np.ndarray:
     output = np.zeros_like(x) + (op.bias.floats() if op.bias else 0)
     for distance, weights in enumerate(op.weight.floats()[:, 0, ::-1].T):
         has_ancestor = positions[:, None] >= distance
         output += np.roll(x, distance, 0) * has_ancestor * weights
-    return activate(output, op.activation)
+    return output
+
+
+class Recurrence:
+    """The delta rule's inputs, as [row, head, 1, value], and its state after each row."""
+
+    def __init__(self, op: ops.DeltaRule, inputs: list[np.ndarray], positions: np.ndarray) -> None:
+        def unit_heads(x: np.ndarray) -> np.ndarray:
+            heads = x.reshape(len(x), -1, 1, op.key_size)[:, op.key_heads]
+            return heads / np.sqrt(np.square(heads).sum(-1, keepdims=True) + np.float32(ops.L2_EPSILON))
+
+        self.queries = unit_heads(inputs[0]) * np.float32(op.key_size**-0.5)
+        self.keys = unit_heads(inputs[1])
+        self.values = inputs[2].reshape(len(positions), op.heads, 1, -1)
+        decays = np.exp(-np.exp(op.log_rates.floats()) * np.logaddexp(0, inputs[3] + op.decay_biases.floats()))
+        self.decays = (decays * (positions[:, None] > 0))[..., None, None]  # a text starts with no state
+        self.strengths = sigmoid(inputs[4])[..., None, None]
+        self.state_shape = (op.heads, op.key_size, self.values.shape[-1])
+
+    def steps(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each row, the value that it wrote, and the state after that. The next step overwrites the state."""
+        state = np.zeros(self.state_shape, np.float32)
+        for key, value, decay, strength in zip(self.keys, self.values, self.decays, self.strengths, strict=True):
+            state *= decay
+            written = (value - key @ state) * strength
+            state += key.swapaxes(1, 2) * written
+            yield written, state
 
 
 def _delta_rule(op: ops.DeltaRule, inputs: list[np.ndarray], positions: np.ndarray) -> np.ndarray:
-    def unit_heads(x: np.ndarray) -> np.ndarray:
-        heads = x.reshape(len(x), -1, 1, op.key_size)[:, op.key_heads]
-        return heads / np.sqrt(np.square(heads).sum(-1, keepdims=True) + np.float32(ops.L2_EPSILON))
-
-    queries = unit_heads(inputs[0]) * np.float32(op.key_size**-0.5)
-    keys = unit_heads(inputs[1])
-    values = inputs[2].reshape(len(keys), op.heads, 1, -1)
-    decays = np.exp(-np.exp(op.log_rates.floats()) * np.logaddexp(0, inputs[3] + op.decay_biases.floats()))
-    strengths = _sigmoid(inputs[4])
-    outputs = np.empty_like(values)
-    state = np.zeros((op.heads, op.key_size, values.shape[-1]), np.float32)
-    for row, position in enumerate(positions):
-        state *= decays[row, :, None, None] if position else 0
-        state += keys[row].swapaxes(1, 2) * ((values[row] - keys[row] @ state) * strengths[row, :, None, None])
-        outputs[row] = queries[row] @ state
-    return outputs.reshape(len(outputs), -1)
+    recurrence = Recurrence(op, inputs, positions)
+    outputs = [query @ state for query, (_, state) in zip(recurrence.queries, recurrence.steps(), strict=True)]
+    return np.reshape(outputs, (len(outputs), -1))
 
 
-def _gate(gate: np.ndarray, up: np.ndarray, activation: ops.Activation) -> np.ndarray:
+def gated(gate: np.ndarray, up: np.ndarray, activation: ops.Activation) -> np.ndarray:
     if activation != "clamped_silu":
         return activate(gate, activation) * up
     gate = np.minimum(gate, ops.CLAMP_LIMIT)
-    return gate * _sigmoid(gate * ops.CLAMPED_STEEPNESS) * (up.clip(-ops.CLAMP_LIMIT, ops.CLAMP_LIMIT) + 1)
+    return gate * sigmoid(gate * ops.CLAMPED_STEEPNESS) * (up.clip(-ops.CLAMP_LIMIT, ops.CLAMP_LIMIT) + 1)
 
 
 def activate(x: np.ndarray, activation: ops.Activation) -> np.ndarray:
     match activation:
         case "silu":
-            return x * _sigmoid(x)
+            return x * sigmoid(x)
         case "gelu_tanh":
             return x * (1 + np.tanh(_GELU_SCALE * (x + _GELU_CUBIC * x * x * x))) / 2
         case "sigmoid":
-            return _sigmoid(x)
+            return sigmoid(x)
         case "gelu":  # NumPy has no erf
             return x * (1 + np.vectorize(math.erf, [np.float32])(x / math.sqrt(2))) / 2
         case "relu":
@@ -279,14 +336,17 @@ def activate(x: np.ndarray, activation: ops.Activation) -> np.ndarray:
     return x
 
 
-def _sigmoid(x: np.ndarray) -> np.ndarray:
-    return (1 + np.tanh(x / 2)) / 2  # tanh cannot overflow, as an exponential can
+def sigmoid(x: np.ndarray) -> np.ndarray:
+    result = np.tanh(x / 2)  # which cannot overflow, as an exponential can
+    result += 1
+    result /= 2
+    return result
 
 
-def _softmax(x: np.ndarray) -> np.ndarray:
+def softmax(x: np.ndarray) -> np.ndarray:
     growths = np.exp(x - x.max(-1, keepdims=True))
     return growths / growths.sum(-1, keepdims=True)
 
 
-def _softcap(x: np.ndarray, cap: float) -> np.ndarray:
+def softcap(x: np.ndarray, cap: float) -> np.ndarray:
     return np.float32(cap) * np.tanh(x / np.float32(cap))

@@ -16,10 +16,10 @@ from ovspec.errors import InferenceError, InputError, OvspecError, last_line
 from ovspec.pipelines.loading import load_engine
 from ovspec.pipelines.options import RunOptions
 from ovspec.sampling.options import DecodingOptions
+from ovspec.text.conversations import Conversations
 from ovspec.text.prompt_file import read_prompts
 from ovspec.text.prompts import encode_prompt
 from ovspec.text.tokenizer import shared_tokenizer
-from ovspec.training.conversations import Conversations
 from ovspec.training.settings import RunFolder, TrainOptions
 from ovspec.transforms.tap_layers import check_taps, default_taps
 from ovspec.utils.extras import require_extra

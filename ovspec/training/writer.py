@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ovspec.errors import InputError
 from ovspec.pipelines.engine import EngineCore
 from ovspec.pipelines.sequence import Sequence
-from ovspec.training.conversations import Conversations, Script, Writing
+from ovspec.text.conversations import Conversations, Script, Writing
 from ovspec.training.shards import Shards
 
 _AT_ONCE = 48

@@ -12,8 +12,8 @@ import ovspec
 import support
 from ovspec import InputError
 from ovspec.bundles.bundle import Bundle
+from ovspec.text.conversations import Conversations
 from ovspec.training import trainer, writer
-from ovspec.training.conversations import Conversations
 from ovspec.utils.files import shipped
 
 

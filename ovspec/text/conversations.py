@@ -1,4 +1,4 @@
-"""Scripts for the conversations that the target writes to train its own head.
+"""Scripts for the conversations that the target writes to train its own head, or to calibrate its weights on.
 
 A script yields what it wants written and is sent the tokens, so any batched writer can run many at once.
 """
@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ovspec.chat.messages import Message
+from ovspec.text import openings
 from ovspec.text.tokenizer import Tokenizer
-from ovspec.training import openings
 
 _CONTENT = "\ue000"
 

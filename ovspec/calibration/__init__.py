@@ -1,0 +1,1 @@
+"""Fits a model's int4 weights to text, one layer at a time."""
