@@ -1,21 +1,23 @@
 """`ovspec serve`."""
 
 import os
-from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from ovspec.errors import InputError
 
 from . import options
-from .options import MODEL_ARGUMENT, RUN, Keywords, run_keywords, with_options
+from .options import RUN, Keywords, run_keywords, with_options
 
 
 @with_options(run=RUN)
 def serve(
     run: Keywords,
-    named: MODEL_ARGUMENT = None,
+    named: Annotated[
+        list[str] | None,
+        Argument(metavar="[MODEL]...", help="Chat models, embedders and rerankers.", show_default=False),
+    ] = None,
     host: Annotated[str, Option(metavar="ADDRESS", help="0.0.0.0 opens it to the network.")] = "127.0.0.1",
     port: Annotated[int, Option(metavar="N", min=0, max=65535, help="0 picks a free one.")] = 8000,
     api_key: Annotated[
@@ -29,25 +31,31 @@ def serve(
         list[str] | None, Option(metavar="ORIGIN", help="Allow this web origin. Repeatable.")
     ] = None,
     max_queue: Annotated[int, Option(metavar="N", min=1, help="Answers running or waiting, before 429.")] = 256,
+    max_models: Annotated[
+        int | None, Option(metavar="N", min=1, help="Models in memory at once. Default: as many as fit.")
+    ] = None,
     tool_format: Annotated[
         str, Option(metavar="auto|NAME", help="How the model writes tool calls. Default: by its chat template.")
     ] = "auto",
 ) -> None:
-    """Serve the OpenAI API."""
-    from ovspec.api import open_engine
+    """Serve OpenAI's and Anthropic's APIs, completion for editors, and retrieval."""
+    from ovspec.conversion.resolve import open_model
     from ovspec.serve import server
+    from ovspec.serve.models import Catalog, ChatModel
     from ovspec.serve.service import Settings
 
     from .preflight import Preflight
 
     api_keys = _api_keys(api_key)
-    (model, run), key = run_keywords(run, named), options.watermark_key(watermark_key)
-    Preflight(model, run, {"sampling": sampling, "tool_format": tool_format})
+    settings = Settings(api_keys, options.watermark_key(watermark_key), cors_origin or (), max_queue, max_models)
+    first, run = run_keywords(run, named[0] if named else None)
+    defaults = {"sampling": sampling, "tool_format": tool_format}
+    names = [first, *(named or [])[1:]]
+    checked = [(name, Preflight(name, run, defaults).run) for name in names]
     with server.bind(host, port) as listener:
-        engine = open_engine(model, run, one_user=False)
-        name = engine.bundle.manifest.source or Path(model or "").resolve().name
-        settings = Settings(name, api_keys, key, sampling, cors_origin or (), max_queue, tool_format)
-        server.serve(engine, settings, listener)
+        # Whatever must be downloaded or converted is, now: no request does that.
+        models = [ChatModel(name, open_model(name, parsed), parsed, defaults) for name, parsed in checked]
+        server.serve(Catalog(models), settings, listener)
 
 
 def _api_keys(given: list[str] | None) -> list[str]:

@@ -14,7 +14,9 @@ from hypothesis import HealthCheck, settings
 import block_drafts
 import families
 import ovspec
+import scripted
 import support
+from serving import serving
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -110,6 +112,17 @@ def tiny(zoo):
 def starter() -> Path:
     """SmolLM2-135M-Instruct in int8, with the shipped head. The first run downloads it."""
     return ovspec.convert(support.STARTER, eagle3=True)
+
+
+@pytest.fixture(scope="session")
+def scripted_bundle(tmp_path_factory):
+    return scripted.write_bundle(tmp_path_factory.mktemp("scripted"))
+
+
+@pytest.fixture(scope="session")
+def scripted_server(scripted_bundle):
+    with serving(scripted_bundle, "--api-key", "second", "--max-context", 4096) as running:
+        yield running
 
 
 @pytest.fixture(params=list(support.RUNNERS))

@@ -1,4 +1,4 @@
-"""A real server process on loopback, with the official client."""
+"""A real server process on loopback, with the official clients; and the app in this process, around an engine."""
 
 import contextlib
 import http.client
@@ -8,9 +8,14 @@ import subprocess
 import threading
 import time
 
+import anthropic
 import openai
 
 import support
+from ovspec.pipelines.options import RunOptions
+from ovspec.serve.app import create_app
+from ovspec.serve.models import Catalog, ChatModel
+from ovspec.serve.service import Settings
 from support import HELLO
 
 
@@ -23,6 +28,13 @@ class Server:
         local = openai.DefaultHttpxClient(trust_env=False)
         self.client = openai.OpenAI(
             base_url=f"http://127.0.0.1:{port}/v1", api_key="secret", max_retries=0, http_client=local
+        )
+        self.anthropic = anthropic.Anthropic(
+            base_url=f"http://127.0.0.1:{port}",
+            api_key="secret",
+            max_retries=0,
+            timeout=600,
+            http_client=anthropic.DefaultHttpxClient(trust_env=False),
         )
 
     def chat(self, messages=HELLO, **options):
@@ -53,9 +65,15 @@ class Server:
             time.sleep(0.05)
 
 
+def app_of(engine, api_keys=()):
+    model = ChatModel("tiny", engine.bundle, RunOptions(), {"sampling": "model"})
+    model.engine = engine
+    return create_app(Catalog([model]), Settings(api_keys))
+
+
 @contextlib.contextmanager
-def serving(bundle, *options):
-    arguments = support.command("serve", bundle, "--port", 0, "--api-key", "secret", *options)
+def serving(*models_and_options):
+    arguments = support.command("serve", *models_and_options, "--port", 0, "--api-key", "secret")
     process, log = subprocess.Popen(arguments, stderr=subprocess.PIPE, encoding="utf-8"), ""
     server = None
     try:

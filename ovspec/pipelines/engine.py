@@ -95,6 +95,8 @@ class EngineCore:
                 self._commit(sequence)
             raise
         for sequence, output in zip(batch, outputs, strict=True):
+            if sequence.is_scoring:
+                output = sequence.score_prompt(output)
             if sequence.num_uncached <= 0:
                 self.speculator.observe(sequence, sequence.drafts, output)
             sequence.accept(output)

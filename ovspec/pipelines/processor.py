@@ -52,6 +52,7 @@ class Processor:
         """`num_choices` for each prompt in turn. All that they have in common is worked out once."""
         encoded = [self.encode(prompt, options) for prompt in prompts]
         token_list("logit_bias", list(options.logit_bias), self._bundle.config.vocab_size)
+        token_list("stop_token_ids", options.stop_token_ids, self._bundle.config.vocab_size)
         predicted = self._predicted_text(options)
         sequences = []
         for tokens in encoded:
@@ -71,7 +72,7 @@ class Processor:
         predicted: PredictedText | None,
     ) -> Sequence:
         tokenizer = self._bundle.tokenizer
-        sampler = Sampler(options, len(tokens), guide, tokenizer.eos_ids)
+        sampler = Sampler(options, len(tokens), guide, {*tokenizer.eos_ids, *options.stop_token_ids})
         text = TextStream(tokenizer, options, tokens, self._call_reader(options), guide)
         prediction = Prediction(predicted) if predicted else None
         return Sequence(tokens, max_new_tokens, options, sampler, text, tokenizer.eos_ids, prediction)

@@ -19,6 +19,7 @@ class Result:
     tool_calls: list[ToolCall] = field(default_factory=list)  # those that are complete
     reasoning: str = field(default="", repr=False)
     content: str = field(default="", repr=False)  # the answer alone
+    stop_string: str | None = field(default=None, repr=False)  # the one that ended it, if any did
 
     @property
     def message(self) -> dict[str, Any]:

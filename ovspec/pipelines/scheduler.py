@@ -68,6 +68,8 @@ class Scheduler:
             if sequence is oldest:
                 kept = 0
             offered = 1 + max(spare - kept, 0)
+            if sequence.is_scoring:  # each row then gets logits, as many as the vocabulary has tokens
+                offered = min(offered, self._runner.max_scored_rows)
             sequence.schedule(self._runner.next_chunk(sequence.cache, min(sequence.num_uncached, offered)))
             spare -= max(sequence.num_scheduled - 1, 0)
         return [sequence for sequence in active if sequence.num_scheduled]
@@ -146,6 +148,8 @@ class Scheduler:
 
     def _awaits_shared_prefix(self, waiting: Sequence) -> bool:
         """Whether another is about to cache a block of its prompt, so that it gains by waiting."""
+        if waiting.is_scoring:
+            return False
         for other in self._active():
             assert other.cache is not None
             size = self._runner.block_size
@@ -170,7 +174,7 @@ class Scheduler:
         runner = self._runner
         if len(self.running) >= runner.max_sequences:
             return False
-        cache = runner.open(sequence.tokens[:-1], sequence.cache_scope, sequence.prompt_length)
+        cache = runner.open(sequence.reusable_tokens, sequence.cache_scope, sequence.prompt_length)
         if cache is None:
             return False
         is_due = self._would_get_rows(sequence, len(sequence.tokens) - cache.length)

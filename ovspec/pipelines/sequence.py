@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -44,6 +45,8 @@ class Sequence:
         self.cache_scope = options.cache_scope
         self.is_prefill_only = False  # it ends once its prompt is in the cache
         self.wants_features = False  # the target's, for training. They are in `features` once it has ended
+        self.wants_prompt_logprobs = False
+        self.is_enough: Callable[[str], bool] | None = None  # gets each token's text, and may end the answer there
         self.is_paused = False  # its caller pulls tokens, and wants none now
         self.caller: weakref.ref[object] | None = None  # the stream or session that pulls them
 
@@ -58,10 +61,12 @@ class Sequence:
         self.result: Result | None = None
         self.error: OvspecError | None = None
         self.features: np.ndarray | None = None
+        self.prompt_logprobs: list[TokenLogprob] = []  # from its second token on
+        self.eos_logprob: TokenLogprob | None = None
 
         self._text = text
         self._written: list[Chunk] = []
-        self._eos_ids = frozenset() if options.ignore_eos else eos_ids
+        self._eos_ids = frozenset(options.stop_token_ids).union(() if options.ignore_eos else eos_ids)
         self._ended_on_eos = False
         self._is_torn = False  # its tokens, text and grammar are out of step, as they are while it takes a token
         self._logprobs: list[TokenLogprob] | None = None if options.logprobs is None else []
@@ -87,6 +92,16 @@ class Sequence:
     def is_orphaned(self) -> bool:
         return self.caller is not None and self.caller() is None
 
+    @property
+    def is_scoring(self) -> bool:
+        """Whether it still needs the logits of its prompt's rows."""
+        return self.wants_prompt_logprobs and len(self.prompt_logprobs) < self.prompt_length - 1
+
+    @property
+    def reusable_tokens(self) -> list[int]:
+        """Those whose rows may come from the prefix cache, which keeps no logits."""
+        return self.tokens[: len(self.prompt_logprobs) if self.is_scoring else -1]
+
     def take_chunks(self) -> list[Chunk]:
         """Those that have come since the last call. Another thread may be adding more."""
         return [self.chunks.popleft() for _ in range(len(self.chunks))]
@@ -101,14 +116,30 @@ class Sequence:
         drafts = self.drafts
         end = self.cache.length + self.num_scheduled
         tokens = self.tokens[self.cache.length : end] + drafts.tokens[1:]
+        if self.is_scoring:
+            return SequenceInput(self.cache, tokens, len(tokens), wants_logits=True)
         wants_logits = self.sampler.needs_logits(self.tokens) and end == len(self.tokens)
         parents = None if drafts.is_chain else drafts.parents
         return SequenceInput(self.cache, tokens, len(drafts.tokens), wants_logits, None, parents)
 
+    def score_prompt(self, output: SequenceOutput) -> SequenceOutput:
+        """Note each row's logprob of the prompt's next token. Returns the last row, as any other prefill gives."""
+        assert self.cache is not None and output.logits is not None
+        start = self.cache.length - self.num_scheduled
+        try:
+            for row in range(len(self.prompt_logprobs), min(self.cache.length, self.prompt_length - 1)):
+                _check_finite(output, row - start)
+                logprob = self.sampler.logprob(output.logits[row - start], self.tokens[row + 1])
+                assert logprob is not None
+                self.prompt_logprobs.append(logprob)
+        except Exception as error:
+            self.fail(error)
+        return SequenceOutput(output.top_tokens[-1:], output.top_scores[-1:], output.logits[-1:], None)
+
     def accept(self, output: SequenceOutput) -> None:
         """Append the target's own picks, for as long as the drafts foresaw them. A failure ends only this sequence."""
-        if self.num_uncached > 0:
-            return  # more of its prompt is to come
+        if self.num_uncached > 0 or self.error:
+            return  # more of its prompt is to come, or scoring it has failed
         if self.is_prefill_only:
             self.finish("length")
             return
@@ -155,6 +186,7 @@ class Sequence:
             tool_calls=self._text.tool_calls,
             reasoning="".join(chunk.reasoning for chunk in chunks),
             content="".join(chunk.content for chunk in chunks),
+            stop_string=self._text.stop_string,
         )
         self.chunks.append(replace(last, finish_reason=reason, result=self.result))
         self.finish_reason = reason
@@ -182,11 +214,7 @@ class Sequence:
                 return
 
     def _pick(self, output: SequenceOutput, row: int) -> int:
-        if not math.isfinite(output.top_scores[row][0]):
-            raise InferenceError(
-                "The model gave NaN or infinity. Its activations probably overflowed FP16, or its weights are "
-                """damaged. Try --ov-config '{"INFERENCE_PRECISION_HINT": "f32"}' on a GPU, or use the CPU."""
-            )
+        _check_finite(output, row)
         if output.logits is None:
             return output.top_tokens[row][0]
         return self.sampler.pick(output.logits[row], self.tokens)
@@ -195,6 +223,7 @@ class Sequence:
         self.tokens.append(token)
         if token in self._eos_ids:
             self._ended_on_eos = True
+            self.eos_logprob = logprob
             self.finish("stop", Chunk("", None, from_draft))
             return
         if self.sampler.guide:
@@ -209,8 +238,16 @@ class Sequence:
         chunk = Chunk(text, token, from_draft, logprob, reasoning=reasoning, content=content, tool_calls=calls)
         if self._text.is_stopped:
             self.finish("stop", chunk)
-        elif self.num_remaining <= 0:
+        elif (self.is_enough and self.is_enough(text)) or self.num_remaining <= 0:
             self.finish("length", chunk)
         else:
             self._written.append(chunk)
             self.chunks.append(chunk)
+
+
+def _check_finite(output: SequenceOutput, row: int) -> None:
+    if not math.isfinite(output.top_scores[row][0]):
+        raise InferenceError(
+            "The model gave NaN or infinity. Its activations probably overflowed FP16, or its weights are "
+            """damaged. Try --ov-config '{"INFERENCE_PRECISION_HINT": "f32"}' on a GPU, or use the CPU."""
+        )

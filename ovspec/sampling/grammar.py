@@ -124,7 +124,7 @@ def _key(options: DecodingOptions, has_header: bool) -> str:
     answer = [options.json_schema, options.regex, options.grammar]
     tools = None
     if use := options.tool_use:
-        allowed = [[tool.name, tool.parameters, tool.is_strict] for tool in use.allowed]
+        allowed = [[tool.name, tool.parameters, tool.enforced, tool.is_strict] for tool in use.allowed]
         tools = [allowed, use.is_required, use.is_parallel, options.tool_format]
     try:
         return json.dumps([answer, tools, has_header, options.cache_scope], default=dict)

@@ -52,6 +52,7 @@ class DecodingOptions(Options):
     ] = None
     max_draft_tokens: Annotated[int | None, integer(0)] = None
     stop: Annotated[Sequence[str], _STOP, Flag("TEXT", "End before this text. Repeatable.")] = ()
+    stop_token_ids: Annotated[Sequence[int], described("a list of token ids")] = ()
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     ignore_eos: Annotated[bool, Flag(None, "Write on past the model's end of text.")] = False
@@ -128,6 +129,8 @@ class DecodingOptions(Options):
             raise InputError(f"tool_format must be one of auto, {', '.join(FORMATS)}, not {self.tool_format!r}.")
         if self.is_guided and self.ignore_eos:
             raise InputError("A grammar or tool call ends with EOS, so it cannot go with ignore_eos. Drop one of them.")
+        if self.is_guided and self.stop_token_ids:
+            raise InputError("stop_token_ids could cut a grammar's text or a tool call short. Drop one of them.")
         if self.raw and self.needs_template:
             raise InputError("raw skips the chat template, so a system message, switch or tool would be lost.")
         if self.continue_final_message and self.add_generation_prompt:

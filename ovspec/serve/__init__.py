@@ -1,1 +1,1 @@
-"""The OpenAI-compatible server."""
+"""The HTTP server. `dialects/` has the protocols, and the modules here have all that they share."""

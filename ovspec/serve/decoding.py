@@ -1,12 +1,12 @@
 """The fields that several routes share, as decoding options. Values are read as their senders mean them."""
 
 import math
-from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any
 
 from ovspec.serve.errors import ApiError
 from ovspec.serve.fields import Fields
+from ovspec.serve.models import ChatModel
+from ovspec.text.infill import Infill
 from ovspec.utils.validation import check_choice, check_integer, check_type, is_integer
 
 MAX_STOPS = 16
@@ -14,7 +14,7 @@ MAX_STOP_LENGTH = 256
 
 _SAME_NAME = (
     *("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "seed", "ignore_eos"),
-    *("include_stop_str_in_output", "skip_special_tokens"),
+    *("include_stop_str_in_output", "skip_special_tokens", "stop_token_ids", "prediction"),
 )
 _SAME_NAME_IN_CHAT = ("tools", "tool_choice", "parallel_tool_calls", "add_generation_prompt", "continue_final_message")
 _NO_LIMIT = -1
@@ -32,15 +32,7 @@ _EFFORTS = {
 }
 
 
-@dataclass(frozen=True)
-class Abilities:
-    """What decides whether a field can have an effect on this server."""
-
-    template_switches: Collection[str]
-    takes_drafts: bool
-
-
-def take_sampling(fields: Fields, abilities: Abilities, default_length: int | None = None) -> dict[str, Any]:
+def take_sampling(fields: Fields, default_length: int | None = None, *, least_length: int = 1) -> dict[str, Any]:
     options = {name: fields.take(name) for name in _SAME_NAME}
     if options["top_k"] == _NO_LIMIT:
         options["top_k"] = 0
@@ -51,7 +43,7 @@ def take_sampling(fields: Fields, abilities: Abilities, default_length: int | No
     limit = fields.take("max_completion_tokens", "max_output_tokens", "max_tokens", "n_predict", default=default_length)
     if limit in (_NO_LIMIT, _UNTIL_CONTEXT_IS_FULL):
         limit = None
-    check_integer("max_tokens", limit, 1)
+    check_integer("max_tokens", limit, least_length)
     options |= {
         "max_new_tokens": limit,
         "min_new_tokens": _count(fields, "min_tokens"),
@@ -60,28 +52,36 @@ def take_sampling(fields: Fields, abilities: Abilities, default_length: int | No
         "penalty_window": _take_penalty_window(fields),
         "stop": _take_stops(fields),
         "logit_bias": _take_logit_bias(fields),
-        "prediction": fields.take("prediction"),
     }
-    if options["prediction"] and not abilities.takes_drafts:
-        fields.ignore("prediction")
-        del options["prediction"]
     return {name: value for name, value in options.items() if value is not None}
 
 
-def take_chat_options(fields: Fields, abilities: Abilities) -> dict[str, Any]:
+def take_chat_options(fields: Fields, model: ChatModel) -> dict[str, Any]:
     """Tools, and all else that goes to the chat template."""
     options = {name: fields.take(name) for name in _SAME_NAME_IN_CHAT}
     effort = fields.take("reasoning_effort", default=fields.take("reasoning", kind=dict, default={}).get("effort"))
-    check_choice("reasoning_effort", effort or None, _EFFORTS)
-    switches: dict[str, Any] = {}
-    if effort and "reasoning_effort" in abilities.template_switches:
-        switches["reasoning_effort"] = _EFFORTS[effort]
-    elif effort and "enable_thinking" in abilities.template_switches:
+    switches = effort_switch(effort, model)
+    if effort and not switches and "enable_thinking" in model.template_switches:
         switches["enable_thinking"] = effort not in ("none", "minimal")
-    elif effort:
+    elif effort and not switches:
         fields.ignore("reasoning_effort")
     options["chat_template_kwargs"] = switches | fields.take("chat_template_kwargs", kind=dict, default={})
     return {name: value for name, value in options.items() if value is not None}
+
+
+def effort_switch(effort: Any, model: ChatModel) -> dict[str, Any]:
+    """For a template that has levels of reasoning."""
+    check_choice("reasoning_effort", effort or None, _EFFORTS)
+    return {"reasoning_effort": _EFFORTS[effort]} if effort and "reasoning_effort" in model.template_switches else {}
+
+
+def with_infill_endings(options: dict[str, Any], infill: Infill) -> dict[str, Any]:
+    """Unless the request has said itself how its answer ends."""
+    if options.get("ignore_eos") or options.keys() & {"json_schema", "regex", "grammar"}:
+        return options
+    given = options.get("stop_token_ids", [])
+    check_type("stop_token_ids", given, list, "a list of token ids")
+    return options | {"stop_token_ids": given + infill.stop_token_ids}
 
 
 def _count(fields: Fields, name: str) -> int | None:
@@ -97,7 +97,7 @@ def _take_penalty_window(fields: Fields) -> int | None:
 
 
 def _take_stops(fields: Fields) -> list[Any]:
-    stop = fields.take("stop", default=[])
+    stop = fields.take("stop", "stop_sequences", default=[])
     stops = [stop] if isinstance(stop, str) else stop
     check_type("stop", stops, list, "text or a list of texts")
     if len(stops) > MAX_STOPS or any(len(str(text)) > MAX_STOP_LENGTH for text in stops):

@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from ovspec.pipelines.engine import EngineCore
 from ovspec.pipelines.results import Result
+from ovspec.serve.models import Catalog, ChatModel, ServedModel
 
 
 class Metrics:
-    def __init__(self, engine: EngineCore, pending: Callable[[], int]) -> None:
+    def __init__(self, catalog: Catalog, pending: Callable[[], int]) -> None:
         self._registry = registry = CollectorRegistry()
 
         def counter(name: str, text: str, *labels: str) -> Counter:
@@ -30,7 +30,17 @@ class Metrics:
         self._totals = [0, 0]
         gauge("acceptance_rate", "Accepted over verified drafts", lambda: self._totals[0] / max(self._totals[1], 1))
         gauge("requests_pending", "Answers that are running or waiting", pending)
-        gauge("kv_blocks_in_use", "Blocks of the paged caches that requests hold", lambda: engine.blocks_in_use)
+        gauge("kv_blocks_in_use", "Blocks of the paged caches that requests hold", lambda: _blocks_in_use(catalog))
+        self._evictions = counter("model_evictions", "Models that were unloaded to make room")
+        self._loaded = Gauge("ovspec_model_loaded", "1 while a model is in memory", ["model"], registry=registry)
+        for model in catalog.models:
+            self._watch(model)
+
+    def _watch(self, model: ServedModel) -> None:
+        self._loaded.labels(model.name).set_function(lambda: model.is_loaded)
+
+    def record_eviction(self) -> None:
+        self._evictions.inc()
 
     def record(self, result: Result | None) -> None:
         self._requests.labels(result.finish_reason if result else "error").inc()
@@ -51,3 +61,8 @@ class Metrics:
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
+
+
+def _blocks_in_use(catalog: Catalog) -> int:
+    engines = [model.engine for model in catalog.models if isinstance(model, ChatModel)]
+    return sum(engine.blocks_in_use for engine in engines if engine)

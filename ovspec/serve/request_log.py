@@ -2,19 +2,19 @@
 
 import logging
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ovspec.pipelines.results import Result
+from ovspec.pipelines.sequence import Sequence
 
 log = logging.getLogger("ovspec")
 
 OUTCOME = "ovspec.outcome"  # the key in a request's scope under which its response leaves a summary
 _POLLED = ("/health", "/metrics")
-_LONGEST_NAME = 64
-_MOST_IGNORED_NAMES = 256
+_LONGEST_PATH = 64
+_MOST_NOTES = 256
 
 
 class RequestLog:
@@ -38,12 +38,16 @@ class RequestLog:
             status = 500
             raise
         finally:
-            path = quote(scope["path"][:_LONGEST_NAME], errors="replace")
+            path = quote(scope["path"][:_LONGEST_PATH], errors="replace")
             seconds = time.perf_counter() - started
             log.info("%s %s %d %.2fs%s", scope["method"], path, status, seconds, scope.get(OUTCOME, ""))
 
 
-def outcome(results: Sequence[Result]) -> str:
+def outcome(model_name: str, sequences: list[Sequence]) -> str:
+    results = [sequence.result for sequence in sequences if sequence.result]
+    if len(results) < len(sequences):
+        reason = "failed" if any(sequence.error for sequence in sequences) else "the client left"
+        return f": {sum(sequence.num_generated for sequence in sequences)} tokens out, {reason} ({model_name})"
     stats = [result.stats for result in results]
     prompt = sum(result.prompt_tokens for result in results)
     cached = sum(entry.cached_prompt_tokens for entry in stats)
@@ -51,18 +55,18 @@ def outcome(results: Sequence[Result]) -> str:
     speed = sum(entry.decode_tokens_per_s for entry in stats)
     accepted = f"{sum(entry.accepted for entry in stats)}/{sum(entry.drafted for entry in stats)}"
     reasons = "+".join(sorted({result.finish_reason for result in results}))
-    return (
-        f": {prompt} tokens in ({cached} cached), {generated} out, {speed:.0f}/s, {accepted} drafts accepted, {reasons}"
-    )
+    counts = f"{prompt} tokens in ({cached} cached), {generated} out, {speed:.0f}/s, {accepted} drafts accepted"
+    return f": {counts}, {reasons} ({model_name})"
 
 
-class IgnoredFields:
+class Notes:
+    """An agent sends the same fields at every turn."""
+
     def __init__(self) -> None:
-        self._named: set[str] = set()
+        self._logged: set[str] = set()
 
-    def note(self, names: Iterable[str]) -> None:
-        for name in names:
-            shown = ascii(name[:_LONGEST_NAME])
-            if shown not in self._named and len(self._named) < _MOST_IGNORED_NAMES:
-                self._named.add(shown)
-                log.info("Ignoring the field %s, which has no effect here.", shown)
+    def log_once(self, notes: Iterable[str]) -> None:
+        for note in notes:
+            if note not in self._logged and len(self._logged) < _MOST_NOTES:
+                self._logged.add(note)
+                log.info("%s", note)

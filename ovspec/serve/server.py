@@ -10,8 +10,8 @@ from collections.abc import Collection
 import uvicorn
 
 from ovspec.errors import InputError
-from ovspec.pipelines.engine import EngineCore
 from ovspec.serve.app import create_app
+from ovspec.serve.models import Catalog
 from ovspec.serve.service import Settings
 
 log = logging.getLogger("ovspec")
@@ -39,12 +39,14 @@ def exposure_warning(address: str, api_keys: Collection[str]) -> str | None:
     return f"Listening on {address} without --api-key: anyone who can reach this port can use the model."
 
 
-def serve(engine: EngineCore, settings: Settings, listener: socket.socket) -> None:
+def serve(catalog: Catalog, settings: Settings, listener: socket.socket) -> None:
+    """A lone model is loaded at once, since every request will need it."""
+    description = catalog.models[0].load() if len(catalog.models) == 1 else "each loads on first use"
     address, port = listener.getsockname()[:2]
     if warning := exposure_warning(address, settings.api_keys):
         log.warning("%s", warning)
     config = uvicorn.Config(
-        create_app(engine, settings),
+        create_app(catalog, settings),
         log_level="warning",
         timeout_graceful_shutdown=_DRAIN_SECONDS,
         timeout_keep_alive=75,  # longer than clients and load balancers keep an idle connection
@@ -53,5 +55,6 @@ def serve(engine: EngineCore, settings: Settings, listener: socket.socket) -> No
     signal.signal(signal.SIGTERM, lambda *_: None)
     listener.listen(config.backlog)
     host = f"[{address}]" if ":" in address else address
-    log.info("Serving %s at http://%s:%d/v1 (%s)", settings.model_name, host, port, engine.description)
+    names = ", ".join(model.name for model in catalog.models)
+    log.info("Serving %s at http://%s:%d/v1 (%s)", names, host, port, description)
     uvicorn.Server(config).run([listener])

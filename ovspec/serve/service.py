@@ -1,138 +1,210 @@
-"""What happens to a request before it reaches the engine: the guards, the queue, and reading it."""
+"""The life of a request in any dialect: it is guarded, read, queued and answered, or cancelled if its client leaves."""
 
-import hmac
-import json
-from collections.abc import Callable, Collection
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from fastapi import Request, Response
-from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive, Scope, Send
 
+from ovspec.errors import OvspecError
 from ovspec.pipelines.engine import EngineCore
+from ovspec.pipelines.results import Chunk
 from ovspec.pipelines.sequence import Sequence
-from ovspec.serve import tokenizing
-from ovspec.serve.body import parse_body, read_body
-from ovspec.serve.completion import Completion, json_response
-from ovspec.serve.decoding import Abilities
+from ovspec.sampling.options import DecodingOptions
+from ovspec.serve import guards, request_log
 from ovspec.serve.errors import ApiError
-from ovspec.serve.events import Writer
-from ovspec.serve.fields import Fields
-from ovspec.serve.openai.answers import Choice, ChoicesWriter, echo_of
-from ovspec.serve.openai.protocol import CompletionRequest
-from ovspec.serve.openai.responses import ResponseWriter
-from ovspec.serve.request_log import IgnoredFields
+from ovspec.serve.fields import Fields, ignored
+from ovspec.serve.interface import Dialect, Generation, Incoming, Json, Route, Writer, encode_json
+from ovspec.serve.metrics import Metrics
+from ovspec.serve.models import Catalog, ServedModel
+from ovspec.serve.reply import Reply
+from ovspec.serve.residency import Residency
 from ovspec.serve.watermarking import marked
-from ovspec.serve.worker import Worker
+from ovspec.serve.worker import Event, Worker
 
-Parser = Callable[[Fields, Abilities], CompletionRequest]
+log = logging.getLogger("ovspec")
 
-_USER_FIELDS = ("user", "safety_identifier", "prompt_cache_key")  # OpenAI has split the first into the other two
+MAX_PROMPT_LOGPROBS = 1_000_000  # in one request, rivals included. Each takes a few hundred bytes
 
 
 @dataclass(frozen=True)
 class Settings:
-    model_name: str
     api_keys: Collection[str] = field(default=(), repr=False)  # with none, the server is open
     watermark_key: int | None = field(default=None, repr=False)
-    sampling: str = "model"
     cors_origins: Collection[str] = ()
     max_queue: int = 256
-    tool_format: str = "auto"
+    max_models: int | None = None  # in memory at once
+
+
+@dataclass(frozen=True)
+class _Checked:
+    """A generation that has passed every check that needs no weights."""
+
+    generation: Generation
+    prompts: list[Any]  # encoded
+    options: DecodingOptions
+    is_prefill_only: bool
 
 
 class Service:
-    def __init__(self, engine: EngineCore, settings: Settings) -> None:
-        self.worker = Worker(engine)
-        self._engine = engine
+    def __init__(self, catalog: Catalog, settings: Settings) -> None:
+        # After its client has left, an answer is the worker's until that has cancelled it.
+        self.metrics: Metrics = Metrics(catalog, lambda: max(self._num_pending, self.worker.num_pending))
+        self.worker: Worker = Worker(self.metrics)
+        self._catalog = catalog
         self._settings = settings
-        template = engine.tokenizer.template
-        self._abilities = Abilities(template.switches if template else (), takes_drafts=engine.max_drafts > 0)
-        self._ignored = IgnoredFields()
-        self._pending = 0
+        self._residency = Residency(self.worker, self.metrics, settings.max_models)
+        self._notes = request_log.Notes()
+        self._num_pending = 0
 
-    async def admit(self, request: Request) -> None:
+    def admit(self, request: Request) -> str | None:
+        """Returns the request's API key."""
+        guards.check_origin(request, self._settings.cors_origins)
+        return guards.api_key_of(request, self._settings.api_keys)
+
+    async def handle(self, dialect: Dialect, route: Route, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        reply = Reply(send, dialect)
+        try:
+            api_key = self.admit(request)
+            data = await guards.read_body(request)
+            answering = asyncio.create_task(self._answer(route, request, data, api_key, reply))
+            await _until_the_client_leaves(answering, receive)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            if not isinstance(error, ApiError | OvspecError | MemoryError):
+                log.exception("A request failed. Please report this.")
+            await reply.fail(ApiError.of(error))
+        finally:
+            scope[request_log.OUTCOME] = reply.outcome
+
+    async def _answer(self, route: Route, request: Request, data: bytes, api_key: str | None, reply: Reply) -> None:
+        if route.method == "POST":
+            self._check_queue(1)
+        work = await asyncio.to_thread(self._read, route, request, data, api_key)
+        if isinstance(work, _Checked):
+            await self._generate(work, reply)
+        else:
+            await reply.json(await asyncio.to_thread(encode_json, work))
+
+    def _read(self, route: Route, request: Request, data: bytes, api_key: str | None) -> _Checked | Json:
+        body = guards.parse_body(data) if route.method == "POST" else dict(request.query_params)
+        fields = Fields(body)
+        scope = guards.take_scope(fields, api_key)
+        work = route.read(Incoming(body, fields, request.path_params, scope, self._catalog))
+        self._notes.log_once(fields.finish())
+        return self._check(work, scope) if isinstance(work, Generation) else work
+
+    def _check(self, generation: Generation, scope: str) -> _Checked:
         settings = self._settings
-        origin = request.headers.get("origin")
-        # CORS only hides the reply. Without this, any web page could still make this machine generate.
-        if origin and not {origin, "*"} & set(settings.cors_origins):
-            raise ApiError(403, "Requests from web pages are off. Start the server with --cors-origin to allow one.")
-        request.state.api_key = self._api_key_of(request)
-
-    def _api_key_of(self, request: Request) -> str | None:
-        """None on an open server, where a client's key proves nothing."""
-        if not self._settings.api_keys:
-            return None
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        for key in self._settings.api_keys:
-            if hmac.compare_digest(given.encode("latin-1"), key.encode("utf-8")) and scheme.lower() == "bearer":
-                return key
-        raise ApiError(401, "The API key is wrong or missing.", code="invalid_api_key")
-
-    async def complete(self, request: Request, parse: Parser) -> Response:
-        data = await read_body(request)
-        self._check_queue(1)
-        parsed, sequences, writer = await run_in_threadpool(self._prepare, data, parse, request.state.api_key)
-        self._check_queue(len(sequences))
-        self._pending += len(sequences)
-
-        def release() -> None:
-            self._pending -= len(sequences)
-
-        return Completion(sequences, writer, self.worker, release, streams=parsed.stream)
-
-    async def tokenize(self, request: Request) -> Response:
-        tool_format = self._settings.tool_format
-        return await self._reply(
-            request, lambda fields: tokenizing.tokenize(fields, self._engine, self._abilities, tool_format)
-        )
-
-    async def detokenize(self, request: Request) -> Response:
-        return await self._reply(request, lambda fields: tokenizing.detokenize(fields, self._engine))
-
-    async def _reply(self, request: Request, work: Callable[[Fields], dict[str, Any]]) -> Response:
-        fields = Fields(await run_in_threadpool(parse_body, await read_body(request)))
-        body = await run_in_threadpool(work, fields)
-        self._ignored.note(fields.finish())
-        return json_response(body)
+        asked = generation.options | {"cache_salt": scope + (generation.user or "")}
+        is_prefill_only = asked.get("max_new_tokens") == 0
+        options = generation.model.parse(asked | {"max_new_tokens": 1} if is_prefill_only else asked)
+        if settings.watermark_key is not None and not is_prefill_only:
+            if generation.choices > 1:
+                raise ApiError(400, "This server watermarks, so every choice would be the same. Use n=1.", "n")
+            options = marked(options, asked, settings.watermark_key)
+        if len(generation.prompts) * generation.choices > settings.max_queue:  # so a 429 would never end
+            raise ApiError(400, f"A request may ask for at most {settings.max_queue} answers (--max-queue).", "prompt")
+        prompts = [generation.model.encode(prompt, options) for prompt in generation.prompts]
+        if generation.scores_prompts:
+            count = sum(map(len, prompts)) * generation.choices * (1 + (options.logprobs or 0))
+            if count > MAX_PROMPT_LOGPROBS:
+                message = f"These prompts have {count} logprobs, and the limit is {MAX_PROMPT_LOGPROBS}."
+                raise ApiError(400, f"{message} Send fewer at a time, or lower logprobs.", "logprobs")
+        return _Checked(generation, prompts, options, is_prefill_only)
 
     def _check_queue(self, count: int) -> None:
-        if self._pending + count > self._settings.max_queue:
+        if self._num_pending + count > self._settings.max_queue:
             raise ApiError(429, f"The queue of {self._settings.max_queue} answers is full. Try again shortly.")
 
-    def _prepare(
-        self, data: bytes, parse: Parser, api_key: str | None
-    ) -> tuple[CompletionRequest, list[Sequence], Writer]:
-        body = parse_body(data)
-        fields = Fields(body)
-        cache_salt = _take_cache_salt(fields, api_key)
-        parsed = parse(fields, self._abilities)
-        self._ignored.note(fields.finish())
-        sequences = self._sequences(parsed, cache_salt)
-        if parsed.kind == "response":
-            return parsed, sequences, ResponseWriter(self._settings.model_name, body)
-        tokenizer = self._engine.tokenizer
-        echoes = [echo_of(parsed, prompt, tokenizer) for prompt in parsed.prompts]
-        choices = [
-            Choice(index, tokenizer, sequence.options, sequence.tokens, echoes[index // parsed.choices])
-            for index, sequence in enumerate(sequences)
-        ]
-        return parsed, sequences, ChoicesWriter(self._settings.model_name, parsed, choices)
+    @asynccontextmanager
+    async def _turn(self, model: ServedModel, count: int, reply: Reply) -> AsyncIterator[None]:
+        """Holds `count` places in the queue, and the model in memory."""
+        self._check_queue(count)
+        self._num_pending += count
+        try:
+            async with self._residency.use(model) as loaded:
+                await reply.wait_for(loaded)
+                yield
+        finally:
+            self._num_pending -= count
 
-    def _sequences(self, parsed: CompletionRequest, cache_salt: str) -> list[Sequence]:
-        settings = self._settings
-        processor = self._engine.processor
-        our_options = {"sampling": settings.sampling, "tool_format": settings.tool_format, "cache_salt": cache_salt}
-        options = processor.parse(parsed.options | our_options)
-        if settings.watermark_key is not None:
-            if parsed.choices > 1:
-                raise ApiError(400, "This server watermarks, so every choice would be the same. Use n=1.", "n")
-            options = marked(options, parsed.options, settings.watermark_key)
-        return processor.prepare_choices(parsed.prompts, options, parsed.choices, self._engine.max_context)
+    async def _generate(self, checked: _Checked, reply: Reply) -> None:
+        generation = checked.generation
+        writer = generation.writer
+        if generation.stream:
+            reply.stream_with(writer)
+        async with self._turn(generation.model, len(checked.prompts) * generation.choices, reply):
+            engine = generation.model.engine
+            assert engine is not None
+            writer.sequences = sequences = await asyncio.to_thread(self._sequences, engine, checked)
+            events = self.worker.submit(engine, sequences, generation.stream)
+            try:
+                await (_stream if generation.stream else _whole)(writer, events, reply)
+            finally:
+                reply.outcome = request_log.outcome(generation.model.name, sequences)
+                self.worker.cancel(engine, sequences)
+
+    def _sequences(self, engine: EngineCore, checked: _Checked) -> list[Sequence]:
+        generation = checked.generation
+        options = checked.options
+        if options.prediction and not engine.max_drafts:
+            self._notes.log_once([ignored("prediction")])
+            options = options.replace(prediction=None)
+        length = generation.most_tokens or engine.max_context
+        sequences = engine.processor.prepare_choices(checked.prompts, options, generation.choices, length)
+        for sequence in sequences:
+            sequence.is_prefill_only = checked.is_prefill_only
+            sequence.wants_prompt_logprobs = generation.scores_prompts
+            sequence.is_enough = generation.is_enough
+        return sequences
 
 
-def _take_cache_salt(fields: Fields, api_key: str | None) -> str:
-    """Requests share caches only if they agree in the key and in all of these. So no salt reaches another key's."""
-    salt = fields.take("cache_salt", kind=str)
-    users = [fields.take(name) for name in _USER_FIELDS]
-    return json.dumps([api_key, salt, *users], sort_keys=True)
+async def _whole(writer: Writer, events: "asyncio.Queue[Event]", reply: Reply) -> None:
+    chunks: dict[int, list[Chunk]] = {}
+    while len(chunks) < len(writer.sequences):
+        index, news = await events.get()
+        if isinstance(news, OvspecError):
+            raise news
+        chunks[index] = news
+    in_order = [chunks[index] for index in sorted(chunks)]
+    await reply.json(await asyncio.to_thread(lambda: encode_json(writer.whole(in_order))))
+
+
+async def _stream(writer: Writer, events: "asyncio.Queue[Event]", reply: Reply) -> None:
+    await reply.events(writer.start())
+    num_unfinished = len(writer.sequences)
+    while num_unfinished:
+        index, news = await reply.wait_for(events.get())
+        if isinstance(news, OvspecError):
+            raise news
+        num_unfinished -= bool(news[-1].finish_reason)
+        if writer.sequences[index].wants_prompt_logprobs:  # writing those would hold up every other stream
+            await reply.events(await asyncio.to_thread(writer.delta, index, news))
+        else:
+            await reply.events(writer.delta(index, news))
+    await reply.events(writer.end(), is_last=True)
+
+
+async def _until_the_client_leaves(answering: "asyncio.Task[None]", receive: Receive) -> None:
+    """However this ends, the answer has given back all that it held."""
+
+    async def cancel_on_disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            continue
+        answering.cancel()
+
+    watching = asyncio.create_task(cancel_on_disconnect())
+    try:
+        await asyncio.wait([answering])
+    finally:
+        watching.cancel()
+        answering.cancel()
+    if not answering.cancelled():
+        answering.result()

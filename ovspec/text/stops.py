@@ -18,7 +18,7 @@ class Stops:
         keeps_stop: bool,
     ) -> None:
         """With a grammar, a stop fires only where the answer before it `is_complete`."""
-        self.has_fired = False
+        self.fired: str | None = None  # the stop that ended the answer
         self.is_armed = True
         self._keeps_stop = keeps_stop
         self._is_complete = is_complete
@@ -28,13 +28,13 @@ class Stops:
         named = {token: text for token, text in hidden_tokens.items() if any(text in s for s in stops)}
         self._marks = {token: chr(_FIRST_MARK + index) for index, token in enumerate(named)}
         self._without_marks = dict.fromkeys(map(ord, self._marks.values()))
-        self._all: list[str] = []
+        self._all: dict[str, str] = {}  # each stop as it was given, by its spellings
         self._with_tags: list[str] = []
         for stop in stops:
             marked = stop
             for token, text in named.items():
                 marked = marked.replace(text, self._marks[token])
-            self._all += {stop, marked}
+            self._all |= {stop: stop, marked: stop}
             if any(marker in stop for marker in thought_markers):
                 self._with_tags += {stop, marked}
 
@@ -46,22 +46,23 @@ class Stops:
         if not is_answering:
             return self._release(before_answer + mark, is_answer=False), ""
         released = self._release(before_answer, is_answer=False) if before_answer else ""
-        return released, "" if self.has_fired else self._release(answer + mark, is_answer=True)
+        return released, "" if self.fired else self._release(answer + mark, is_answer=True)
 
     def flush(self) -> str:
         held, self._held = self._held, ""
         return held.translate(self._without_marks)
 
     def _release(self, new: str, *, is_answer: bool) -> str:
-        stops = self._all if is_answer else self._with_tags
+        stops = list(self._all) if is_answer else self._with_tags
         text = self._held + new
         found = (i for i in range(len(text)) if text.startswith(tuple(stops), i))
         end = next((i for i in found if self._may_end(text[:i])), None)
         if end is not None:
-            self.has_fired = True
+            spelling = min((stop for stop in stops if text.startswith(stop, end)), key=len)
+            self.fired = self._all[spelling]
             self._held = ""
             if self._keeps_stop:
-                end += min(len(stop) for stop in stops if text.startswith(stop, end))
+                end += len(spelling)
         else:
             end = partial_match_start(text, stops)
             self._held = text[end:]

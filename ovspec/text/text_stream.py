@@ -98,7 +98,11 @@ class TextStream:
 
     @property
     def is_stopped(self) -> bool:
-        return self._stops.has_fired
+        return self._stops.fired is not None
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.fired
 
     @property
     def tool_calls(self) -> list[ToolCall]:

@@ -71,6 +71,17 @@ class Tokenizer:
         token_ids, num_added = self.codec.encode(_checked(text), add_special_tokens=add_special_tokens)
         return token_ids[1:] if num_added == 1 and token_ids[:1] == token_ids[1:2] else token_ids
 
+    def start_tokens(self) -> list[int]:
+        """What `encode` puts before a text: the BOS token, for a model that wants one."""
+        token_ids, num_added = self.codec.encode("a", add_special_tokens=True)
+        return token_ids[:num_added]
+
+    def encode_as_text(self, text: str) -> list[int]:
+        """With no control token, even where the text spells one."""
+        if self._added_tokens.search(text):
+            return self.codec.encode_as_text(_checked(text))
+        return self.encode(text, add_special_tokens=False)
+
     def check_size(self, text: str, max_tokens: int, name: str = "prompt") -> None:
         """Refuses a text that is surely too long. Encoding takes hundreds of bytes for each of its characters."""
         if len(text) <= max_tokens * _USUAL_TOKEN_LENGTH:

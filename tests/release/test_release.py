@@ -19,10 +19,9 @@ from ovspec.api import open_engine
 from ovspec.conversion.options import ConvertOptions
 from ovspec.pipelines.options import RunOptions
 from ovspec.sampling.options import DecodingOptions
-from ovspec.serve.app import create_app
-from ovspec.serve.service import Settings
 from ovspec.training.settings import TrainOptions
 from ovspec_cli.main import app
+from serving import app_of
 
 RELEASE = json.loads(Path(__file__).with_name("interface.json").read_text(encoding="utf-8"))
 PROMPT, ANSWER = ([int(token) for token in RELEASE["answer"][name].split()] for name in ("prompt", "token_ids"))
@@ -82,7 +81,7 @@ def test_every_route(stored):
     bodies = {"/v1/completions": {"prompt": PROMPT}, "/v1/chat/completions": {"messages": support.HELLO}}
     engine = open_engine(stored / "bundle", {"exact": True, "draft_tokens": 2}, one_user=False)
     chatted = engine.result(engine.add(support.HELLO, max_new_tokens=9)).text
-    with TestClient(create_app(engine, Settings("tiny"))) as client:
+    with TestClient(app_of(engine)) as client:
         for method, path in map(str.split, RELEASE["routes"]):
             body = bodies[path] | {"max_tokens": 9, "temperature": 0} if method == "POST" else None
             response = client.request(method, path.replace("{name:path}", "tiny"), json=body)

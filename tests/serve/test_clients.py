@@ -140,8 +140,8 @@ def test_all_that_cannot_be_done_is_one_refusal(server):
     picture = [{"role": "user", "content": [{"type": "image_url"}, {"type": "input_audio"}]}]
     with pytest.raises(openai.BadRequestError, match=r"image_url.*input_audio.*best_of.*modalities"):
         text_of(server, picture, modalities=["audio"], best_of=2)
-    status, body = server.send("/v1/responses", {"input": [{"type": "item_reference"}], "previous_response_id": "x"})
-    assert status == 400 and "item_reference" in body and "previous_response_id" in body
+    status, body = server.send("/v1/responses", {"input": [{"type": "computer_call"}], "conversation": "x"})
+    assert status == 400 and "computer_call" in body and "conversation" in body
     assert server.logged("POST /v1/responses 400")
 
 

@@ -10,10 +10,9 @@ from fastapi.testclient import TestClient
 import ovspec
 from ovspec.pipelines import processor
 from ovspec.sampling import grammar, options
-from ovspec.serve import completion
-from ovspec.serve.app import create_app
-from ovspec.serve.service import Settings
-from serving import serving
+from ovspec.serve import reply, request_log
+from ovspec.text import prompts
+from serving import app_of, serving
 from support import HELLO
 
 LONG = "long " * 999
@@ -85,8 +84,8 @@ def test_one_clients_answer_is_not_drafted_from_anothers(engine):
 
     results = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(completion.request_log, "outcome", lambda found: results.extend(found) or "")
-        with TestClient(create_app(engine, Settings("tiny", ["a", "b"]))) as client:
+        patch.setattr(request_log, "outcome", lambda _, found: results.append(found[0].result) or "")
+        with TestClient(app_of(engine, ["a", "b"])) as client:
             first, again, other = (accepted(client, key) for key in "aab")
     assert again > 10 > max(first, other)
 
@@ -104,9 +103,9 @@ def test_a_key_from_the_environment_is_not_split_at_its_spaces(monkeypatch):
 def test_a_stream_that_waits_for_its_prefill_has_keep_alive_comments(engine, monkeypatch, route):
     """The engine does not step until two have been sent."""
     step, sent, may_step = engine.step, [], threading.Event()
-    monkeypatch.setattr(completion, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(reply, "KEEP_ALIVE_SECONDS", 0.01)
     monkeypatch.setattr(engine, "step", lambda: (may_step.wait(30), step()))
-    app = create_app(engine, Settings("tiny"))
+    app = app_of(engine)
 
     async def watched(scope, receive, send):
         async def watch(message):
@@ -136,11 +135,11 @@ def test_nothing_is_prepared_once_for_each_choice(engine, monkeypatch):
 
         monkeypatch.setattr(owner, name, counted)
 
-    steps = [(options, "parse_tool_use"), (processor, "PredictedText"), (processor, "encode_prompt"), (grammar, "_key")]
+    steps = [(options, "parse_tool_use"), (processor, "PredictedText"), (prompts, "_encode_chat"), (grammar, "_key")]
     for owner, name in steps:
         count(owner, name)
     body = {"messages": HELLO, "tools": [{"name": "f"}], "prediction": {"content": "Hi"}, "max_tokens": 4, "seed": 1}
-    with TestClient(create_app(engine, Settings("tiny"))) as client:
+    with TestClient(app_of(engine)) as client:
         answer = client.post("/v1/chat/completions", json=body | {"n": 16, "temperature": 2}).json()
     assert len({choice["message"]["content"] for choice in answer["choices"]}) > 8
     assert counts == {name: 1 for _, name in steps}

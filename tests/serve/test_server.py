@@ -12,10 +12,8 @@ from fastapi.testclient import TestClient
 import ovspec
 import support
 from ovspec.sampling.sampler import Sampler
-from ovspec.serve.app import create_app
 from ovspec.serve.server import exposure_warning
-from ovspec.serve.service import Settings
-from serving import serving
+from serving import app_of, serving
 from support import HELLO
 
 
@@ -135,7 +133,7 @@ def test_an_internal_failure_is_a_500(zoo, monkeypatch):
         raise MemoryError
 
     engine = ovspec.Engine(zoo.bundle("qwen3"), drafter="none")._core
-    with TestClient(create_app(engine, Settings("tiny")), raise_server_exceptions=False) as client:
+    with TestClient(app_of(engine), raise_server_exceptions=False) as client:
         for owner, name in ((Sampler, "pick"), (engine.processor, "prepare_choices")):
             monkeypatch.setattr(owner, name, exhausted)
             response = client.post("/v1/chat/completions", json={"messages": HELLO, "temperature": 1})
@@ -155,7 +153,7 @@ def test_a_failed_step_is_tried_again_and_the_server_outlives_one_that_keeps_fai
 
     engine.runner._call.infer = flaky
     body, wanted = {"prompt": "One", "temperature": 0}, pipe.generate("One", raw=True, max_new_tokens=16).text
-    with TestClient(create_app(engine, Settings("tiny"))) as client:
+    with TestClient(app_of(engine)) as client:
         first, second = (client.post("/v1/completions", json=body) for _ in range(2))
     assert first.status_code == status and second.json()["choices"][0]["text"] == wanted
     assert first.json()["choices"][0]["text"] == wanted if status == 200 else "device is gone" in first.text

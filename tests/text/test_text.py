@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -13,7 +14,7 @@ import support
 from ovspec import InputError, TokenLogprob
 from ovspec.pipelines.results import Chunk
 from ovspec.sampling.options import DecodingOptions
-from ovspec.serve.openai.answers import Choice
+from ovspec.serve.dialects.openai.answers import Choice
 from ovspec.text import tokenizer
 from ovspec.text.prompts import encode_prompt
 from ovspec.text.text_stream import TextStream
@@ -72,8 +73,11 @@ def test_stops_apply_to_the_answer_and_each_can_fire(byte_level, prompt, written
 
 def render(codec, chunks, prompt, is_chat, is_streamed):
     """The answer, and each token's text and bytes."""
-    choice = Choice(0, codec, DecodingOptions(raw=not is_chat, logprobs=1), prompt)
-    parts = [choice.render(part, as_delta=True) for part in ([[c] for c in chunks] if is_streamed else [chunks])]
+    options = DecodingOptions(raw=not is_chat, logprobs=1)
+    sequence = SimpleNamespace(tokens=prompt, prompt_length=len(prompt), options=options, wants_prompt_logprobs=False)
+    choice = Choice(0, sequence, codec, echo="")
+    groups = [[chunk] for chunk in chunks] if is_streamed else [chunks]
+    parts = [choice.chat(group, as_delta=True) if is_chat else choice.completion(group) for group in groups]
     json.dumps(parts, ensure_ascii=False).encode("utf-8")
     if not is_chat:
         return "".join(p["text"] for p in parts), [t for p in parts for t in p["logprobs"]["tokens"]], None

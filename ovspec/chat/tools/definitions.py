@@ -53,6 +53,7 @@ class Tool:
     description: str
     parameters: dict[str, Any]
     is_strict: bool = False  # its calls must fit every keyword of its schema
+    enforced: dict[str, Any] | None = None  # a narrower schema for the grammar, which would only clutter the prompt
 
     def to_openai(self) -> dict[str, Any]:
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}
@@ -60,7 +61,7 @@ class Tool:
 
     @cached_property
     def schema(self) -> ToolSchema:
-        return ToolSchema(self.name, self.parameters, is_strict=self.is_strict)
+        return ToolSchema(self.name, self.enforced or self.parameters, is_strict=self.is_strict)
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def parse_tool_use(tools: Sequence[Any], choice: str | Mapping[str, Any], is_par
     """None if no call may be made."""
     if len(tools) > MAX_TOOLS:
         raise InputError(f"There are {len(tools)} tools, and the limit is {MAX_TOOLS}.")
-    declared = [_parse_tool(tool, number) for number, tool in enumerate(tools, 1)]
+    declared = [parse_tool(tool, number) for number, tool in enumerate(tools, 1)]
     by_name = {tool.name: tool for tool in declared}
     if len(by_name) < len(declared):
         raise InputError("Two tools have the same name. Give each its own.")
@@ -99,7 +100,9 @@ def _function(given: Mapping[str, Any]) -> Mapping[str, Any]:
     return nested if isinstance(nested, Mapping) else given
 
 
-def _parse_tool(given: Any, number: int) -> Tool:
+def parse_tool(given: Any, number: int) -> Tool:
+    if isinstance(given, Tool):
+        return given
     if not isinstance(given, Mapping) or given.get("type", "function") != "function":
         raise InputError(f"Tool {number} must be a function: {_TOOL_SHAPE}.")
     function = _function(given)

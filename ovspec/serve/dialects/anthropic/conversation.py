@@ -1,0 +1,93 @@
+"""Anthropic's turns of content blocks, as the messages that chat templates read."""
+
+import re
+from typing import Any
+
+from ovspec.serve.dialects.anthropic.answers import unsealed
+from ovspec.serve.errors import ApiError
+from ovspec.serve.fields import Fields, member, objects
+from ovspec.serve.interface import Json
+
+# Claude Code begins its system prompt with this line, whose hash changes with every request.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
+_BETWEEN_BLOCKS = "\n\n"
+
+
+def take_conversation(fields: Fields) -> list[Json]:
+    system = _texts(fields, fields.take("system", default=[]), "system")
+    instructions = _joined([_BILLING_HEADER.sub("", text) for text in system])
+    messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
+    turns = objects(fields.take("messages"), "messages")
+    for index, turn in enumerate(turns):
+        place = f"messages[{index}].content"
+        role = turn.get("role")
+        if role not in ("user", "assistant", "system"):
+            raise ApiError(400, f"The role of messages[{index}] must be user, assistant or system.", "messages")
+        blocks = _blocks(turn.get("content"), place)
+        if role == "assistant":
+            _add_answer(fields, messages, blocks, place)
+            continue
+        # Results go right after their calls, wherever they stand among the blocks.
+        messages += [_result(fields, block, place) for block in blocks if block.get("type") == "tool_result"]
+        others = [block for block in blocks if block.get("type") != "tool_result"]
+        if others or not blocks:
+            # Many templates would move a later system message to the start, and so change the cached prefix.
+            is_instruction = role == "system" and all(message["role"] == "system" for message in messages)
+            _add_text(messages, "system" if is_instruction else "user", _joined(_texts(fields, others, place)))
+    if not turns:
+        raise ApiError(400, "messages must have at least one message.", "messages")
+    return messages
+
+
+def _blocks(content: Any, place: str) -> list[Json]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else objects(content, place)
+
+
+def _joined(texts: list[str]) -> str:
+    return _BETWEEN_BLOCKS.join(filter(None, texts))
+
+
+def _add_text(messages: list[Json], role: str, text: str) -> Json:
+    """Neighbouring turns of one role are one turn."""
+    if not messages or messages[-1]["role"] != role:
+        messages.append({"role": role, "content": ""})
+    messages[-1]["content"] = _joined([messages[-1]["content"], text])
+    return messages[-1]
+
+
+def _add_answer(fields: Fields, messages: list[Json], blocks: list[Json], place: str) -> None:
+    others = [block for block in blocks if block.get("type") not in ("thinking", "redacted_thinking", "tool_use")]
+    message = _add_text(messages, "assistant", _joined(_texts(fields, others, place)))
+    for block in blocks:
+        if block.get("type") == "thinking":
+            thought = member(block, "thinking", str) or unsealed(member(block, "signature", str, ""))
+            message["reasoning_content"] = message.get("reasoning_content", "") + thought
+        elif block.get("type") == "tool_use":
+            function = {"name": member(block, "name", str), "arguments": member(block, "input", dict)}
+            message.setdefault("tool_calls", []).append({"id": member(block, "id", str), "function": function})
+
+
+def _result(fields: Fields, block: Json, place: str) -> Json:
+    text = _joined(_texts(fields, block.get("content") or "", f"{place}.tool_result"))
+    content = f"Error: {text}" if block.get("is_error") else text
+    return {"role": "tool", "tool_call_id": member(block, "tool_use_id", str), "content": content}
+
+
+def _texts(fields: Fields, content: Any, place: str) -> list[str]:
+    """Of all blocks that are text in some form. The others are refused."""
+    texts = []
+    for block in _blocks(content, place):
+        match block:
+            case {"type": "text"}:
+                texts.append(member(block, "text", str))
+            case {"type": "tool_reference"}:
+                texts.append(member(block, "tool_name", str))
+            case {"type": "search_result"}:
+                texts += [member(block, "title", str), member(block, "source", str)]
+                texts += _texts(fields, block.get("content"), place)
+            case {"type": "document", "source": {"type": "text" | "content"} as source}:
+                texts += [member(block, "title", str, ""), member(block, "context", str, "")]
+                texts += _texts(fields, source.get("data", source.get("content")), place)
+            case _:
+                fields.refuse(f"{place} ({block.get('type')!s:.40})")
+    return texts

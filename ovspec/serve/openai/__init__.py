@@ -1,1 +1,0 @@
-"""OpenAI's routes: their bodies to prompts and options, and chunks to their answers."""
