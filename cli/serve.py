@@ -1,11 +1,13 @@
 """`ovspec serve`."""
 
 import os
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from ovspec.errors import InputError
+from ovspec.pipelines.options import RunOptions
 
 from . import options
 from .options import RUN, Keywords, run_keywords, with_options
@@ -41,7 +43,7 @@ def serve(
     """Serve OpenAI's and Anthropic's APIs, completion for editors, and retrieval."""
     from ovspec.conversion.resolve import open_model
     from ovspec.serve import server
-    from ovspec.serve.models import Catalog, ChatModel
+    from ovspec.serve.models import Catalog, ChatModel, Retriever
     from ovspec.serve.service import Settings
 
     from .preflight import Preflight
@@ -49,13 +51,45 @@ def serve(
     api_keys = _api_keys(api_key)
     settings = Settings(api_keys, options.watermark_key(watermark_key), cors_origin or (), max_queue, max_models)
     first, run = run_keywords(run, named[0] if named else None)
-    defaults = {"sampling": sampling, "tool_format": tool_format}
     names = [first, *(named or [])[1:]]
-    checked = [(name, Preflight(name, run, defaults).run) for name in names]
+    parsed = RunOptions.parse(run)
+    defaults = {"sampling": sampling, "tool_format": tool_format}
+
+    chat_names = [name for name in names if not (name and _is_for_retrieval(name, parsed))]
+    for name in chat_names:
+        Preflight(name, run, defaults)
+    if not chat_names:
+        unused = [name for name in run if name not in Retriever.RUN_OPTIONS]
+        _refuse_without_chat_model(
+            **dict.fromkeys(unused, True),
+            watermark_key=watermark_key is not None,
+            sampling=sampling != "model",
+            tool_format=tool_format != "auto",
+        )
+
     with server.bind(host, port) as listener:
         # Whatever must be downloaded or converted is, now: no request does that.
-        models = [ChatModel(name, open_model(name, parsed), parsed, defaults) for name, parsed in checked]
+        models = [
+            ChatModel(name, open_model(name, parsed), parsed, defaults)
+            if name is None or name in chat_names
+            else Retriever.open(name, parsed)
+            for name in names
+        ]
         server.serve(Catalog(models), settings, listener)
+
+
+def _is_for_retrieval(name: str, run: RunOptions) -> bool:
+    from ovspec.conversion.resolve import locate
+    from ovspec.embedding.model import model_task
+
+    if not Path(name).is_dir() and isinstance(locate(name, run), Path):  # converted already, so the hub is not asked
+        return False
+    return model_task(name) is not None
+
+
+def _refuse_without_chat_model(**is_given: bool) -> None:
+    if flags := [f"--{name.replace('_', '-')}" for name, given in is_given.items() if given]:
+        raise InputError(f"Only a chat model takes {', '.join(flags)}, and none is named. Drop that, or name one.")
 
 
 def _api_keys(given: list[str] | None) -> list[str]:

@@ -1,7 +1,7 @@
 """Runs tokenised inputs in batches: the transformer on the device, and its pooling and head on the host, in f32."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 
@@ -11,7 +11,8 @@ import openvino as ov
 from ovspec.backends.devices import Device
 from ovspec.bundles import derived, room, staging
 from ovspec.embedding.model import RetrievalModel
-from ovspec.errors import DeviceError, InferenceError, InputError, OvspecError, last_line
+from ovspec.embedding.processor import Job
+from ovspec.errors import DeviceError, InferenceError, InputError, last_line
 from ovspec.graph import ops
 from ovspec.graph.model import Model
 from ovspec.graph.reference import Reference, pool
@@ -30,10 +31,6 @@ _LEAST_STATIC_ROWS = 32
 _STATIC_STEP = 4  # from one static length to the next
 _ANY_LENGTH = 0  # in place of a static length
 _GRAPH = "model.xml"
-
-
-class StoppedError(OvspecError):
-    """The caller's `should_stop` said so."""
 
 
 def static_lengths(max_length: int) -> list[int]:
@@ -65,7 +62,7 @@ class BatchRunner:
         head = forward.ops_for([forward.logits], [op.output for op in self._pools])
         self._head = Reference(replace(forward, ops=tuple(map(_in_memory, head))))
         self._lock = threading.Lock()
-        folder = _saved_graph(model)
+        folder = saved_graph(model)
         self._static_lengths = static_lengths(max_length) if device.kind == "NPU" else []
         with progress.stage(f"Compiling {model.source.name} for {device}"):
             self._requests = {
@@ -90,19 +87,18 @@ class BatchRunner:
                 raise DeviceError(f"{device} refused the model: {last_line(error)}. Check ov_config.") from None
             raise InferenceError(f"{device} could not compile the model: {last_line(error)}") from error
 
-    def run(self, inputs: Sequence[np.ndarray], skipped: Sequence[int], should_stop: Callable[[], bool]) -> np.ndarray:
-        """A row for each input. Pooling leaves out so many of its first tokens as `skipped` says."""
+    def steps(self, job: Job) -> Iterator[np.ndarray | None]:
+        """Yields None after each batch, so that a server can do other work or stop. Last comes the job's result."""
         logits = self._head.model.logits
-        output = np.empty((len(inputs), logits.width), np.float32)
-        lengths = [tokens.shape[1] for tokens in inputs]
+        rows = np.empty((len(job.inputs), logits.width), np.float32)
+        lengths = [tokens.shape[1] for tokens in job.inputs]
         for batch in batches(lengths, 1 if self._static_lengths else BATCH_TOKENS):
-            if should_stop():
-                raise StoppedError("The call was stopped.")
-            pooled = self._pooled([inputs[index] for index in batch], [skipped[index] for index in batch])
-            (output[batch],) = self._head.run(None, [logits], pooled)
-        if not np.isfinite(output).all():
-            raise InferenceError(f"The model overflowed on {self._device}. Set exact=True, on the CPU or a GPU.")
-        return output
+            pooled = self._pooled([job.inputs[index] for index in batch], [job.skipped[index] for index in batch])
+            (rows[batch],) = self._head.run(None, [logits], pooled)
+            yield None
+        if not np.isfinite(rows).all():
+            raise InferenceError(f"The model overflowed on {self._device}. Run it with exact, on the CPU or a GPU.")
+        yield job.finish(rows)
 
     def close(self) -> None:
         with self._lock:
@@ -133,24 +129,24 @@ def _in_memory(op: ops.Op) -> ops.Op:
     return replace(op, **weights)  # type: ignore[arg-type]
 
 
-def transformer_of(forward: Model) -> Model:
+def _transformer_of(forward: Model) -> Model:
     """The part that runs on the device."""
     return replace(forward, ops=tuple(forward.ops_for([forward.normed])))
 
 
-def _saved_graph(model: RetrievalModel) -> Path:
+def saved_graph(model: RetrievalModel) -> Path:
     """Its folder in the cache. OpenVINO maps a saved graph's weights, and keeps them in the type they are stored in."""
     folder = derived.claim(digest(__version__, "whole texts", stamp(model.folder)), derived.BLOBS, model.folder)
     with staging.locked(folder):
         if not folder.is_dir():
-            transformer = transformer_of(model.forward)
+            transformer = _transformer_of(model.forward)
             tensors = {weight.name: weight for weight in transformer.matrices() if isinstance(weight, Weight)}
-            room.check_disk_to_convert(folder, stored_bytes(transformer))
+            room.check_disk_to_convert(folder, stored_bytes(model))
             with staging.staged(folder) as partial, progress.stage(f"Converting {model.source.name}") as report:
                 write_ir(transformer, tensors, partial / _GRAPH, report, lower_whole_texts)
     return folder
 
 
-def stored_bytes(transformer: Model) -> int:
-    weights = {weight for weight in transformer.matrices() if isinstance(weight, Weight)}
+def stored_bytes(model: RetrievalModel) -> int:
+    weights = {weight for weight in _transformer_of(model.forward).matrices() if isinstance(weight, Weight)}
     return sum(StoredTensor(weight.shape, weight.format, 0).end for weight in weights)

@@ -21,7 +21,7 @@ from ovspec.utils.validation import token_list
 
 TextOrIds = str | Sequence[int] | np.ndarray
 
-_TEXTS_AT_ONCE = 256  # the tokenizer keeps some hundred bytes for each character that it is given
+_TOKENS_AT_ONCE = 65_536  # the tokenizer keeps some hundred bytes for each character that it is given
 # Of a long text, only so many characters are read for each token that fits: first a usual number, and then the most.
 _USUAL_TOKEN_LENGTH = 8
 _LONGEST_TOKEN_LENGTH = 128
@@ -69,19 +69,24 @@ class InputEncoder:
                 raise ModelError(f"{folder} reads messages, but has no chat template. Download all its files.")
             self._tokenizer.encode_special_tokens = True  # only the template writes control tokens
 
-    def encode_texts(self, texts: Sequence[TextOrIds], prompt: str, *, truncate: bool) -> list[np.ndarray]:
+    def encode_texts(self, texts: Sequence[TextOrIds], prompt: str, truncate_to: int | None) -> list[np.ndarray]:
         """Token ids are taken as they are, with no prompt and no special tokens added."""
         frame = self._frame(prompt, ["user"])
         plain = {index: (text,) for index, text in enumerate(texts) if isinstance(text, str)}
-        encoded = self._encode(frame, plain, truncate=truncate)
+        encoded = self._encode(frame, plain, truncate_to)
         return [
-            encoded[index] if index in encoded else self._from_ids(frame, index, ids, truncate=truncate)
+            encoded[index] if index in encoded else self._from_ids(frame, index, ids, truncate_to)
             for index, ids in enumerate(texts)
         ]
 
-    def encode_pairs(self, query: str, texts: Sequence[str], prompt: str, *, truncate: bool) -> list[np.ndarray]:
+    def encode_pairs(self, query: str, texts: Sequence[str], prompt: str, truncate_to: int | None) -> list[np.ndarray]:
         pairs = {index: (query, text) for index, text in enumerate(texts)}
-        return list(self._encode(self._frame(prompt, ["query", "document"]), pairs, truncate=truncate).values())
+        return list(self._encode(self._frame(prompt, ["query", "document"]), pairs, truncate_to).values())
+
+    def special_ids(self) -> tuple[list[int], list[int]]:
+        """Those that every text begins with, and those that it ends with."""
+        frame = self._frame("", ["user"])
+        return _fixed_ids(frame[0]), _fixed_ids(frame[-1])
 
     def prompt_length(self, prompt: str) -> int:
         """The tokens up to the end of the prompt, which some models leave out of their pooling."""
@@ -157,18 +162,19 @@ class InputEncoder:
                 frame.append(_typed(self._token_ids([layout.format()])[0][0]))
         return frame
 
-    def _encode(self, frame: _Frame, inputs: dict[int, Any], *, truncate: bool) -> dict[int, np.ndarray]:
+    def _encode(self, frame: _Frame, inputs: dict[int, Any], truncate_to: int | None) -> dict[int, np.ndarray]:
         """`inputs` has the texts for the frame's slots, by their place in the caller's list."""
         slots = [part for part in frame if isinstance(part, _Slot)]
         fixed = sum(part.shape[1] for part in frame if not isinstance(part, _Slot))
-        room = self._max_length - fixed
+        room = (truncate_to or self._max_length) - fixed
         if room <= sum(slot.kept_ending for slot in slots):
-            raise InputError(f"A max_length of {self._max_length} leaves no room for text. Raise it.")
+            raise InputError(f"A length of {room + fixed} tokens leaves no room for text. Raise it.")
         readable = self._max_length * _LONGEST_TOKEN_LENGTH + 1
         encoded = {}
         places = list(inputs)
-        for start in range(0, len(places), _TEXTS_AT_ONCE):
-            chunk = places[start : start + _TEXTS_AT_ONCE]
+        texts_at_once = max(_TOKENS_AT_ONCE // self._max_length, 1)
+        for start in range(0, len(places), texts_at_once):
+            chunk = places[start : start + texts_at_once]
             shortened = [[text[:readable] for text in inputs[place]] for place in chunk]
             for place, texts in zip(chunk, shortened, strict=True):
                 _check_unicode("".join(texts), f"Input {place}")
@@ -176,7 +182,7 @@ class InputEncoder:
             for place, *filled in zip(chunk, *by_slot, strict=True):
                 length = fixed + sum(len(ids) for ids, _ in filled)
                 is_whole = all(is_whole for _, is_whole in filled)
-                if not truncate and (length > self._max_length or not is_whole):
+                if not truncate_to and (length > self._max_length or not is_whole):
                     raise self._too_long(place, length if is_whole else None)
                 if not length:
                     raise InputError(f"Input {place} is empty, and this model needs at least one token.")
@@ -207,17 +213,17 @@ class InputEncoder:
             pending = [text for text in pending if len(text) > limit and len(found[text][0]) < enough]
         return [found[text] for text in texts]
 
-    def _from_ids(self, frame: _Frame, place: int, given: Any, *, truncate: bool) -> np.ndarray:
-        if not isinstance(given, list | tuple | np.ndarray) or np.isscalar(given):
+    def _from_ids(self, frame: _Frame, place: int, given: Any, truncate_to: int | None) -> np.ndarray:
+        if not isinstance(given, list | tuple | np.ndarray) or getattr(given, "ndim", 1) != 1:
             raise InputError(f"Input {place} must be a text or a list of token ids, not {type(given).__name__}.")
         if not len(given):
             raise InputError(f"Input {place} is an empty list of token ids.")
-        if len(given) > self._max_length and not truncate:
+        if len(given) > self._max_length and not truncate_to:
             raise self._too_long(place, len(given))
         ids = token_list(f"Input {place}", given, self._vocab_size)
-        closing = [] if isinstance(frame[-1], _Slot) else frame[-1][0].tolist()
+        closing = _fixed_ids(frame[-1])
         is_closed = ids[len(ids) - len(closing) :] == closing
-        return _typed(_shortened(ids, self._max_length, len(closing) if is_closed else 0))
+        return _typed(_shortened(ids, truncate_to or self._max_length, len(closing) if is_closed else 0))
 
     def _too_long(self, place: int, length: int | None) -> ContextLengthError:
         size = f"has {length} tokens" if length else "is too long"
@@ -240,6 +246,10 @@ def _read_tokenizer(file: Path) -> Tokenizer:
 
 def _typed(ids: Sequence[int], token_type: int = 0) -> np.ndarray:
     return np.array([ids, [token_type] * len(ids)], np.int32)
+
+
+def _fixed_ids(part: np.ndarray | _Slot) -> list[int]:
+    return [] if isinstance(part, _Slot) else part[0].tolist()
 
 
 def _escaped(text: str) -> str:

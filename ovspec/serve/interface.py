@@ -1,4 +1,4 @@
-"""What a dialect is: routes that read a request into a `Generation`, and writers for the answers."""
+"""What a dialect is: routes that read a request into a `Generation` or a `Retrieval`, and writers for the answers."""
 
 import json
 import secrets
@@ -8,11 +8,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from ovspec.embedding.processor import Job
 from ovspec.pipelines.results import Chunk, Result
 from ovspec.pipelines.sequence import Sequence
 from ovspec.serve.errors import ApiError
 from ovspec.serve.fields import Fields
-from ovspec.serve.models import Catalog, ChatModel
+from ovspec.serve.models import Catalog, ChatModel, Retriever
 from ovspec.text.prompts import Prompt
 
 Json = dict[str, Any]
@@ -79,10 +82,19 @@ class Generation:
 
 
 @dataclass(frozen=True)
+class Retrieval:
+    """The one request for vectors or scores."""
+
+    model: Retriever
+    job: Job
+    write: Callable[[np.ndarray], object]  # from those to the response's body
+
+
+@dataclass(frozen=True)
 class Route:
     method: str
     path: str
-    read: Callable[[Incoming], Generation | Json]  # runs in a thread, and needs no model to be loaded
+    read: Callable[[Incoming], Generation | Retrieval | Json]  # runs in a thread, and needs no model to be loaded
     prefixes: tuple[str, ...] = PREFIXES
 
 

@@ -26,6 +26,7 @@ class Metrics:
         self._drafted = counter("drafted_tokens", "Drafts that were verified")
         self._accepted = counter("accepted_tokens", "Drafts that were accepted")
         self._by_depth = counter("accepted_tokens_by_depth", "Accepted drafts by their depth", "depth")
+        self._retrieval_tokens = counter("retrieval_tokens", "Tokens that were embedded or reranked")
         self._first_token = Histogram("ovspec_first_token_seconds", "From arrival to first token", registry=registry)
         self._totals = [0, 0]
         gauge("acceptance_rate", "Accepted over verified drafts", lambda: self._totals[0] / max(self._totals[1], 1))
@@ -41,6 +42,9 @@ class Metrics:
 
     def record_eviction(self) -> None:
         self._evictions.inc()
+
+    def record_retrieval(self, num_tokens: int) -> None:
+        self._retrieval_tokens.inc(num_tokens)
 
     def record(self, result: Result | None) -> None:
         self._requests.labels(result.finish_reason if result else "error").inc()

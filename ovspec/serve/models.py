@@ -9,10 +9,14 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ovspec.backends.devices import devices_of
 from ovspec.backends.loading import context_limit
 from ovspec.bundles.bundle import Bundle
 from ovspec.bundles.layout import is_linked, weight_files
 from ovspec.bundles.room import BYTES_PER_WEIGHT, parameter_count
+from ovspec.embedding.model import RetrievalModel
+from ovspec.embedding.processor import RetrievalProcessor, default_length
+from ovspec.embedding.runner import BatchRunner, saved_graph, stored_bytes
 from ovspec.errors import InputError
 from ovspec.pipelines.engine import EngineCore
 from ovspec.pipelines.loading import load_engine
@@ -24,6 +28,7 @@ from ovspec.text.prompts import Encoded, Prompt, encode_prompt
 from ovspec.utils.validation import check_type
 
 MAX_COUNTED_TOKENS = 262_144  # or the context. Clients count a longer text in order to learn how much to cut
+_RETRIEVER_COPIES = 2  # of its weights: OpenVINO lays them out again for the device
 _ANSWER_SHARE = 0.25  # of the context, the most that a truncated prompt leaves free
 
 
@@ -112,6 +117,49 @@ def _weight_bytes(bundle: Bundle) -> int:
     return size
 
 
+class Retriever(ServedModel):
+    """Of the run options, it follows those in `RUN_OPTIONS`."""
+
+    kind = "reranker or embedding model"
+    RUN_OPTIONS = ("device", "emulate_npu", "threads", "exact", "ov_config", "max_context")
+
+    def __init__(self, given: str, model: RetrievalModel, run: RunOptions) -> None:
+        super().__init__(given, model.source.name)
+        self._model = model
+        self._device, _ = devices_of(run)
+        self._device.check()
+        length = default_length(model, self._device)
+        self.max_context = min(length, run.max_context or length)
+        self.runner: BatchRunner | None = None
+        self.processor = RetrievalProcessor(model, self.max_context)
+        self.weight_bytes = _RETRIEVER_COPIES * stored_bytes(model)
+        saved_graph(model)  # now, so that no request waits for a conversion
+
+    @staticmethod
+    def open(given: str, run: RunOptions) -> "Retriever":
+        model = RetrievalModel.open(given)
+        return (EmbeddingModel if model.recipe.task == "embed" else Reranker)(given, model, run)
+
+    @property
+    def is_loaded(self) -> bool:
+        return self.runner is not None
+
+    def load(self) -> str:
+        self.runner = BatchRunner(self._model, self._device, self.max_context)
+        return f"{self.kind} on {self._device}"
+
+    def unload(self) -> None:
+        self.runner = None
+
+
+class EmbeddingModel(Retriever):
+    kind = "embedding model"
+
+
+class Reranker(Retriever):
+    kind = "reranker"
+
+
 _Model = TypeVar("_Model", bound=ServedModel)
 
 
@@ -131,6 +179,14 @@ class Catalog:
             listed = ", ".join(model.name for model in self.models)
             raise ApiError(404, f"There is no such model. This server has: {listed}.", "model", "model_not_found")
         return self._by_name[name]
+
+    def find_to_rerank(self, name: Any) -> Retriever:
+        """An embedding model ranks by similarity, if it is named or there is no reranker."""
+        check_type("model", name, str, "text")
+        has_reranker = any(isinstance(model, Reranker) for model in self.models)
+        if has_reranker and not isinstance(self._by_name.get(name), EmbeddingModel):
+            return self.find(name, Reranker)
+        return self.find(name, Retriever)
 
     def find(self, name: Any, kind: type[_Model]) -> _Model:
         """No name is the first model of this kind. An unknown name is the only one, if there is only one."""

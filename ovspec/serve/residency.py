@@ -4,7 +4,7 @@ import asyncio
 import gc
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
@@ -122,14 +122,13 @@ class Residency:
             self._released.clear()
             await self._released.wait()
         self._loaded.remove(stay)
-        await self._worker.call(_unloading(stay.model))
+        await self._worker.run(_unloading(stay.model))
         self._metrics.record_eviction()
         log.info("Unloaded %s to make room", stay.model.name)
 
 
-def _unloading(model: ServedModel) -> Callable[[], None]:
-    def unload() -> None:
-        model.unload()
-        gc.collect()  # the next model needs the memory now
-
-    return unload
+def _unloading(model: ServedModel) -> Iterator[None]:
+    """One step for the worker."""
+    model.unload()
+    gc.collect()  # the next model needs the memory now
+    yield

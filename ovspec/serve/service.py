@@ -18,7 +18,7 @@ from ovspec.sampling.options import DecodingOptions
 from ovspec.serve import guards, request_log
 from ovspec.serve.errors import ApiError
 from ovspec.serve.fields import Fields, ignored
-from ovspec.serve.interface import Dialect, Generation, Incoming, Json, Route, Writer, encode_json
+from ovspec.serve.interface import Dialect, Generation, Incoming, Json, Retrieval, Route, Writer, encode_json
 from ovspec.serve.metrics import Metrics
 from ovspec.serve.models import Catalog, ServedModel
 from ovspec.serve.reply import Reply
@@ -89,10 +89,12 @@ class Service:
         work = await asyncio.to_thread(self._read, route, request, data, api_key)
         if isinstance(work, _Checked):
             await self._generate(work, reply)
+        elif isinstance(work, Retrieval):
+            await self._retrieve(work, reply)
         else:
             await reply.json(await asyncio.to_thread(encode_json, work))
 
-    def _read(self, route: Route, request: Request, data: bytes, api_key: str | None) -> _Checked | Json:
+    def _read(self, route: Route, request: Request, data: bytes, api_key: str | None) -> _Checked | Retrieval | Json:
         body = guards.parse_body(data) if route.method == "POST" else dict(request.query_params)
         fields = Fields(body)
         scope = guards.take_scope(fields, api_key)
@@ -150,6 +152,16 @@ class Service:
             finally:
                 reply.outcome = request_log.outcome(generation.model.name, sequences)
                 self.worker.cancel(engine, sequences)
+
+    async def _retrieve(self, retrieval: Retrieval, reply: Reply) -> None:
+        model = retrieval.model
+        job = retrieval.job
+        async with self._turn(model, 1, reply):
+            assert model.runner is not None
+            result = await self.worker.run(model.runner.steps(job), lane=model)
+        self.metrics.record_retrieval(job.num_tokens)
+        reply.outcome = f": {len(result)} texts, {job.num_tokens} tokens in ({model.name})"
+        await reply.json(await asyncio.to_thread(lambda: encode_json(retrieval.write(result))))
 
     def _sequences(self, engine: EngineCore, checked: _Checked) -> list[Sequence]:
         generation = checked.generation

@@ -9,7 +9,8 @@ import queue
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
@@ -94,20 +95,35 @@ class _Answers(_Lane):
             self._loop.call_soon_threadsafe(post)
 
 
-class _Calls(_Lane):
+@dataclass
+class _Task:
+    steps: Iterator[Any]
+    future: "Future[Any]"  # pending until the last step, so that it can be cancelled between any two
+    last: Any = None
+
+
+class _Tasks(_Lane):
+    """They take turns, so that a query need not wait until a long list of documents is done."""
+
     def __init__(self) -> None:
-        self.waiting: list[tuple[Callable[[], Any], Future[Any]]] = []
+        self.waiting: deque[_Task] = deque()
 
     def __len__(self) -> int:
         return len(self.waiting)
 
     def step(self) -> None:
-        function, future = self.waiting.pop(0)
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(function())
-            except Exception as error:
-                future.set_exception(error)
+        task = self.waiting.popleft()
+        if task.future.cancelled():
+            return
+        try:
+            task.last = next(task.steps)
+            self.waiting.append(task)
+        except StopIteration:
+            if task.future.set_running_or_notify_cancel():
+                task.future.set_result(task.last)
+        except Exception as error:
+            if task.future.set_running_or_notify_cancel():
+                task.future.set_exception(error)
 
 
 class Worker:
@@ -151,11 +167,11 @@ class Worker:
 
         self._inbox.put(drop)
 
-    async def call(self, function: Callable[[], Any], lane: Hashable = None) -> Any:
-        """Runs it between two passes, after the earlier calls in its lane. If it is cancelled first, it never runs."""
-        future: Future[Any] = Future()
-        self._inbox.put(lambda: self._lane(lane, _Calls).waiting.append((function, future)))
-        return await asyncio.wrap_future(future)
+    async def run(self, steps: Iterator[Any], lane: Hashable = None) -> Any:
+        """Takes its steps between other lanes' passes, and returns the last. Cancelling it drops the steps to come."""
+        task = _Task(steps, Future())
+        self._inbox.put(lambda: self._lane(lane, _Tasks).waiting.append(task))
+        return await asyncio.wrap_future(task.future)
 
     def _lane(self, key: Hashable, new: Callable[[], _Lane]) -> Any:
         if key not in self._lanes:
@@ -171,6 +187,7 @@ class Worker:
                 self._step()
             elif command := self._inbox.get():
                 command()
+                del command  # it may hold the last reference to a model, which must not outlast the next wait
             else:
                 return
 
