@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ovspec.errors import InputError
+from ovspec.errors import InputError, OvspecError
 from ovspec.pipelines.options import RunOptions
 
 from . import options
@@ -57,7 +57,10 @@ def serve(
 
     chat_names = [name for name in names if not (name and _is_for_retrieval(name, parsed))]
     for name in chat_names:
-        Preflight(name, run, defaults)
+        try:
+            Preflight(name, run, defaults)
+        except OvspecError as error:
+            raise error if len(names) == 1 else InputError(f"For {name}: {error}") from None
     if not chat_names:
         unused = [name for name in run if name not in Retriever.RUN_OPTIONS]
         _refuse_without_chat_model(

@@ -56,6 +56,8 @@ class BatchRunner:
 
     def __init__(self, model: RetrievalModel, device: Device, max_length: int) -> None:
         forward = model.forward
+        if model.recipe.task == "rerank" and device.kind == "CPU":  # 16-bit arithmetic swaps documents that are close
+            device = replace(device, exact=True)
         self._device = device
         self._inputs = BatchInputs(forward)
         self._pools = forward.ops_of(ops.Pool)
