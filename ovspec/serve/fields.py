@@ -21,6 +21,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "function_call": ("none", "auto"),
     "functions": ([],),
     "modalities": (["text"],),
+    "moderation": (),
     "prompt": (),
     "top_logprobs": (0,),
     "web_search_options": (),
@@ -28,7 +29,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "compaction": (),
     "container": (),
     "mcp_servers": ([],),
-    "thread": (),
     # vLLM's and OpenVINO Model Server's
     "allowed_token_ids": ([],),
     "bad_words": ([],),
@@ -86,6 +86,9 @@ class Fields:
         if kind:
             check_type(name, value, kind, _KIND_NAMES[kind])
         return value
+
+    def override(self, name: str, value: Any) -> None:
+        self._rest[name] = value
 
     def refuse(self, name: str) -> None:
         self._refused.append(name)

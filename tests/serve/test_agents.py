@@ -94,6 +94,29 @@ def test_a_turn_in_claude_codes_shape_reuses_its_prompt(server, streams):
     assert len(server.logged("tool 'web_search_20250305' out")) == 1
 
 
+@pytest.mark.parametrize("streams", [False, True])
+def test_the_sdks_tool_runner_finishes_without_threads(server, streams):
+    cities = []
+
+    @anthropic.beta_tool
+    def get_weather(city: str) -> str:
+        cities.append(city)
+        return "Sunny"
+
+    fields = {"model": "any", "max_tokens": 50, "messages": HELLO, "tools": [get_weather], "stream": streams}
+    last = server.anthropic.beta.messages.tool_runner(**fields).until_done()
+    assert (cities, last.content[0].text) == (["Paris"], ANSWER)
+
+
+def test_a_system_message_for_one_turn_is_gone_in_the_next(server):
+    def count(*messages):
+        return post(server, "/v1/messages/count_tokens", {"messages": messages})[1]["input_tokens"]
+
+    passing = {"role": "system", "content": "Hurry.", "clear_at": "next_user_message"}
+    later = [{"role": "assistant", "content": "Yes"}, *HELLO]
+    assert count(*HELLO, passing) > count(*HELLO) and count(*HELLO, passing, *later) == count(*HELLO, *later)
+
+
 def test_messages_and_their_events_fit_the_clients_own_models(server):
     for fields in ({"tools": [WEATHER_TOOL]}, {"thinking": {"type": "adaptive"}}, {"max_tokens": 0}):
         body = {"messages": HELLO, "max_tokens": 50} | fields
@@ -223,6 +246,14 @@ def test_a_turn_in_codexs_shape_reuses_its_prompt(server, streams):
     assert (second.output[0].content[0].text, second.output_text) == (THOUGHT, ANSWER)
     assert second.usage.input_tokens_details.cached_tokens >= 0.9 * second.usage.input_tokens
     assert len(server.logged("tool 'web_search' out")) == 1
+
+
+def test_an_item_can_change_the_settings_or_tell_the_time(server):
+    update = {"type": "configuration_update", "reasoning": {"effort": "high"}}
+    plain, updated = (respond(server, items, reasoning={"effort": "none"}) for items in (HELLO, [update, *HELLO]))
+    assert [response.output[0].type for response in (plain, updated)] == ["message", "reasoning"]
+    reminder = {"type": "current_time_reminder", "id": "1", "current_time": "2030-01-01T00:00:00Z"}
+    assert respond(server, [*HELLO, reminder]).usage.input_tokens > plain.usage.input_tokens + 20
 
 
 def test_a_custom_tools_grammar_holds_its_input_and_the_input_streams(server):

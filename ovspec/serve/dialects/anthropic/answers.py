@@ -15,14 +15,16 @@ _ERROR_TYPES = {
     413: "request_too_large",
     429: "rate_limit_error",
 }
+NO_THREADS = "thread_unsupported_request"  # on this code, the SDK's tool runner sends whole conversations
 _SIGNATURE = "ovspec:"  # clients want one for each thought, and send it back. It proves nothing here
 
 
 def error_body(error: ApiError) -> Json:
     kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-    # There are no codes, so agents compact their history on these words.
+    # There is no code for this, so agents compact their history on these words.
     lead = "prompt is too long: " if error.code == CONTEXT_LENGTH_EXCEEDED else ""
-    return {"type": "error", "error": {"type": kind, "message": lead + str(error)}, "request_id": None}
+    details = {"details": {"error_code": NO_THREADS}} if error.code == NO_THREADS else {}
+    return {"type": "error", "error": {"type": kind, "message": lead + str(error)} | details, "request_id": None}
 
 
 class Thoughts(Enum):

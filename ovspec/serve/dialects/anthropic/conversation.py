@@ -18,11 +18,17 @@ def take_conversation(fields: Fields) -> list[Json]:
     instructions = _joined([_BILLING_HEADER.sub("", text) for text in system])
     messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
     turns = objects(fields.take("messages"), "messages")
+    last_user_turn = max((index for index, turn in enumerate(turns) if turn.get("role") == "user"), default=0)
     for index, turn in enumerate(turns):
         place = f"messages[{index}].content"
         role = turn.get("role")
         if role not in ("user", "assistant", "system"):
             raise ApiError(400, f"The role of messages[{index}] must be user, assistant or system.", "messages")
+        if turn.get("output_config"):
+            fields.ignore("messages.output_config")
+        has_expired = turn.get("clear_at") == "next_user_message" and index < last_user_turn
+        if role == "system" and (has_expired or not turn.get("content")):
+            continue
         blocks = _blocks(turn.get("content"), place)
         if role == "assistant":
             _add_answer(fields, messages, blocks, place)
@@ -34,7 +40,7 @@ def take_conversation(fields: Fields) -> list[Json]:
             # Many templates would move a later system message to the start, and so change the cached prefix.
             is_instruction = role == "system" and all(message["role"] == "system" for message in messages)
             _add_text(messages, "system" if is_instruction else "user", _joined(_texts(fields, others, place)))
-    if not turns:
+    if not (turns and messages):
         raise ApiError(400, "messages must have at least one message.", "messages")
     return messages
 

@@ -9,7 +9,7 @@ from ovspec.chat.thoughts import Phase
 from ovspec.sampling.options import LogitProcessor
 from ovspec.serve.constraints import take_constraint
 from ovspec.serve.decoding import effort_switch, take_chat_options, take_sampling
-from ovspec.serve.dialects.anthropic.answers import MessageWriter, Thoughts
+from ovspec.serve.dialects.anthropic.answers import NO_THREADS, MessageWriter, Thoughts
 from ovspec.serve.dialects.anthropic.conversation import take_conversation
 from ovspec.serve.errors import ApiError
 from ovspec.serve.fields import Fields, member, objects
@@ -59,6 +59,8 @@ def count_tokens(incoming: Incoming) -> Json:
 
 def _take_prompt(fields: Fields, model: ChatModel, thinking: Json, output: Json) -> tuple[list[Json], Json]:
     """The messages, and the options that change how they are encoded."""
+    if fields.take("thread"):
+        raise ApiError(400, "This server keeps no threads. Send the whole conversation.", "thread", NO_THREADS)
     messages = take_conversation(fields)
     options = _take_tools(fields)
     last = messages[-1]

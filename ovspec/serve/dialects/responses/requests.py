@@ -12,7 +12,7 @@ from ovspec.serve.dialects.responses.answers import ResponseWriter
 from ovspec.serve.dialects.responses.store import Store
 from ovspec.serve.dialects.responses.tools import INPUT, TOOL_SEARCH, Toolbox, function_name
 from ovspec.serve.errors import ApiError
-from ovspec.serve.fields import member, objects
+from ovspec.serve.fields import Fields, member, objects
 from ovspec.serve.guards import MAX_BODY_BYTES
 from ovspec.serve.interface import Generation, Incoming, Json, encode_json
 from ovspec.serve.models import ChatModel
@@ -21,7 +21,8 @@ from ovspec.utils.validation import check_choice
 _CALLS = ("function_call", "custom_tool_call", "tool_search_call")
 _RESULTS = ("function_call_output", "custom_tool_call_output", "tool_search_output")
 _WITH_TOOLS = ("additional_tools", "tool_search_output")
-_ITEM_TYPES = ("message", "reasoning", "additional_tools", *_CALLS, *_RESULTS)
+_SETTINGS = ("additional_tools", "configuration_update")  # items that are no part of the conversation's text
+_ITEM_TYPES = ("message", "reasoning", "current_time_reminder", *_SETTINGS, *_CALLS, *_RESULTS)
 _NOT_STORED = (
     "is not stored here. It had store: false, came with another key, user or prompt_cache_key, or has made room for "
     "newer ones. Send the whole conversation."
@@ -37,6 +38,10 @@ def read_response(store: Store, incoming: Incoming) -> Generation:
     for item in items:
         if _type(item) in _WITH_TOOLS:
             toolbox.add(item.get("tools"))
+        elif _type(item) == "configuration_update":
+            _update_settings(fields, item)
+    if fields.take("prompt_cache_options", kind=dict, default={}).get("prewarm"):
+        fields.refuse("prompt_cache_options.prewarm")
     if "message.output_text.logprobs" in fields.take("include", kind=list, default=[]):
         fields.refuse("logprobs in include")
     options = {"tools": list(toolbox.tools.values()), "tool_choice": toolbox.choice(fields.take("tool_choice"))}
@@ -57,7 +62,17 @@ def read_response(store: Store, incoming: Incoming) -> Generation:
     return Generation(model, [_messages(items, instructions)], options, writer, stream)
 
 
+def _update_settings(fields: Fields, update: Json) -> None:
+    for name in ("reasoning", "text"):
+        if update.get(name) is not None:
+            fields.override(name, update[name])
+    if update.get("tools"):
+        fields.refuse("tools in a configuration_update")
+
+
 def get_response(store: Store, incoming: Incoming) -> Json:
+    if incoming.fields.take("stream") == "true":
+        raise ApiError(400, "A stored response cannot be streamed again. Leave stream out.", "stream")
     response = store.response(incoming.scope, incoming.path_params["id"])
     if response is None:
         raise ApiError(404, f"This response {_NOT_STORED}")
@@ -113,15 +128,19 @@ def _role(item: Json) -> Any:
         return "assistant"
     if _type(item) in _RESULTS:
         return "tool"
+    if _type(item) in _SETTINGS:
+        return "system"
     return "system" if item.get("role") == "developer" else item.get("role")
 
 
 def _messages(items: list[Json], instructions: str | None) -> list[Json]:
     messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
     for item in items:
-        if _type(item) == "additional_tools":
+        if _type(item) in _SETTINGS:
             continue
-        if _role(item) == "assistant":
+        if _type(item) == "current_time_reminder":
+            messages.append({"role": "user", "content": f"The time is now {member(item, 'current_time', str)}."})
+        elif _role(item) == "assistant":
             _add_to_turn(_assistant_turn(messages), item)
         elif _type(item) in _RESULTS:
             messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": _output(item)})
