@@ -37,6 +37,7 @@ _ABANDONED_SHARE = 0.15
 _MOST_PATIENCE = 0.3  # seconds that a client waits before it abandons
 _TIMEOUT = 600
 _ANSWER_TOKENS = 12
+_SHOWN_FAULTS = 10
 _QUESTIONS = (
     "Name three colours.",
     "Wie sp\u00e4t ist es? \U0001f642",
@@ -274,7 +275,7 @@ def main() -> int:
     log = Path(tempfile.mkdtemp(prefix="ovspec-soak-")) / "server.log"
     print(f"The server's log is {log}", flush=True)
     faults = soak(args.arguments, args.requests, args.memory_gb, log)
-    print("\n".join(faults) or "No faults.")
+    print(*faults[:_SHOWN_FAULTS], f"{len(faults)} faults.", sep="\n")
     return 1 if faults else 0
 
 

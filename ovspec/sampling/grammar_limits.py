@@ -14,12 +14,14 @@ MAX_PROPERTIES = 1000  # optional ones, in one object of an answer. The parser's
 NO_FORCING = '%llguidance {"no_forcing": true}'
 # For what the depth check cannot see, such as a schema inside a Lark grammar. Only the part in use takes memory.
 _STACK_BYTES = 200 * 2**20
+_STACKS_AT_ONCE = 2  # the whole of each counts against `ulimit`. With two, a slow grammar holds up no other
 
 _LARK_RULE = re.compile(r"^[ \t]*[?!]?([\w-]+)[^\n:]{0,200}:", re.MULTILINE)
 _LARK_LITERAL = re.compile(r'"(?:[^"\\\n]|\\.)*"?')
 
 _Result = TypeVar("_Result")
 _stack_size_lock = threading.Lock()
+_stacks = threading.BoundedSemaphore(_STACKS_AT_ONCE)
 
 
 def check_size(text: str) -> None:
@@ -82,7 +84,7 @@ def _too_deep() -> ValueError:
 
 
 def on_a_deep_stack(work: Callable[[], _Result]) -> _Result:
-    with ThreadPoolExecutor(1) as thread:
+    with _stacks, ThreadPoolExecutor(1) as thread:
         with _stack_size_lock:  # the size is the process's, for whichever thread starts next
             usual = threading.stack_size(_STACK_BYTES)
             try:

@@ -1,12 +1,16 @@
 """What a grammar costs, counted in calls to llguidance, and what an answer's schema promises. No model runs here."""
 
 import json
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import support
 from ovspec import InputError
 from ovspec.sampling import grammar
+from ovspec.sampling.grammar_limits import on_a_deep_stack
 from tool_models import ADD, FAMILIES, Family, tool, write_tokenizer
 
 _LONG = "ab " * 20_000
@@ -121,3 +125,18 @@ def test_an_answers_schema_is_held_in_full(family, schema, good, bad):
     for token in family.tokenizer.encode(good):
         guide.allowed()  # the whole mask is more work than one token, and must not run into a limit
         guide.advance(token)
+
+
+def test_many_grammars_at_once_take_only_two_deep_stacks():
+    pair, running, counts = threading.Barrier(2), [], []
+
+    def work():
+        running.append(None)
+        pair.wait(60)
+        counts.append(len(running))
+        time.sleep(0.01)  # for a third to get in, if it could
+        running.pop()
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(on_a_deep_stack, [work] * 8))
+    assert max(counts) == 2
