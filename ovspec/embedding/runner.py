@@ -27,6 +27,7 @@ from ovspec.utils.identity import stamp
 from ovspec.utils.version import __version__
 
 BATCH_TOKENS = 1024
+_MOST_PADDING = 32  # tokens in a batch. More of them cost more than another call
 _LEAST_STATIC_ROWS = 32
 _STATIC_STEP = 4  # from one static length to the next
 _ANY_LENGTH = 0  # in place of a static length
@@ -42,13 +43,19 @@ def static_lengths(max_length: int) -> list[int]:
 
 
 def batches(lengths: Sequence[int], max_tokens: int) -> Iterator[list[int]]:
-    """Indices, longest first. A batch ends where its padded size would pass `max_tokens`."""
-    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-    start = 0
-    while start < len(order):
-        count = max(max_tokens // lengths[order[start]], 1)
-        yield order[start : start + count]
-        start += count
+    """Indices, longest first. A batch ends where it would pass `max_tokens` with its padding, or pad too much."""
+    batch: list[int] = []
+    padding = 0
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        longest = lengths[batch[0] if batch else index]
+        padding += longest - lengths[index]
+        if batch and (longest * (len(batch) + 1) > max_tokens or padding > _MOST_PADDING):
+            yield batch
+            batch = []
+            padding = 0
+        batch.append(index)
+    if batch:
+        yield batch
 
 
 class BatchRunner:

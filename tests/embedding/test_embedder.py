@@ -185,4 +185,4 @@ def test_threads_share_one_until_it_is_closed(folder):
 
 
 def test_batches_hold_texts_of_like_length_within_the_limit():
-    assert list(batches([10, 500, 11, 40, 12, 2000], 1024)) == [[5], [1, 3], [4, 2, 0]]
+    assert list(batches([10, 500, 11, 500, 12, 2000, 499], 1024)) == [[5], [1, 3], [6], [4, 2, 0]]
