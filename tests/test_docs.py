@@ -33,6 +33,13 @@ def test_the_serving_examples_run(starter, monkeypatch):
     assert names["reply"].usage.completion_tokens_details.accepted_prediction_tokens > 0
 
 
+def test_the_retrieval_examples_run():
+    names = {}
+    exec("\n".join(blocks(ROOT / "docs" / "retrieval.md", "python")), names)
+    cat, kitten, tax = names["vectors"]
+    assert cat @ kitten > 0.7 > 0.3 > cat @ tax and names["scores"][1] > 0 > names["scores"][0]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_have_their_flags_and_links_their_targets(page):
     commands = typer.main.get_command(app).commands
