@@ -21,7 +21,8 @@ _LARK_LITERAL = re.compile(r'"(?:[^"\\\n]|\\.)*"?')
 
 _Result = TypeVar("_Result")
 _stack_size_lock = threading.Lock()
-_stacks = threading.BoundedSemaphore(_STACKS_AT_ONCE)
+# They are kept, since the system frees an ended thread's stack only later.
+_deep_threads = ThreadPoolExecutor(_STACKS_AT_ONCE, "ovspec grammar")
 
 
 def check_size(text: str) -> None:
@@ -84,11 +85,10 @@ def _too_deep() -> ValueError:
 
 
 def on_a_deep_stack(work: Callable[[], _Result]) -> _Result:
-    with _stacks, ThreadPoolExecutor(1) as thread:
-        with _stack_size_lock:  # the size is the process's, for whichever thread starts next
-            usual = threading.stack_size(_STACK_BYTES)
-            try:
-                result = thread.submit(work)
-            finally:
-                threading.stack_size(usual)
-        return result.result()
+    with _stack_size_lock:  # the size is the process's, for whichever thread starts next
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            result = _deep_threads.submit(work)
+        finally:
+            threading.stack_size(usual)
+    return result.result()

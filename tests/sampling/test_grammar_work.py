@@ -2,7 +2,6 @@
 
 import json
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -128,15 +127,11 @@ def test_an_answers_schema_is_held_in_full(family, schema, good, bad):
 
 
 def test_many_grammars_at_once_take_only_two_deep_stacks():
-    pair, running, counts = threading.Barrier(2), [], []
+    pair = threading.Barrier(2)
 
     def work():
-        running.append(None)
         pair.wait(60)
-        counts.append(len(running))
-        time.sleep(0.01)  # for a third to get in, if it could
-        running.pop()
+        return threading.current_thread()
 
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(on_a_deep_stack, [work] * 8))
-    assert max(counts) == 2
+        assert len(set(pool.map(on_a_deep_stack, [work] * 8))) == 2
