@@ -44,18 +44,28 @@ def evaluate(
         evaluation = evaluate_model(model, reference, entries, options, on_progress)
     if as_json:
         partings = [asdict(parting) for parting in evaluation.partings]
-        print(json.dumps(evaluation.figures | {"reference": evaluation.reference, "partings": partings}))
+        details = {"intervals": evaluation.intervals, "reference": evaluation.reference, "partings": partings}
+        print(json.dumps(evaluation.figures | details))
     else:
         _print(evaluation)
 
 
 def _print(evaluation: "Evaluation") -> None:
     figures = evaluation.figures
+
+    def shown(name: str, style: str) -> str:
+        ends = evaluation.intervals[name]
+        return f"{figures[name]:{style}}" + (f" ({ends[0]:{style}} to {ends[1]:{style}})" if ends else "")
+
+    has_intervals = any(evaluation.intervals.values())
+    intervals = "with 95% intervals" if has_intervals else "which are too few passages for intervals"
     terminal.write(
-        f"Against {evaluation.reference}, on {figures['tokens']} tokens:\n"
-        f"  Mean KL divergence  {figures['kl_divergence']:.4f}\n"
-        f"  Top-1 agreement     {figures['top1_agreement']:.1%}\n"
-        f"  Perplexity          {figures['perplexity']:.3f} (the reference's: {figures['reference_perplexity']:.3f})\n"
+        f"Against {terminal.harmless(evaluation.reference)}, on {figures['tokens']} tokens, {intervals}:\n"
+        f"  Mean KL divergence  {shown('kl_divergence', '.4f')}\n"
+        f"  Top-1 agreement     {shown('top1_agreement', '.1%')}\n"
+        f"  Perplexity          {shown('perplexity', '.3f')}; the reference's: {shown('reference_perplexity', '.3f')}\n"
+        f"  Bits per weight     {figures['bits_per_weight']:.2f}; "
+        f"the reference's: {figures['reference_bits_per_weight']:.2f}\n"
     )
     for parting in evaluation.partings:
         before = " ".join(parting.before.split())

@@ -67,7 +67,8 @@ class Zoo:
         return support.reference_model(self.source(kind))
 
     def _target(self, kind, weights):
-        return ovspec.convert(self.source(kind), self.root / f"{kind}-{weights}", weight_format=weights)
+        rounded = {"calibration": False} if weights == "int4" else {}  # so that every matrix has four bits
+        return ovspec.convert(self.source(kind), self.root / f"{kind}-{weights}", weight_format=weights, **rounded)
 
     def _head(self):
         return support.write_head(self.root / "head")

@@ -1,8 +1,8 @@
 """Race ovspec against openvino-genai and llama.cpp, and print the tables of docs/performance.md.
 
-    python workflows/compare_peers.py --prompts PROMPTS.jsonl [--gguf MODEL.gguf]
+    python workflows/compare_peers.py --prompts PROMPTS.jsonl [--llama-server FILE --gguf FILE [--gguf-draft FILE]]
 
-It needs the `genai` extra, and for --gguf, llama-cpp-python. Every ratio is from runs that took turns.
+It needs the `genai` extra, and llama.cpp's server compiled for this CPU. Every ratio is from runs that took turns.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
-from llama_cpp_peer import LlamaCpp
+from http_peers import OUR_SERVER, llama_cpp_modes, our_server, servers
 
 from ovspec.bench.benchmark import BenchPrompt, Workload, make_batches, run_benchmark
 from ovspec.bench.cases import Case
@@ -30,7 +30,7 @@ from ovspec.sampling.options import DecodingOptions
 from ovspec.text.prompt_file import built_in_prompts, read_prompts
 from ovspec.text.prompts import encode_prompt
 
-PARTS = ("decoding", "first-token", "batch", "start-up")
+PARTS = ("decoding", "servers", "first-token", "batch", "start-up")
 _AUTO = "auto"
 _NEW_TOKENS = 128
 _BATCH = 16
@@ -78,11 +78,11 @@ def _peak_bytes(process: psutil.Process) -> int:
         return 0
 
 
-def print_speeds(cases: Sequence[Case], workload: Workload, bundle: Bundle, iterations: int) -> None:
-    runs = [run for batch in run_benchmark(cases, workload, iterations, 0, bundle.tokenizer) for run in batch]
+def print_speeds(cases: Sequence[Case], workload: Workload, bundle: Bundle, baseline: str = _AUTO) -> None:
+    runs = [run for batch in run_benchmark(cases, workload, 0, 0, bundle.tokenizer) for run in batch]
     print("| Setting | Tokens/s | ovspec against it (95%) | Tokens per pass | Texts as ovspec's |")
     print("|---|---|---|---|---|")
-    summaries = summarise(runs, baseline=_AUTO)
+    summaries = summarise(runs, baseline)
     for summary in summaries:
         name = summary.setting if summary.is_peer else f"ovspec {summary.setting}"
         ratio = f"{1 / summary.speed_up:.2f}x"
@@ -92,6 +92,8 @@ def print_speeds(cases: Sequence[Case], workload: Workload, bundle: Bundle, iter
         per_pass = f"{summary.tokens_per_pass:.2f}" if summary.tokens_per_pass else ""
         same = f"{summary.identical_runs} of {summary.runs}"
         print(f"| {name} | {summary.tokens_per_s:.1f} | {ratio} | {per_pass} | {same} |")
+    if baseline != _AUTO:
+        return
     ours = next(summary for summary in summarise(runs) if summary.setting == _AUTO)
     print("\nAgainst plain:", ", ".join(f"{name} {gain:.2f}x" for name, gain in ours.speed_up_by_category.items()))
     print("A step:", ", ".join(f"{name} {share:.0%}" for name, share in ours.time_split.items()), end="\n\n")
@@ -139,36 +141,56 @@ def encode_prompts(bundle: Bundle, file: str | None, every: int) -> list[BenchPr
     return prompts
 
 
+def race(bundle: Bundle, options: RunOptions, args: argparse.Namespace) -> None:
+    prompts = encode_prompts(bundle, args.prompts, args.every)
+    workload = Workload(make_batches(prompts, 1, [1]), _NEW_TOKENS, ignore_eos=False, chat_template=True)
+    cases, setup = load_cases(bundle, options, [_AUTO], workload, against_genai=not args.no_genai)
+    cases = [case for case in cases if not re.search(args.skip, case.label)]
+    plain, ours, *genai = cases
+    print(f"{setup.model}, {setup.precision}, on {setup.hardware}\n")
+
+    def llama_cpp(longest_prompt: int, wanted: str = "") -> dict[str, list[object]]:
+        if not args.gguf:
+            return {}
+        modes = llama_cpp_modes(args.llama_server, args.gguf, args.gguf_draft, bundle, longest_prompt)
+        return {label: line for label, line in modes.items() if wanted in label and not re.search(args.skip, label)}
+
+    if "decoding" in args.parts:
+        print_speeds(cases, workload, bundle)
+    if "servers" in args.parts and args.gguf:
+        commands = {OUR_SERVER: our_server(bundle, args.device)} | llama_cpp(max(len(one.tokens) for one in prompts))
+        with servers(commands, bundle.tokenizer) as started:
+            print_speeds([plain, *started], workload, bundle, baseline=OUR_SERVER)
+    if "first-token" in args.parts:  # drafts cannot bring it sooner
+        plain_peers = [case for case in genai if case.label.startswith("genai plain")]
+        with servers(llama_cpp(max(args.lengths), "plain"), bundle.tokenizer) as started:
+            print_first_tokens([ours, *plain_peers, *started], prompts, args.lengths, args.rounds)
+    if "batch" in args.parts:  # without the peer's SDPA back end, which pads a batch and is not continuous
+        batches = Workload(make_batches(prompts, 1, [_BATCH]), _NEW_TOKENS, ignore_eos=False, chat_template=True)
+        print_speeds([case for case in cases if "SDPA" not in case.label], batches, bundle)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("-m", "--model", help="a bundle or a model to convert; default: the starter pair")
     parser.add_argument("-d", "--device", default="CPU")
     parser.add_argument("--prompts", help="default: the built-in set")
     parser.add_argument("--every", type=int, default=1, help="take every Nth prompt")
-    parser.add_argument("--gguf", help="the same model, for llama.cpp")
+    parser.add_argument("--llama-server", type=Path, help="llama.cpp's program")
+    parser.add_argument("--gguf", type=Path, help="the same model, for llama.cpp")
+    parser.add_argument("--gguf-draft", type=Path, help="and the same head or draft model")
+    parser.add_argument("--no-genai", action="store_true", help="finding its best settings takes minutes")
     parser.add_argument("--skip", default="(?!)", help="a regex for peer settings to leave out, to save time")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--lengths", type=int, nargs="+", default=_PROMPT_LENGTHS, help="of prompts, for first tokens")
     parser.add_argument("--rounds", type=int, default=5, help="for first tokens and start-up")
     args = parser.parse_args()
+    if bool(args.llama_server) != bool(args.gguf) or (args.gguf_draft and not args.gguf):
+        parser.error("llama.cpp needs both --llama-server and --gguf")
     options = RunOptions.parse({"device": args.device})
     bundle = open_model(args.model, options)
-    prompts = encode_prompts(bundle, args.prompts, args.every)
     if set(args.parts) - {"start-up"}:
-        workload = Workload(make_batches(prompts, 1, [1]), _NEW_TOKENS, ignore_eos=False, chat_template=True)
-        cases, setup = load_cases(bundle, options, [_AUTO], workload, against_genai=True)
-        print(f"{setup.model}, {setup.precision}, on {setup.hardware}\n")
-        llama_cpp = [LlamaCpp(args.gguf, bundle.tokenizer.eos_ids, flash) for flash in (False, True) if args.gguf]
-        cases = [entry for entry in cases if not re.search(args.skip, entry.label)]
-        llama_cpp = [entry for entry in llama_cpp if not re.search(args.skip, entry.label)]
-        if "decoding" in args.parts:
-            print_speeds([*cases, *llama_cpp], workload, bundle, iterations=0)
-        if "first-token" in args.parts:  # drafts cannot bring it sooner
-            plain_peers = [peer for peer in cases if peer.label.startswith("genai plain")]
-            print_first_tokens([cases[1], *plain_peers, *llama_cpp], prompts, args.lengths, args.rounds)
-        if "batch" in args.parts:  # without the peer's SDPA back end, which pads a batch and is not continuous
-            batches = Workload(make_batches(prompts, 1, [_BATCH]), _NEW_TOKENS, ignore_eos=False, chat_template=True)
-            print_speeds([entry for entry in cases if "SDPA" not in entry.label], batches, bundle, iterations=0)
+        race(bundle, options, args)
     if "start-up" in args.parts:
         print_start_up(bundle, args.device, args.rounds)
 

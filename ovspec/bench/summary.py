@@ -1,6 +1,7 @@
 """From paired runs to the figures that say whether speculation pays."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,14 +11,12 @@ import numpy as np
 from ovspec.bench.benchmark import Difference, Run
 from ovspec.bench.cases import PLAIN
 from ovspec.pipelines.stats import Stats, pooled_acceptance, pooled_tokens_per_pass
+from ovspec.utils.intervals import interval
 
 Pairs = Sequence[tuple[Run, Run]]
 
 _NOISE = 0.02  # a difference that is not worth a change of setting
 _EVEN = 0.05  # the widest range, either way, that counts as no difference
-_FEWEST_PAIRS = 3
-# Student's t at 97.5%, by degrees of freedom.
-_T_QUANTILES = {2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 7: 2.36, 10: 2.23, 15: 2.13, 30: 2.04, 120: 1.98}
 
 
 @dataclass(frozen=True)
@@ -99,16 +98,8 @@ def _totals(pairs: Pairs) -> np.ndarray:
 
 
 def _interval(totals: np.ndarray) -> tuple[float, float] | None:
-    """By the jackknife and Student's t. Resampling would give ranges that are far too narrow for a few pairs."""
-    totals = totals[(totals > 0).all(1)]
-    count = len(totals)
-    if count < _FEWEST_PAIRS:
-        return None
-    without_each = np.log(_ratio(totals.sum(0) - totals))
-    error = without_each.std() * np.sqrt(count - 1)
-    margin = np.exp(error * np.interp(count - 1, list(_T_QUANTILES), list(_T_QUANTILES.values())))
-    ratio = _ratio(totals.sum(0, keepdims=True))[0]
-    return float(ratio / margin), float(ratio * margin)
+    logarithms = interval(totals[(totals > 0).all(1)], lambda sums: np.log(_ratio(sums)))
+    return logarithms and (math.exp(logarithms[0]), math.exp(logarithms[1]))
 
 
 def _stats(pairs: Pairs) -> list[Stats]:

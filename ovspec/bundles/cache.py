@@ -33,6 +33,11 @@ def drafts() -> Path:
     return root() / "drafts"
 
 
+def fits() -> Path:
+    """The work of int4 conversions that have not finished."""
+    return root() / "unfinished-fits"
+
+
 def model_named(name: PathLike) -> Path | None:
     """The converted model that `ovspec cache list` shows under this name. A folder of that name comes first."""
     is_name = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*", name) and not Path(name).exists()
@@ -54,7 +59,7 @@ def preferred(source: str) -> Path | None:
 
 
 def entries() -> list[Entry]:
-    folders = [*(models() / name for name in model_names()), drafts(), compiled()]
+    folders = [*(models() / name for name in model_names()), drafts(), fits(), compiled()]
     return [Entry(folder.name, folder, folder_size(folder)) for folder in folders if folder.is_dir()]
 
 

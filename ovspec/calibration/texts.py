@@ -15,8 +15,8 @@ from ovspec.utils import progress
 
 Text = list[int]
 
-LONGEST_TEXT = 512
-AT_ONCE = 16  # as many rows as are nearly free
+_LONGEST_TEXT = 512
+_AT_ONCE = 16  # as many rows as are nearly free
 
 _ANSWER_TOKENS = 160
 _USUAL_TEXT = 200  # tokens, to judge how many more texts to start
@@ -26,7 +26,7 @@ _SEED = 0
 
 def write_texts(engine: EngineCore, dataset: list[FilePrompt] | None, tokens: int) -> list[Text]:
     """About so many `tokens`, or all that a short `dataset` has. The same model gives the same texts."""
-    longest = min(engine.max_context, LONGEST_TEXT)
+    longest = min(engine.max_context, _LONGEST_TEXT)
     if dataset is None:
         conversations = Conversations(engine.tokenizer, _SEED, longest, answer=_ANSWER_TOKENS)
         return _run_scripts(engine, (conversations.script() for _ in range(tokens // _SHORT_TEXT)), tokens)
@@ -60,7 +60,7 @@ def _run_scripts(engine: EngineCore, scripts: Iterable[Script], tokens: int) -> 
 
     while (written := _count(texts.values())) < tokens:
         progress.report(written / tokens)
-        wanted = min(AT_ONCE, (tokens - written) // _USUAL_TEXT + 1)
+        wanted = min(_AT_ONCE, (tokens - written) // _USUAL_TEXT + 1)
         for script in itertools.islice(unstarted, max(wanted - len(active), 0)):
             submit(script, next(script))
         if not active:

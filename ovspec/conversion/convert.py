@@ -14,6 +14,7 @@ from ovspec.bundles.origin import Origin
 from ovspec.bundles.sources import Source
 from ovspec.conversion import trial
 from ovspec.conversion.acceptance import POOR_TOKENS_PER_PASS
+from ovspec.conversion.calibrated import discard_fit
 from ovspec.conversion.decoder import add_decoder
 from ovspec.conversion.decoder_plan import DecoderPlan, plan_decoder
 from ovspec.conversion.drafts import prepare_draft
@@ -41,7 +42,7 @@ def convert(model: PathLike, output: PathLike | None = None, **options: Any) -> 
         return folder
     folder = Path(output).expanduser()
     staging.check_output(folder, conversion.options.force)
-    plan = plan_decoder(conversion.origin, conversion.options, conversion.keep)
+    plan = plan_decoder(conversion.origin, conversion.options, conversion.keep, conversion.fit)
     with staging.locked(folder):
         staging.check_output(folder, conversion.options.force)
         _write(conversion, plan, folder)
@@ -57,8 +58,8 @@ def convert_into_cache(conversion: Conversion) -> Path:
 
     if (cached := conversion.cached()) and will_do(cached):
         return cached
-    plan = plan_decoder(conversion.origin, conversion.options, conversion.keep)
-    folder = conversion.cache_path(plan.label)
+    plan = plan_decoder(conversion.origin, conversion.options, conversion.keep, conversion.fit)
+    folder = conversion.cache_path(plan.label, conversion.fit)
     with staging.locked(folder):
         if not will_do(folder):
             _write(conversion, plan, folder)
@@ -105,8 +106,9 @@ def _write(conversion: Conversion, plan: DecoderPlan, output: Path) -> None:
         trial.check_round_trip(Bundle.open(folder).tokenizer, source.name)
         write_manifest(folder, manifest | {"checksums": checksums(folder)})
         gc.collect()  # Windows cannot rename a folder whose files are still mapped
+    discard_fit(plan)
     if "loss" in manifest:
-        report_loss(manifest["loss"], plan.compression)
+        report_loss(manifest["loss"], plan)
 
 
 def try_draft(bundle: Bundle, kind: str, draft: Source, run: RunOptions, output: Path) -> None:

@@ -4,15 +4,17 @@ import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from ovspec.bundles import description, staging
+from ovspec.bundles import description, room, staging
 from ovspec.bundles.bundle import Bundle
 from ovspec.bundles.checksums import verify_weights
+from ovspec.bundles.config import ModelConfig
 from ovspec.bundles.description import Link
-from ovspec.conversion import trial
+from ovspec.calibration.effort import FitSettings
+from ovspec.conversion.calibrated import calibration_texts, fitted_tensors
 from ovspec.conversion.decoder_plan import DecoderPlan
 from ovspec.conversion.export.decoder import export_decoder
 from ovspec.conversion.loss_check import ExportedOriginal, Original, StoredOriginal, measure_loss
@@ -22,7 +24,6 @@ from ovspec.errors import DeviceError, InputError
 from ovspec.loaders.checkpoint import Checkpoint
 from ovspec.loaders.safetensors import write_checkpoint
 from ovspec.quantisation.compression import Compression
-from ovspec.text.prompt_file import read_prompts
 from ovspec.transforms.reading import read_graph
 from ovspec.transforms.weight_format import stored_weights
 from ovspec.utils import progress
@@ -31,7 +32,7 @@ log = logging.getLogger("ovspec")
 
 
 def add_decoder(plan: DecoderPlan, output: Path, *, may_link: bool) -> dict[str, Any]:
-    """Write it to `output`, and return what the manifest says of it. If it `may_link`, no graph is written."""
+    """Write it to `output`, and return what the manifest says of it. If it `may_link`, it may have no graph."""
     compression = plan.compression
     if plan.is_quantised and compression.is_integer and plan.keep == "none":
         log.warning(
@@ -43,10 +44,12 @@ def add_decoder(plan: DecoderPlan, output: Path, *, may_link: bool) -> dict[str,
     facts = {name: value for name, value in asdict(compression).items() if value}
     if plan.route == "copy":
         facts = {"weight_format": _copy_export(plan, output)}
-    elif plan.route == "build" and not compression.needs_nncf:
-        facts |= _build(plan, output, links=may_link and compression.is_integer)
-    elif compression.is_integer:
+    elif plan.uses_nncf:
         facts |= _compress_with_nncf(plan, output)
+    elif plan.fit:
+        facts |= _build_fitted(plan, output)
+    elif plan.route == "build":
+        facts |= _build(plan, output, links=may_link and compression.is_integer)
     else:
         _export(plan, output, fp32=compression.weight_format == "fp32")
     if not may_link:
@@ -71,14 +74,32 @@ def _build(plan: DecoderPlan, output: Path, *, links: bool) -> dict[str, Any]:
     return _loss(plan, output, StoredOriginal(checkpoint))
 
 
+def _build_fitted(plan: DecoderPlan, output: Path) -> dict[str, Any]:
+    checkpoint = plan.origin.checkpoint()
+
+    def write_rounded(folder: Path) -> None:
+        """To write the text. The grid that was asked for may be too coarse to write sense before it is fitted."""
+        usual = Compression("int4").fitted_to(ModelConfig(plan.origin.source.small_files()).raw)
+        _write_built(replace(plan, compression=usual), checkpoint, usual, folder, links=True)
+
+    with fitted_tensors(plan, checkpoint, write_rounded) as (tensors, tokens):
+        _write_small_files(plan, checkpoint, output)
+        description.write_export(output, checkpoint.config, tensors, f"Converting {plan.origin.source.name}")
+    return {"calibration_tokens": tokens} | _loss(plan, output, StoredOriginal(checkpoint))
+
+
+def _write_small_files(plan: DecoderPlan, checkpoint: Checkpoint, output: Path) -> None:
+    output.mkdir()
+    copy_tokenizer(plan.origin, output)
+    write_configs(checkpoint.config, output)
+
+
 def _write_built(
     plan: DecoderPlan, checkpoint: Checkpoint, compression: Compression | None, output: Path, *, links: bool = False
 ) -> None:
     name = plan.origin.source.name
     tensors = description.compressed_tensors(checkpoint.config, checkpoint.tensors, compression, plan.keep, name)
-    output.mkdir()
-    copy_tokenizer(plan.origin, output)
-    write_configs(checkpoint.config, output)
+    _write_small_files(plan, checkpoint, output)
     if links:
         description.write_link(output, checkpoint.config, Link.to(plan.origin, checkpoint, plan.compression, plan.keep))
     else:
@@ -93,9 +114,13 @@ def _compress_with_nncf(plan: DecoderPlan, output: Path) -> dict[str, Any]:
             _write_built(plan, plan.origin.checkpoint(), Compression("fp16"), floats)
         else:
             _export(plan, floats, fp32=False)
+        samples = []
+        if compression.needs_data:
+            config = ModelConfig(floats).raw
+            settings = plan.fit or FitSettings(mixes_widths=False, is_bounded=False)
+            tokens = settings.tokens(config["intermediate_size"], room.parameter_count(config))
+            samples = calibration_texts(plan, floats, tokens)
         with progress.stage(f"Compressing the weights to {compression.weight_format}"):
-            dataset = None if plan.options.dataset is None else read_prompts(plan.options.dataset)
-            samples = trial.calibration_texts(Bundle.open(floats), dataset) if compression.needs_data else []
             compress_export(floats, output, compression, samples)
         return _loss(plan, output, ExportedOriginal(floats))
 
@@ -135,7 +160,8 @@ def _copy_export(plan: DecoderPlan, output: Path) -> str:
     verify_weights(folder)
     stored = stored_weights(read_graph(folder))
     asked = Compression(options.weight_format or stored.name, False, options.group_size, options.ratio)
-    if asked != Compression(stored.name) or options.awq or options.scale_estimation or options.sym:
+    asks_for_fit = options.awq or options.scale_estimation or options.dataset or options.calibration
+    if asked != Compression(stored.name) or asks_for_fit or options.sym:
         raise InputError(
             f"{folder} is exported already, with {stored.name} weights, and is taken as it is. "
             "Leave the weight options out, or convert from the original model."

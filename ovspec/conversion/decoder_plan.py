@@ -1,6 +1,6 @@
 """How a decoder will be converted. Its small files decide that, so any refusal comes before the download."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ovspec.architectures.config import NotBuiltError
@@ -10,6 +10,7 @@ from ovspec.bundles import room
 from ovspec.bundles.bundle import Bundle
 from ovspec.bundles.config import ModelConfig
 from ovspec.bundles.origin import Origin
+from ovspec.calibration.effort import FitSettings
 from ovspec.conversion.export.exportable import export_task
 from ovspec.conversion.options import ConvertOptions
 from ovspec.conversion.settings import AS_STORED, REQUANTISED
@@ -42,10 +43,18 @@ class DecoderPlan:
     compression: Compression
     keep: Keep = "none"
     is_quantised: bool = False
+    fit: FitSettings | None = None  # None if the weights are rounded, or are not int4
 
     @property
     def runs_as_stored(self) -> bool:
         return self.is_quantised and self.keep == "all"
+
+    @property
+    def uses_nncf(self) -> bool:
+        """Which works on a whole graph in FP16, where ovspec's own rounding and fitting stream."""
+        compression = self.compression
+        rounds_a_share = self.fit is None and (compression.ratio or 1) < 1
+        return compression.is_integer and (self.route == "export" or compression.needs_data or rounds_a_share)
 
     @property
     def label(self) -> str:
@@ -63,12 +72,12 @@ class DecoderPlan:
         is_here = not source.is_remote or any(folder.glob("*.safetensors"))
         per_weight: float = 0 if is_here else 1 if self.is_quantised else _DOWNLOADED_BYTES_PER_WEIGHT
         per_weight += room.BYTES_PER_WEIGHT["int4" if self.runs_as_stored else self.compression.weight_format]
-        if self.compression.is_integer and (self.route == "export" or self.compression.needs_nncf):
+        if self.uses_nncf:
             per_weight += room.BYTES_PER_WEIGHT["fp16"]  # which NNCF compresses from
         return per_weight * room.parameter_count(ModelConfig(folder).raw)
 
 
-def plan_decoder(origin: Origin, options: ConvertOptions, keep: Keep) -> DecoderPlan:
+def plan_decoder(origin: Origin, options: ConvertOptions, keep: Keep, fit: FitSettings | None = None) -> DecoderPlan:
     origin = origin.with_its_base()
     folder = origin.source.small_files()
     config = ModelConfig(folder)
@@ -92,7 +101,11 @@ def plan_decoder(origin: Origin, options: ConvertOptions, keep: Keep) -> Decoder
         passages = read_passages(read_prompts(options.dataset), shared_tokenizer(folder), config.max_context)
         if not sum(1 for _ in passages):
             raise InputError(f"{options.dataset} is too short to fit to. Give more text.")
-    return DecoderPlan(origin, options, route, compression, keep, has_grids)
+    if compression.weight_format != "int4":
+        fit = None
+    if fit and route == "export":  # only NNCF can run a graph that ovspec has no description of
+        compression = replace(compression, awq=True, scale_estimation=True)
+    return DecoderPlan(origin, options, route, compression, keep, has_grids, fit)
 
 
 def _route(origin: Origin, options: ConvertOptions, config: ModelConfig) -> Route:

@@ -1,8 +1,7 @@
 """How far one model's predictions are from another's, on the same text."""
 
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Protocol
 
@@ -12,6 +11,7 @@ from ovspec.backends.runner import SequenceInput
 from ovspec.errors import InferenceError
 from ovspec.pipelines.engine import EngineCore
 from ovspec.text.passages import Passage
+from ovspec.utils.intervals import interval
 
 LARGE_DIVERGENCE = 0.1  # nats for each token. About here, one top token in seven has changed
 _ANSWERS_AT_ONCE = 8
@@ -69,39 +69,51 @@ def with_answers(passages: Iterable[Passage], writer: Scorer, count: int, max_co
             yield passage if passage.has_answer else passage._replace(tokens=passage.tokens + next(answers))
 
 
-@dataclass
-class Divergence:
-    """Running sums, so that it holds nothing of the text."""
+# Each figure is a mean over the tokens, and then this function of it. The sums are kept in this order.
+_FIGURES: dict[str, Callable[[float], float]] = {
+    "kl_divergence": lambda mean: max(mean, 0.0),
+    "top1_agreement": lambda mean: min(max(mean, 0.0), 1.0),
+    "perplexity": math.exp,
+    "reference_perplexity": math.exp,
+}
 
-    tokens: int = 0
-    _divergence: float = 0.0
-    _agreements: int = 0
-    _surprise: float = 0.0
-    _reference_surprise: float = 0.0
+
+class Divergence:
+    """A few sums for each passage, so that it holds nothing of the text."""
+
+    def __init__(self) -> None:
+        self.tokens = 0
+        self._sums: list[list[float]] = []  # each figure's, and last the tokens
 
     def add(self, passage: Passage, logits: np.ndarray, reference_logits: np.ndarray) -> int | None:
         """Returns how many tokens of the answer come before the first on which the two disagree, if any does."""
         if not (np.isfinite(logits).all() and np.isfinite(reference_logits).all()):
             raise InferenceError(f"A model gave NaN or infinity on {passage.origin}. Its weights may be damaged.")
         width = min(logits.shape[1], reference_logits.shape[1])  # one may pad its vocabulary further
+        divergence = surprise = reference_surprise = 0.0
         for token, own, reference in zip(passage.tokens[passage.start :], logits, reference_logits, strict=True):
             own, reference = _log_softmax(own[:width]), _log_softmax(reference[:width])
-            self._divergence += float((np.exp(reference) * (reference - own)).sum())
-            self._surprise -= float(own[token])
-            self._reference_surprise -= float(reference[token])
+            divergence += float((np.exp(reference) * (reference - own)).sum())
+            surprise -= float(own[token])
+            reference_surprise -= float(reference[token])
         agrees = logits.argmax(-1) == reference_logits.argmax(-1)
-        self._agreements += int(agrees.sum())
+        self._sums.append([divergence, float(agrees.sum()), surprise, reference_surprise, len(agrees)])
         self.tokens += len(agrees)
         return None if agrees.all() else int(agrees.argmin())
 
     def figures(self) -> dict[str, float]:
-        return {
-            "kl_divergence": max(self._divergence / self.tokens, 0.0),
-            "top1_agreement": self._agreements / self.tokens,
-            "perplexity": math.exp(self._surprise / self.tokens),
-            "reference_perplexity": math.exp(self._reference_surprise / self.tokens),
-            "tokens": self.tokens,
-        }
+        means = (np.sum(self._sums, 0) / self.tokens).tolist()
+        found = {name: finish(means[column]) for column, (name, finish) in enumerate(_FIGURES.items())}
+        return found | {"tokens": self.tokens}
+
+    def intervals(self) -> dict[str, tuple[float, float] | None]:
+        """A passage is one sample, since its tokens are alike."""
+        sums = np.array(self._sums)
+        found = {}
+        for column, (name, finish) in enumerate(_FIGURES.items()):
+            means = interval(sums[:, [column, -1]], lambda totals: totals[:, 0] / totals[:, 1])
+            found[name] = means and (finish(means[0]), finish(means[1]))
+        return found
 
 
 def _log_softmax(logits: np.ndarray) -> np.ndarray:

@@ -14,6 +14,7 @@ from ovspec.bundles.layout import is_exported, mtp_graph
 from ovspec.bundles.origin import Origin
 from ovspec.bundles.sources import Source
 from ovspec.conversion import heads
+from ovspec.conversion.calibrated import discard_fit
 from ovspec.conversion.decoder import add_decoder
 from ovspec.conversion.decoder_plan import DecoderPlan, plan_decoder
 from ovspec.conversion.mtp import check_has_mtp, move_mtp, no_mtp_head
@@ -54,7 +55,7 @@ def prepare_draft(conversion: Conversion, target: DecoderPlan, output: Path) -> 
 
 def _prepare_model(conversion: Conversion, target: DecoderPlan, draft: Source, output: Path) -> WriteDraft:
     options = ConvertOptions(device=conversion.options.device)
-    plan = plan_decoder(Origin(draft), options, "for_npu" if conversion.is_for_npu else "all")
+    plan = plan_decoder(Origin(draft), options, "for_npu" if conversion.is_for_npu else "all", conversion.fit)
     target_files = target.origin.source.small_files()
     draft_files = plan.origin.source.small_files()
     tokenizer = shared_tokenizer(target_files)
@@ -67,8 +68,12 @@ def _prepare_model(conversion: Conversion, target: DecoderPlan, draft: Source, o
     room.check_disk_to_convert(output, target.disk_bytes() + plan.disk_bytes())
 
     def write(target: Bundle, output: Path, weight_format: str) -> dict[str, Any]:
-        chosen = replace(plan, compression=Compression("fp32"), keep="none") if weight_format == "fp32" else plan
-        return {"draft": {"kind": "model"} | add_decoder(chosen, output, may_link=conversion.may_link)}
+        chosen = plan
+        if weight_format == "fp32":
+            chosen = replace(plan, compression=Compression("fp32"), keep="none", fit=None)
+        facts = add_decoder(chosen, output, may_link=conversion.may_link)
+        discard_fit(chosen)
+        return {"draft": {"kind": "model"} | facts}
 
     return write
 

@@ -12,12 +12,12 @@ import numpy as np
 from ovspec.architectures.registry import build_decoder
 from ovspec.bundles import room
 from ovspec.bundles.bundle import Bundle
+from ovspec.conversion.decoder_plan import DecoderPlan
 from ovspec.conversion.divergence import LARGE_DIVERGENCE, Divergence, EngineScorer, with_answers
 from ovspec.conversion.trial import trial_engine
 from ovspec.graph.reference import Reference, Rows
 from ovspec.loaders.checkpoint import Checkpoint
 from ovspec.pipelines.options import RunOptions
-from ovspec.quantisation.compression import Compression
 from ovspec.text.passages import Passage, read_passages
 from ovspec.text.prompt_file import evaluation_prompts
 from ovspec.utils import progress
@@ -80,7 +80,7 @@ def measure_loss(compressed: Bundle, original: Original) -> dict[str, float] | N
     return {name: round(figures[name], 4) for name in ("kl_divergence", "top1_agreement", "tokens")}
 
 
-def report_loss(figures: dict[str, float], compression: Compression) -> None:
+def report_loss(figures: dict[str, float], plan: DecoderPlan) -> None:
     line = (
         f"int4 against the original: KL divergence {figures['kl_divergence']:.3f}, "
         f"top-1 agreement {figures['top1_agreement']:.0%}, on {figures['tokens']} tokens."
@@ -88,14 +88,19 @@ def report_loss(figures: dict[str, float], compression: Compression) -> None:
     if figures["kl_divergence"] < LARGE_DIVERGENCE:
         log.info("%s `ovspec eval` measures more.", line)
     else:
-        log.warning("%s That is a large loss: try %s.", line, ", or ".join(_remedies(compression)))
+        log.warning("%s That is a large loss: try %s.", line, ", or ".join(_remedies(plan)))
 
 
-def _remedies(compression: Compression) -> list[str]:
+def _remedies(plan: DecoderPlan) -> list[str]:
     """Those that are not in use yet, cheapest to run first."""
+    compression = plan.compression
     remedies = []
-    if not (compression.awq and compression.scale_estimation):
+    if not plan.fit and plan.route == "build":
+        remedies.append("ovspec's own fit, with no --no-calibration, --awq or --scale-estimation")
+    elif not plan.fit and not (compression.awq and compression.scale_estimation):
         remedies.append("--awq --scale-estimation")
+    if plan.fit and plan.fit.mixes_widths and not plan.uses_nncf:  # it has spent its bits better than these would
+        return ["--weight-format int8"]
     if compression.group_size == -1 or (compression.group_size or 0) > _FINEST_GROUP:
         remedies.append(f"--group-size {_FINEST_GROUP}")
     if (compression.ratio or 1) > _SUGGESTED_RATIO:

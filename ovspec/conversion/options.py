@@ -45,10 +45,13 @@ class ConvertOptions(Options):
     ratio: Annotated[
         int | float | None, number(0, 1, above=True), Flag("R", "The share in int4; the rest is int8.")
     ] = None
-    awq: Annotated[bool, Flag(None, "int4: activation-aware scaling.")] = False
-    scale_estimation: Annotated[bool, Flag(None, "int4: fit the scales to data.")] = False
+    calibration: Annotated[
+        bool | None, Flag(None, "int4: fit the weights to text (default), or only round them, which is quick.")
+    ] = None
+    awq: Annotated[bool, Flag(None, "int4: fit with NNCF's activation-aware scaling.")] = False
+    scale_estimation: Annotated[bool, Flag(None, "int4: fit with NNCF's scale estimation.")] = False
     dataset: Annotated[
-        PathOrName | None, described("a file's path"), Flag("FILE", "Your own text, for those two to fit to.")
+        PathOrName | None, described("a file's path"), Flag("FILE", "int4: your own text to fit to.")
     ] = None
     device: Annotated[str, Flag("DEVICE", "NPU picks symmetric int4.", short="-d")] = "CPU"
     hidden_layers: HiddenLayers = None
@@ -67,8 +70,13 @@ class ConvertOptions(Options):
             raise InputError(
                 "A bundle holds one draft. Give one of --eagle3, --dflash, --mtp, --assistant and --draft-model."
             )
-        if self.dataset is not None and not (self.awq or self.scale_estimation):
-            raise InputError("dataset is what --awq and --scale-estimation fit to. Add one of them, or leave it out.")
+        fitting = [name for name in ("awq", "scale_estimation", "dataset", "calibration") if getattr(self, name)]
+        if fitting and self.calibration is False:
+            raise InputError(f"{fitting[0]} is for a fit, which --no-calibration skips. Leave one of them out.")
+        if self.calibration is False and self.weight_format:  # with no format, a large model gets int4
+            fitting = ["calibration"]
+        if fitting and self.compression.weight_format != "int4":
+            raise InputError(f"{fitting[0]} applies to int4 weights only. Add --weight-format int4, or leave it out.")
 
     @property
     def drafts(self) -> dict[str, Any]:

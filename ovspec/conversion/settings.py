@@ -8,6 +8,7 @@ from ovspec.bundles import cache, catalog
 from ovspec.bundles.manifest import MANIFEST, PUBLISHED_HEADS
 from ovspec.bundles.origin import Origin
 from ovspec.bundles.sources import Source
+from ovspec.calibration.effort import FitSettings
 from ovspec.conversion.options import ConvertOptions
 from ovspec.errors import InputError, ModelError
 from ovspec.pipelines.options import RunOptions
@@ -84,14 +85,26 @@ class Conversion:
             return "none"
         return "for_npu" if self.is_for_npu else "all"
 
-    def cache_path(self, label: str) -> Path:
+    @property
+    def fit(self) -> FitSettings | None:
+        """For int4. OpenVINO widens five and six bits to eight, so those are for the CPU's kernels."""
+        options = self.options
+        if options.calibration is False or options.awq or options.scale_estimation:
+            return None
+        is_for_cpu = (self.run or options).device.upper() == "CPU"
+        has_own_grid = bool(options.sym or options.group_size or options.ratio)
+        return FitSettings(mixes_widths=is_for_cpu and not has_own_grid, is_bounded=self.run is not None)
+
+    def cache_path(self, label: str, fit: FitSettings | None) -> Path:
         """The `label` says what the weights became, which only the model's own config can tell."""
         options = self.options
         head = options.hidden_layers, options.rope_theta, options.head_embedding
         dataset = [read_text(options.dataset)] if options.dataset else []
         sources = self.origin.identity, self.draft and self.draft.identity
         # A GGUF file that an earlier release converted was quantised again, and is not to be found under its old name.
-        settings = digest(*sources, options.compression, head, *dataset, *([AS_STORED] if self.target.is_gguf else []))
+        marks: list[object] = [AS_STORED] if self.target.is_gguf else []
+        marks += [fit] if fit and label.endswith("int4") else []
+        settings = digest(*sources, options.compression, head, *dataset, *marks)
         stem = re.sub(r"[^\w.-]", "_", self.target.short_name).lstrip(".")[:_LONGEST_STEM]
         return cache.models() / "-".join(filter(None, (stem, label, self.draft_kind, settings[:8])))
 
@@ -100,7 +113,11 @@ class Conversion:
         asked = self.options.compression.weight_format
         formats = [asked] if self.options.weight_format else [asked, "int4"]  # for a model too large for int8
         labels = formats + ([AS_STORED] if self.keep == "all" else [REQUANTISED + name for name in formats])
-        return next((path for path in map(self.cache_path, labels) if path.is_dir()), None)
+        fits = [self.fit]
+        if self.fit and self.run:  # any fit will do, and the fullest comes first
+            fits = [FitSettings(mixes, is_bounded) for is_bounded in (False, True) for mixes in (True, False)]
+        paths = (self.cache_path(label, fit) for label in labels for fit in fits)
+        return next((path for path in paths if path.is_dir()), None)
 
 
 def _from_catalog(draft: str, kind: str | None) -> str:

@@ -1,7 +1,5 @@
 """Short runs of a bundle that is being written, on the CPU and the built-in prompts."""
 
-import heapq
-import random
 from collections import abc
 from contextlib import closing
 from dataclasses import dataclass
@@ -13,7 +11,6 @@ from ovspec.bundles.config import ModelConfig
 from ovspec.bundles.description import read_description
 from ovspec.bundles.room import parameter_count
 from ovspec.conversion.acceptance import POOR_TOKENS_PER_PASS
-from ovspec.conversion.divergence import EngineScorer, with_answers
 from ovspec.errors import ModelError
 from ovspec.pipelines.engine import EngineCore
 from ovspec.pipelines.loading import load_engine
@@ -21,17 +18,12 @@ from ovspec.pipelines.options import RunOptions
 from ovspec.pipelines.sequence import Sequence
 from ovspec.pipelines.stats import pooled_acceptance, pooled_tokens_per_pass
 from ovspec.sampling.options import DecodingOptions
-from ovspec.text.passages import Passage, read_passages
-from ovspec.text.prompt_file import FilePrompt, built_in_prompts
+from ovspec.text.prompt_file import built_in_prompts
 from ovspec.text.prompts import encode_prompt
 from ovspec.text.tokenizer import Tokenizer
 
 _ANSWER_TOKENS = 40
 _DRAFTS = 3
-_CALIBRATION_SEEDS = 4
-_CALIBRATION_TOKENS = 128
-_MOST_CALIBRATION_TEXTS = 128
-_LONGEST_CALIBRATION_TEXT = 512
 _SAMPLE = "the river rose, and then it fell."
 
 
@@ -50,11 +42,11 @@ def trial_engine(bundle: Bundle, options: RunOptions, taps: tuple[int, ...] = ()
     return load_engine(bundle, options, one_user=False, raw_taps=taps)
 
 
-def _start(engine: EngineCore, answer_tokens: int = _ANSWER_TOKENS, **options: float) -> list[Sequence]:
+def _start(engine: EngineCore) -> list[Sequence]:
     sequences = []
     for entry in built_in_prompts():
         tokens = encode_prompt(entry.prompt, DecodingOptions(), engine.tokenizer, engine.bundle.config.vocab_size)
-        sequences.append(engine.add(tokens[-engine.max_context // 2 :], max_new_tokens=answer_tokens, **options))
+        sequences.append(engine.add(tokens[-engine.max_context // 2 :], max_new_tokens=_ANSWER_TOKENS))
     return sequences
 
 
@@ -85,25 +77,6 @@ def samples(bundle: Bundle, taps: abc.Sequence[int]) -> list[Sample]:
             features = sequence.features[:, : -bundle.config.hidden_size]  # without what the LM head reads
             found.append(Sample(sequence.tokens, sequence.prompt_length, features))
     return found
-
-
-def calibration_texts(bundle: Bundle, dataset: list[FilePrompt] | None) -> list[list[int]]:
-    """The user's text, spread over the whole file, or else the model's own answers to the built-in prompts."""
-    engine = trial_engine(bundle, RunOptions(drafter="none"))
-    if dataset is None:
-        seeds = range(_CALIBRATION_SEEDS)
-        sequences = [one for seed in seeds for one in _start(engine, _CALIBRATION_TOKENS, temperature=0.9, seed=seed)]
-        return [one.tokens[: one.prompt_length] + engine.result(one).token_ids for one in sequences]
-    longest = min(engine.max_context, _LONGEST_CALIBRATION_TEXT)
-    chosen = _spread(read_passages(dataset, engine.tokenizer, longest), _MOST_CALIBRATION_TEXTS)
-    answered = with_answers(chosen, EngineScorer(engine), _CALIBRATION_TOKENS, engine.max_context)
-    return [passage.tokens for passage in answered]
-
-
-def _spread(passages: abc.Iterable[Passage], count: int) -> list[Passage]:
-    """A sample that is the same each time."""
-    order = random.Random(0)
-    return heapq.nsmallest(count, passages, key=lambda _: order.random())
 
 
 def least_tokens_per_pass(bundle: Bundle) -> float:

@@ -2,7 +2,7 @@
 
 import gc
 import heapq
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,8 @@ from ovspec.backends.loading import checked_devices
 from ovspec.bundles import catalog, room, staging
 from ovspec.bundles.bundle import Bundle
 from ovspec.bundles.config import ModelConfig
-from ovspec.bundles.layout import is_exported
+from ovspec.bundles.description import read_model
+from ovspec.bundles.layout import is_exported, weight_files
 from ovspec.bundles.origin import Origin
 from ovspec.bundles.sources import Source
 from ovspec.conversion.decoder import write_original
@@ -21,6 +22,7 @@ from ovspec.conversion.options import ConvertOptions
 from ovspec.conversion.resolve import locate, open_model, small_files
 from ovspec.conversion.settings import find_source
 from ovspec.errors import InputError, ModelError
+from ovspec.graph.weights import Weight
 from ovspec.pipelines.loading import load_engine
 from ovspec.pipelines.options import RunOptions
 from ovspec.text.passages import Passage, read_passages
@@ -47,6 +49,7 @@ class Parting:
 @dataclass(frozen=True)
 class Evaluation:
     figures: dict[str, float]
+    intervals: dict[str, tuple[float, float] | None]  # 95%, or None with too little text to tell
     reference: str
     partings: list[Parting]
 
@@ -85,7 +88,26 @@ def evaluate(
                 earliest = heapq.nsmallest(_SHOWN_PARTINGS, [*earliest, (agreed, number, passage)])
             on_progress(min(number / total, 1), f"Comparing: {divergence.tokens} tokens")
         partings = [_parting(passage, agreed, own, theirs, tokenizer, max_context) for agreed, _, passage in earliest]
-    return Evaluation(divergence.figures(), source.name, partings)
+    sizes = {"bits_per_weight": _export_bits(bundle.target), "reference_bits_per_weight": _reference_bits(plan)}
+    return Evaluation(divergence.figures() | sizes, divergence.intervals(), source.name, partings)
+
+
+def _export_bits(folder: Path) -> float:
+    if model := read_model(folder):
+        return _bits(weight for weight in set(model.matrices()) if isinstance(weight, Weight))
+    stored = sum(file.stat().st_size for file in weight_files(folder))
+    return 8 * stored / room.parameter_count(ModelConfig(folder).raw)
+
+
+def _reference_bits(original: DecoderPlan) -> float:
+    if original.route == "copy":
+        return _export_bits(original.origin.source.weights())
+    return _bits(weight for weight in original.origin.as_stored().tensors.values() if len(weight.shape) > 1)
+
+
+def _bits(matrices: Iterable[Weight]) -> float:
+    sizes = [(weight.size, weight.bits_per_weight) for weight in matrices]
+    return sum(size * bits for size, bits in sizes) / sum(size for size, _ in sizes)
 
 
 def _named_reference(name: PathLike) -> Source:

@@ -146,7 +146,8 @@ def _delta_rule(
     def to_key_heads(x: np.ndarray, of_heads: np.ndarray) -> np.ndarray:
         heads = x.reshape(len(x), -1, op.key_size)
         summed = np.zeros_like(heads)
-        np.add.at(summed, (slice(None), op.key_heads), of_heads[:, :, 0])
+        for head, key_head in enumerate(op.key_heads):
+            summed[:, key_head] += of_heads[:, head, 0]
         return _unit_length(heads, summed, ops.L2_EPSILON).reshape(x.shape)
 
     of_queries *= np.float32(op.key_size**-0.5)

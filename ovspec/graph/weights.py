@@ -46,6 +46,16 @@ class Grid:
         return self.bits in (4, 8) and self.scale_format == "f16" and not (self.has_offsets or self.table)
 
     @property
+    def bits_per_weight(self) -> float:
+        """With its scales, zero points and offsets."""
+        numbers = 1 + self.has_offsets
+        group_bits = numbers * (16 if self.scale_format == "f16" else 8)
+        if self.zero_point is None:
+            group_bits += 4 if self.bits == 4 else 8
+        super_bits = numbers * 16 if self.scale_format == "i8" else 0
+        return self.bits + group_bits / self.group_size + super_bits / SUPER_GROUP
+
+    @property
     def is_symmetric(self) -> bool:
         return self.zero_point == 2 ** (self.bits - 1) and not (self.has_offsets or self.table)
 
@@ -118,6 +128,12 @@ class Weight:
     @property
     def grid(self) -> Grid | None:
         return self.format if isinstance(self.format, Grid) else None
+
+    @property
+    def bits_per_weight(self) -> float:
+        if isinstance(self.format, Grid):
+            return self.format.bits_per_weight
+        return 8 * np.dtype(FLOAT_TYPES.get(self.format, self.format)).itemsize
 
     def read(self, rows: slice = ALL_ROWS) -> "np.ndarray | Quantised":
         """As they are stored."""

@@ -2,9 +2,12 @@
 
 The graph computes (values - zero_point) * scale. A plain grid is stored just so, as NNCF would store it. For any other
 the graph gets float scales and zero points, and the grid's own small arrays lie beside those.
+
+OpenVINO has no type of five bits. So the five and six bits that a fit chooses are a plain grid's four, and one plane
+of single bits for each further one, which the graph adds up.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 from typing import BinaryIO
@@ -15,13 +18,13 @@ from ovspec.errors import ModelError
 from ovspec.graph.weights import FLOAT_TYPES, SUPER_GROUP, Grid, Quantised, Weight, pack_nibbles, unpack_nibbles
 
 VALUES, SCALE, ZERO_POINT = "values", "scale", "zero_point"  # the parts that the graph reads
+PLANES = {"bit4": 4, "bit5": 5}  # and these, by their place in a code
 
 _ALIGNMENT = 64
 _NIBBLE_TYPES = ("u4", "i4")
-# By OpenVINO's names. In memory, four bits take a byte.
-_TYPES = FLOAT_TYPES | {
-    name: np.dtype(kind) for name, kind in {"u4": "u1", "i4": "i1", "u8": "u1", "i8": "i1", "i64": "i8"}.items()
-}
+# By OpenVINO's names. In memory, one bit or four take a byte.
+_INTEGER_TYPES = {"u1": np.uint8, "u4": np.uint8, "i4": np.int8, "u8": np.uint8, "i8": np.int8, "i64": np.int64}
+_TYPES = FLOAT_TYPES | {name: np.dtype(kind) for name, kind in _INTEGER_TYPES.items()}
 _SCALE_TYPES = {"f16": "f16", "i8": "i8", "e8m0": "u8"}
 
 
@@ -38,6 +41,8 @@ class Part:
         return self.bytes_before(prod(self.shape) + (self.element_type in _NIBBLE_TYPES))
 
     def bytes_before(self, item: int) -> int:
+        if self.element_type == "u1":
+            return item // 8
         return item // 2 if self.element_type in _NIBBLE_TYPES else item * _TYPES[self.element_type].itemsize
 
 
@@ -70,12 +75,21 @@ def _is_signed(grid: Grid) -> bool:
     return grid.is_symmetric or grid.table is not None
 
 
+def _planes(grid: Grid) -> dict[str, int]:
+    """Those that its codes have. A row of a plane is whole bytes."""
+    is_fitted = grid.zero_point is None and replace(grid, bits=4).is_plain and grid.group_size % 8 == 0
+    return {name: bit for name, bit in PLANES.items() if is_fitted and bit < grid.bits < 8}
+
+
 def _columns(format: Grid | str, inputs: int) -> dict[str, tuple[str, int]]:
     """Each part's element type, and its items in one row."""
     if not isinstance(format, Grid):
         return {VALUES: ("i64" if format == "int64" else format, inputs)}
     grid = format
     groups = inputs // grid.group_size
+    if planes := _planes(grid):
+        high_bits = dict.fromkeys(planes, ("u1", inputs))
+        return {VALUES: ("u4", inputs), **high_bits, SCALE: ("f16", groups), ZERO_POINT: ("u8", groups)}
     code_type = f"{'i' if _is_signed(grid) else 'u'}{4 if grid.bits == 4 and not grid.table else 8}"
     parts = {VALUES: (code_type, inputs), SCALE: ("f16" if grid.is_plain else "f32", groups)}
     if not _is_signed(grid):
@@ -104,12 +118,18 @@ def write_rows(file: BinaryIO, stored: StoredTensor, rows: slice, values: np.nda
         if part.element_type in _NIBBLE_TYPES:
             nibbles = items & 0x0F if part.element_type == "i4" else items
             items = pack_nibbles(np.append(nibbles, np.uint8(0)) if len(nibbles) % 2 else nibbles)
+        elif part.element_type == "u1":
+            items = np.packbits(items)
         file.seek(part.offset + part.bytes_before(rows.start * part.shape[1]))
         file.write(items.data)
 
 
 def _encode(rows: Quantised) -> dict[str, np.ndarray]:
     grid = rows.grid
+    if planes := _planes(grid):
+        assert rows.zero_points is not None
+        high_bits = {name: rows.codes >> bit & 1 for name, bit in planes.items()}
+        return {VALUES: rows.codes & 0x0F, **high_bits, SCALE: rows.scales, ZERO_POINT: rows.zero_points}
     scales = rows.scales if grid.is_plain else rows.float_scales()
     if _is_signed(grid):
         return rows.arrays | {VALUES: rows.levels().view(np.int8) - _wrapped(grid.zero_point), SCALE: scales}
@@ -136,7 +156,7 @@ def read_tensor(name: str, file: Path, stored: StoredTensor) -> Weight:
         with file.open("rb") as stream:
             if not isinstance(stored.format, Grid):
                 return _read_part(stream, parts[VALUES], rows).reshape(-1, *stored.shape[1:])
-            for_graph_alone = () if stored.format.is_plain else (SCALE, ZERO_POINT)
+            for_graph_alone = () if stored.format.is_plain or _planes(stored.format) else (SCALE, ZERO_POINT)
             wanted = {key: part for key, part in parts.items() if key not in for_graph_alone}
             return _decode(stored.format, {key: _read_part(stream, part, rows) for key, part in wanted.items()})
 
@@ -154,11 +174,17 @@ def _read_part(stream: BinaryIO, part: Part, rows: slice) -> np.ndarray:
         raise ModelError(f"{stream.name} is cut short or damaged. Copy or convert the model again.")
     if is_nibbles:
         return unpack_nibbles(items)[first % 2 :][: end - first].reshape(-1, part.shape[1])
+    if part.element_type == "u1":
+        items = np.unpackbits(items)
     return items.view(_TYPES[part.element_type]).reshape(-1, part.shape[1])
 
 
 def _decode(grid: Grid, arrays: dict[str, np.ndarray]) -> Quantised:
     codes = arrays.pop(VALUES).view(np.uint8)
+    if planes := _planes(grid):
+        for name, bit in planes.items():
+            codes |= arrays[name] << bit
+        return Quantised(grid, codes, arrays[SCALE], arrays[ZERO_POINT])
     if _is_signed(grid):
         codes = codes + np.uint8(grid.zero_point or 0)
     if grid.table:

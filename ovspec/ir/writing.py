@@ -15,7 +15,7 @@ from ovspec.graph.model import Model
 from ovspec.graph.weights import Weight
 from ovspec.ir import stateful
 from ovspec.ir.nodes import ints
-from ovspec.ir.storage import SCALE, VALUES, ZERO_POINT, StoredTensor, aligned, write_rows
+from ovspec.ir.storage import PLANES, SCALE, VALUES, ZERO_POINT, StoredTensor, aligned, write_rows
 
 _DECOMPRESSED = "/decompressed"
 
@@ -58,6 +58,10 @@ class _WeightInputs:
         leading = [experts, outputs // experts] if experts else [outputs]
         parts = self._parameters_for(weight, leading)
         node = parts[VALUES]
+        for name, bit in PLANES.items():
+            if name in parts:
+                high = ops.multiply(ops.convert(parts[name], ov.Type.u8), ops.constant(2**bit, ov.Type.u8))
+                node = ops.add(_as_type(node, ov.Type.u8), high)
         if SCALE in parts:
             float_type = parts[SCALE].get_element_type()
             node = ops.convert(node, float_type)
@@ -74,7 +78,7 @@ class _WeightInputs:
         stored = StoredTensor(weight.shape, weight.format, 0).parts
         groups = stored[SCALE].shape[1] if SCALE in stored else 1
         found = {}
-        for name in (VALUES, ZERO_POINT, SCALE):
+        for name in (VALUES, *PLANES, ZERO_POINT, SCALE):
             if part := stored.get(name):
                 _, columns = part.shape
                 shape = [*leading, columns] if groups == 1 else [*leading, groups, columns // groups]

@@ -55,7 +55,8 @@ class RunOptions(BackendOptions):
     @property
     def convert_device(self) -> str:
         """What to convert for on the fly. The emulation runs on the CPU, where int4 would only be less exact."""
-        return "NPU" if self.device.startswith("NPU") and not self.emulate_npu else "CPU"
+        wants_int4 = not self.emulate_npu or self.weight_format == "int4"
+        return "NPU" if self.device.startswith("NPU") and wants_int4 else "CPU"
 
     @property
     def fixed_lengths(self) -> Mapping[int, int] | None:

@@ -40,11 +40,6 @@ class Compression:
     def needs_data(self) -> bool:
         return self.awq or self.scale_estimation
 
-    @property
-    def needs_nncf(self) -> bool:
-        """Which works on a whole graph, where plain rounding streams."""
-        return self.needs_data or (self.ratio or 1) < 1
-
     def fitted_to(self, config: Mapping[str, Any]) -> "Compression":
         """With a group size that divides every projection's input."""
         if self.weight_format != "int4":

@@ -30,29 +30,37 @@ def in_format(weight: Weight, wanted: str | Grid) -> Weight:
 
 def round_to_grid(values: np.ndarray, grid: Grid) -> Quantised:
     groups = values.reshape(len(values), -1, grid.group_size)
-    lowest, highest = _extremes(groups)
-    largest_code = 2**grid.bits - 1
-    if grid.zero_point is None:
-        lowest = np.minimum(lowest, 0)
-        scales = _storable((np.maximum(highest, 0) - lowest) / largest_code)
-        zero_points = np.rint(-lowest / scales).clip(0, largest_code)
-    else:
-        # The grid has one more level below zero than above it, so the scale's sign gives that to the largest weight.
-        scales = _storable(np.where(-lowest >= highest, -lowest, -highest) / grid.zero_point)
-        zero_points = np.full_like(scales, grid.zero_point)
+    scales, zero_points = span(*extremes(groups), grid)
     codes = groups / scales[..., None]
     codes += zero_points[..., None]
     np.rint(codes, out=codes)
-    np.clip(codes, 0, largest_code, out=codes)
+    np.clip(codes, 0, 2**grid.bits - 1, out=codes)
+    return on_grid(grid, codes.reshape(values.shape), scales, zero_points)
+
+
+def span(lowest: np.ndarray, highest: np.ndarray, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
+    """The scales and zero points with which the grid reaches from each group's `lowest` value to its `highest`."""
+    if grid.zero_point is None:
+        largest_code = 2**grid.bits - 1
+        lowest = np.minimum(lowest, 0)
+        scales = _storable((np.maximum(highest, 0) - lowest) / largest_code)
+        return scales, np.rint(-lowest / scales).clip(0, largest_code)
+    # The grid has one more level below zero than above it, so the scale's sign gives that to the largest weight.
+    scales = _storable(np.where(-lowest >= highest, -lowest, -highest) / grid.zero_point)
+    return scales, np.full_like(scales, grid.zero_point)
+
+
+def on_grid(grid: Grid, codes: np.ndarray, scales: np.ndarray, zero_points: np.ndarray) -> Quantised:
+    """From arrays of floats, to those that the grid stores."""
     return Quantised(
         grid,
-        codes=codes.astype(np.uint8).reshape(values.shape),
-        scales=scales.astype(np.float16),
-        zero_points=zero_points.astype(np.uint8) if grid.zero_point is None else None,
+        codes=codes.astype(np.uint8, order="C"),
+        scales=scales.astype(np.float16, order="C"),
+        zero_points=zero_points.astype(np.uint8, order="C") if grid.zero_point is None else None,
     )
 
 
-def _extremes(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def extremes(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """NumPy is several times quicker at this through `reduceat` than along a short last axis."""
     flat = groups.reshape(-1)
     starts = np.arange(0, flat.size, groups.shape[-1])

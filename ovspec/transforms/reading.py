@@ -7,6 +7,7 @@ import openvino as ov
 from ovspec.bundles.description import ensure_graph
 from ovspec.bundles.layout import graph_files
 from ovspec.errors import ModelError, last_line
+from ovspec.transforms.join_bit_planes import join_bit_planes
 from ovspec.transforms.text_inputs import join_embeddings, use_text_inputs
 from ovspec.utils.core import core
 
@@ -22,6 +23,7 @@ def read_graph(folder: Path) -> ov.Model:
     if embeddings:
         join_embeddings(model, embeddings)
     use_text_inputs(model)
+    join_bit_planes(model)
     return model
 
 

@@ -3,9 +3,11 @@
 import json
 import tracemalloc
 
+import numpy as np
 import pytest
 import torch
 
+import gguf_files
 import ovspec
 import support
 from ovspec import InputError, ModelError
@@ -14,6 +16,7 @@ from ovspec.pipelines.options import RunOptions
 from ovspec.text.passages import read_passages
 from ovspec.text.prompt_file import evaluation_prompts, read_prompts
 from ovspec.text.tokenizer import Tokenizer
+from ovspec.utils.intervals import interval
 
 EXACT = RunOptions(drafter="none", exact=True)
 PROSE = "The river rose in the night, and by morning the bridge was closed to all traffic. "
@@ -98,9 +101,27 @@ def test_an_int4_conversion_ends_with_its_loss_and_fits_to_a_dataset(zoo, tmp_pa
         bundle = ovspec.convert(zoo.source("llama"), tmp_path / name, **options)
         weights.append((bundle / "target" / "openvino_model.bin").read_bytes())
     assert weights[0] != weights[1]
-    assert "KL divergence" in logged.messages[-1] and "try --awq --scale-estimation" in logged.messages[-1]
-    with pytest.raises(InputError, match="Add one of them"):
-        ovspec.convert(zoo.source("llama"), tmp_path / "c", weight_format="int4", dataset=tmp_path / "prose.txt")
+    assert "KL divergence" in logged.messages[-1] and "try ovspec's own fit" in logged.messages[-1]
+
+
+@pytest.mark.parametrize(("model", "reference"), [("file", "bundle"), ("bundle", "file")])
+def test_either_side_may_be_a_gguf_file_or_a_bundle(model, reference, zoo, tmp_path):
+    sides = {"file": gguf_files.write_gguf(zoo.source("llama"), tmp_path / "m.gguf", "Q8_0")}
+    sides["bundle"] = zoo.target("llama", "fp32")
+    bits = {"file": 8.5, "bundle": 32}
+    evaluation = run(sides[model], sides[reference], evaluation_prompts()[:4])
+    figures = evaluation.figures
+    assert (figures["bits_per_weight"], figures["reference_bits_per_weight"]) == (bits[model], bits[reference])
+    low, high = evaluation.intervals["kl_divergence"]
+    assert 0 < low < figures["kl_divergence"] < high < 0.05
+
+
+def test_an_interval_holds_the_true_mean_95_times_in_100():
+    random = np.random.default_rng(0)
+    ends = [
+        interval(np.c_[random.normal(3, 1, 6), np.ones(6)], lambda sums: sums[:, 0] / sums[:, 1]) for _ in range(2000)
+    ]
+    assert np.mean([low < 3 < high for low, high in ends]) == pytest.approx(0.95, abs=0.015)
 
 
 def test_a_ready_made_export_is_not_its_own_original(zoo, tmp_path, monkeypatch):

@@ -27,6 +27,8 @@ GRIDS = [
     Grid(4, 256, None),
     Grid(4, 64, 3),
     Grid(5, 32, 16),
+    Grid(5, 128, None),
+    Grid(6, 256, None),
     Grid(5, 32, has_offsets=True),
     Grid(4, 32, has_offsets=True, scale_format="i8"),
     Grid(6, 16, 32, scale_format="i8"),
