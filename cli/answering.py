@@ -1,20 +1,35 @@
 """Printing an answer as it is written, and the line that sums it up."""
 
 import json
+from pathlib import Path
+from typing import Any
 
 from ovspec.pipelines.engine import EngineCore
 from ovspec.pipelines.results import Result
 from ovspec.pipelines.sequence import Sequence
 from ovspec.pipelines.stats import pooled_tokens_per_pass
+from ovspec.utils import progress
 
 from . import terminal
+
+
+def open_images(files: list[Path]) -> list[dict[str, Any]]:
+    """As parts of a message. A file that is no picture is refused now, before any model is loaded."""
+    from ovspec.vision.pictures import PictureFile, check_count
+
+    check_count(len(files))
+    return [{"type": "image", "image": opened.decode()} for opened in [PictureFile(file, "") for file in files]]
 
 
 def follow(engine: EngineCore, sequence: Sequence, *, prints: bool = True, colours_drafts: bool = False) -> Result:
     """Step until the request ends. Ctrl-C cancels it, and keeps what it has written."""
     try:
         with terminal.deferring_interrupts() as interrupted:
-            while not sequence.finish_reason:
+            if sequence.image_prompt:
+                with progress.stage("Reading the images"):
+                    while not (sequence.num_generated or sequence.finish_reason or interrupted.is_set()):
+                        engine.step()
+            while not sequence.finish_reason or (prints and sequence.chunks):
                 engine.step()
                 if interrupted.is_set():
                     engine.cancel(sequence)

@@ -2,8 +2,10 @@
 
 import json
 import time
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
@@ -25,6 +27,9 @@ def generate(
     decoding: Keywords,
     prompt: Annotated[str | None, Argument(help="The prompt. Text that is piped in goes before it.")] = None,
     prompt_file: Annotated[Path | None, Option(metavar="FILE", help="JSON Lines of prompts, or one as text.")] = None,
+    image: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="A picture to go before the prompt. Repeat it for more.")
+    ] = None,
     stdin: Annotated[
         bool | None,
         Option("--stdin/--no-stdin", help="Wait for standard input however long it takes, or leave it unread."),
@@ -42,10 +47,16 @@ def generate(
 
     from ovspec.api import open_engine
 
-    from .answering import call_lines, follow, summary
+    from .answering import call_lines, follow, open_images, summary
     from .preflight import Preflight
 
+    if image:
+        parts = open_images(image)
+        prompts = [replace(entry, prompt=_with_images(entry.prompt, parts)) for entry in prompts]
+    load = cache(partial(open_engine, model, run, one_user=len(prompts) == 1, expects_images=bool(image)))
     preflight = Preflight(model, run, decoding)
+    if image and not preflight.knows_images:
+        preflight.follow(load())
     encoded: list[list[int] | OvspecError] = []
     for entry in prompts:
         try:
@@ -56,8 +67,8 @@ def generate(
     if len(refusals) == len(prompts):
         raise Exit(max(_print_failure(entry, error, as_json) for entry, error in zip(prompts, refusals, strict=True)))
     if len(prompts) > 1:
-        raise Exit(_answer_all(open_engine(model, run, one_user=False), prompts, encoded, decoding, as_json))
-    engine = open_engine(model, run, one_user=True)
+        raise Exit(_answer_all(load(), prompts, encoded, decoding, as_json))
+    engine = load()
     try:
         assert not isinstance(encoded[0], OvspecError)
         sequence = engine.add(encoded[0], **decoding | prompts[0].options)
@@ -84,6 +95,16 @@ def _prompts(prompt: str | None, file: Path | None, reads_stdin: bool | None) ->
     if prompt is None:
         return [FilePrompt(piped, "")]
     return [FilePrompt(f"{piped}\n\n{prompt}" if piped.strip() else prompt, "")]
+
+
+def _with_images(prompt: str | list[dict[str, Any]], parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """They go at the start of the last user message."""
+    messages: list[dict[str, Any]] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    last = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=None)
+    if last is None:
+        raise InputError("A prompt has no user message for --image to go in. Add one.")
+    messages[last] = {"role": "user", "content": [*parts, {"type": "text", "text": messages[last]["content"]}]}
+    return messages
 
 
 def _answer_all(

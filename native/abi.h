@@ -13,7 +13,7 @@
 #define EXPORT __attribute__((visibility("default")))
 #endif
 
-enum { ABI_VERSION = 7 };  // raise it with any change to this file or to a layout in memory
+enum { ABI_VERSION = 8 };  // raise it with any change to this file or to a layout in memory
 enum { BLOCK_SIZE = 32 };  // slots in a block of the KV cache
 enum { INPUT_STEP = 16 };  // inputs that are quantised and multiplied together
 enum { MAX_THREADS = 256 };
@@ -104,6 +104,13 @@ typedef struct {
     float scale;
 } EmbedOp;
 
+// In place, and only in an image's rows: some columns of their given values, from `column` on.
+typedef struct {
+    Place output;
+    int64_t column;
+    int64_t adds;
+} ImageOp;
+
 // ((x * input_scales) @ matrix.T + bias) * scale. A pair's row gets its expert's matrix and bias.
 typedef struct {
     Place output;
@@ -148,10 +155,9 @@ typedef struct {
     Place output;
     Place queries;
     KvLayer layer;
-    int64_t window;  // the positions that a row sees, its own included
-    // These two matter only to a lookahead's rows.
-    int64_t is_causal;
-    int64_t window_ends_at_anchor;  // it then counts the positions before the anchor
+    int64_t window;                 // the positions that a row sees, its own included
+    int64_t is_causal;              // otherwise a row sees all of its trunk
+    int64_t window_ends_at_anchor;  // in a lookahead. It then counts the positions before the anchor
     float scale;
     float softcap;       // 0 for none
     const float *sinks;  // a score for each query head that takes its share of the softmax, or null
@@ -260,6 +266,7 @@ enum {
     OP_MIX = 12,
     OP_CONVOLVE = 13,
     OP_DELTA = 14,
+    OP_IMAGE = 15,
 };
 
 // Only DFlash has a context. Its rows come after the others, and only become keys and values.
@@ -275,8 +282,8 @@ typedef struct {
 // ---- A pass ----
 
 // One token of a pass. It attends to the slots before `trunk`, and then to its branch, which ends with its own slot.
-// In a chain, a slot is a position and the branch is empty. The rows of a lookahead, which is DFlash's block, see each
-// other: their trunk ends after the last of them.
+// In a chain, a slot is a position and the branch is empty. The rows of a lookahead, which is DFlash's block, may see
+// each other, and so may those of an image: their trunk ends after the last of them.
 typedef struct {
     int32_t token;
     int32_t position;
@@ -286,6 +293,8 @@ typedef struct {
     int32_t window_table;  // likewise
     int32_t branch;        // where its branch's slots start in `indices`
     int32_t anchor;        // the first position of its lookahead
+    int32_t rope_lag;      // how far its row of the workspace's `angles` is before its position
+    int32_t image_row;     // its row of the workspace's `image_rows`, counting from 1. 0 for text
 } Row;
 
 // What the recurrent ops keep for one sequence. The state has read its first `state_length` slots, and cannot forget
@@ -351,6 +360,7 @@ typedef struct {
     uint8_t *const *window_blocks;
     const Buffer *buffers;  // by number. Those that are never in use together share their memory
     Buffer angles;          // a row for each position
+    Buffer image_rows;      // for each of the pass's, its angles and then its given values. Null if it has none
     Buffer quantised;
     Buffer scratch;            // a row for each thread
     int32_t *query_groups;     // room for one more than a pass has queries

@@ -37,7 +37,7 @@ static int64_t first_seen(const AttendOp *op, const Row *row) {
 }
 
 static int64_t end_of_seen(const AttendOp *op, const Row *row) {
-    return op->is_causal ? row->position + 1 : row->trunk;
+    return op->is_causal ? row->position + 1 : max(row->position + 1, row->trunk);
 }
 
 static int64_t queries_per_kv_head(const AttendOp *op) {

@@ -15,6 +15,16 @@ static void embed_row(const void *context, int64_t row, int thread) {
     scale_floats(values, values, op->output.width, op->scale, false);
 }
 
+static void image_row(const void *context, int64_t row, int thread) {
+    (void)thread;
+    const Job *job = context;
+    const ImageOp *op = job->op;
+    const float *given = image_row_of(job->pass, row);
+    if (given) {
+        scale_floats(values_at(job->pass, op->output, row), given + op->column, op->output.width, 1.0F, op->adds != 0);
+    }
+}
+
 static void norm_row(const void *context, int64_t row, int thread) {
     (void)thread;
     const Job *job = context;
@@ -86,6 +96,7 @@ static Task *row_task(const Op *op) {
     // clang-format off
     switch (op->kind) {
         case OP_EMBED:   return embed_row;
+        case OP_IMAGE:   return image_row;
         case OP_NORM:    return norm_row;
         case OP_ROPE:    return rope_row;
         case OP_GATE:    return gate_row;
@@ -123,6 +134,9 @@ static Pass pass_of(const Op *op, const Workspace *space, const Batch *batch) {
 
 // Runs the first of these ops, or the first two together. Returns how many.
 static int run_next(const Op *op, const Op *end, const Workspace *space, Batch *batch) {
+    if (op->kind == OP_IMAGE && !space->image_rows.data) {
+        return 1;
+    }
     Pass pass = pass_of(op, space, batch);
     RowWork work = {row_task(op), {&pass, op->arguments}};
     const Op *next = op + 1;

@@ -38,6 +38,14 @@ INLINE int64_t slot_at(const Batch *batch, const Row *row, int64_t position) {
     return position < row->trunk ? position : batch->indices[row->branch + position - row->trunk];
 }
 
+// Null for a row of text.
+INLINE const float *image_row_of(const Pass *pass, int64_t row) {
+    int64_t number = pass->rows[row].image_row;
+    return number ? row_of(pass->space->image_rows, number - 1) : 0;
+}
+
 INLINE const float *angles_at(const Pass *pass, Angles angles, int64_t row) {
-    return row_of(pass->space->angles, pass->rows[row].position) + angles.column;
+    const float *given = image_row_of(pass, row);
+    int64_t position = pass->rows[row].position - pass->rows[row].rope_lag;
+    return (given ? given : row_of(pass->space->angles, position)) + angles.column;
 }

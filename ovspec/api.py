@@ -6,6 +6,7 @@ from ovspec.backends.loading import checked_devices
 from ovspec.conversion.resolve import open_model
 from ovspec.errors import InputError
 from ovspec.pipelines.engine import EngineCore
+from ovspec.pipelines.images import with_paths
 from ovspec.pipelines.loading import load_engine
 from ovspec.pipelines.options import RunOptions
 from ovspec.pipelines.request import Request
@@ -24,12 +25,14 @@ _ENCODING_OPTIONS = frozenset(
 _Self = TypeVar("_Self", bound="_Loaded")
 
 
-def open_engine(model: PathLike | None, options: dict[str, Any], *, one_user: bool) -> EngineCore:
+def open_engine(
+    model: PathLike | None, options: dict[str, Any], *, one_user: bool, expects_images: bool = False
+) -> EngineCore:
     """For `one_user`, it takes the back end that is fastest for one sequence."""
     DecodingOptions.refuse_any(options, "is set for each answer. Give it to generate or add_request.")
     run = RunOptions.parse(options)
     checked_devices(run)
-    return load_engine(open_model(model, run), run, one_user=one_user)
+    return load_engine(open_model(model, run), run, one_user=one_user, expects_images=expects_images)
 
 
 class _Loaded:
@@ -41,7 +44,7 @@ class _Loaded:
         self.description = core.description
 
     def clear_cache(self) -> None:
-        """Forget what finished requests left behind: their caches, and their answers for lookup."""
+        """Forget what finished requests left behind: their caches, their images, and their answers for lookup."""
         self._core.clear_prefix_cache()
 
     def close(self) -> None:
@@ -65,7 +68,7 @@ class Engine(_Loaded):
 
     def add_request(self, prompt: Prompt, **options: Any) -> Request:
         """Queue a prompt (text, messages or token ids) with its decoding options. Bad ones are refused here."""
-        return Request(self._core, self._core.add(prompt, **options))
+        return Request(self._core, self._core.add(with_paths(prompt), **options))
 
     def has_pending_requests(self) -> bool:
         return self._core.has_work
@@ -88,7 +91,7 @@ class Pipeline(_Loaded):
 
     def generate(self, prompt: Prompt, **options: Any) -> Result:
         """Answer text, messages or token ids. Decoding options are keywords."""
-        sequence = self._core.prepare(prompt, **options)
+        sequence = self._core.prepare(with_paths(prompt), **options)
         try:
             return self._core.result(self._core.submit(sequence))
         finally:
@@ -96,7 +99,7 @@ class Pipeline(_Loaded):
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """The answer, a chunk for each token. The last one carries the `Result`."""
-        return Stream(self._core, self._core.prepare(prompt, **options))
+        return Stream(self._core, self._core.prepare(with_paths(prompt), **options))
 
     def astream(self, prompt: Prompt, **options: Any) -> Stream:
         """The same for `async for`. The model runs in another thread, and a cancelled task cancels the answer."""
@@ -110,4 +113,4 @@ class Pipeline(_Loaded):
         if others := options.keys() - _ENCODING_OPTIONS:
             raise InputError(f"{sorted(others)[0]} does not change how a prompt is encoded. Leave it out.")
         processor = self._core.processor
-        return processor.encode_unlimited(prompt, processor.parse(options))
+        return processor.encode_unlimited(with_paths(prompt), processor.parse(options))

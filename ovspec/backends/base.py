@@ -12,6 +12,7 @@ from ovspec.backends.runner import Runner
 from ovspec.bundles.bundle import Bundle
 from ovspec.bundles.description import attention_windows, ensure_graph
 from ovspec.bundles.layout import attends_by_position, has_recurrent_state
+from ovspec.vision.base import Family, Wiring
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,16 @@ class ModelSpec:
     raw_taps: tuple[int, ...] = ()  # for training: the target's features are these layers, and what the LM head reads
     can_page: bool = True  # until paging has been tried, and has failed
     target: "Backend | None" = None  # for a draft, its target's back end
+    image_family: Family | None = None  # if the target is to take images
 
     @property
     def is_draft(self) -> bool:
         return self.target is not None
+
+    @property
+    def wiring(self) -> Wiring | None:
+        """If this model takes an image's rows. A draft reads only their tokens, and a head their features."""
+        return self.image_family.wiring if self.image_family and not self.is_draft else None
 
     @property
     def uses_head(self) -> bool:

@@ -4,14 +4,15 @@ from collections.abc import Callable, Hashable, Sequence
 from itertools import count
 
 from ovspec.backends.block_allocator import BlockAllocator
+from ovspec.backends.image_rows import NO_IMAGES, ImageRows
 from ovspec.backends.runner import SequenceCache
 
 _GROWTH = 1.5
 _SPARE_BLOCKS = 8  # the least that the pool grows beyond what is needed
 
-# A block's content is its tokens and the prefix before it. Prefixes are numbered rather than
+# A block's content is the prefix before it, its tokens and its images. Prefixes are numbered rather than
 # hashed, so two different ones can never be confused.
-_Content = tuple[int | tuple[Hashable], tuple[int, ...]]
+_Content = tuple[int | tuple[Hashable], tuple[int, ...], Hashable]
 
 
 class BlockPool:
@@ -40,8 +41,8 @@ class BlockPool:
     def blocks_for(self, length: int) -> int:
         return (length + self.block_size - 1) // self.block_size
 
-    def open(self, tokens: Sequence[int], salt: Hashable) -> SequenceCache:
-        cache = SequenceCache([], salt)
+    def open(self, tokens: Sequence[int], salt: Hashable, images: ImageRows = NO_IMAGES) -> SequenceCache:
+        cache = SequenceCache([], salt, images=images)
         for index in range(len(tokens) // self.block_size):
             content = self._content(cache, tokens, index)
             if not self._blocks.has(content):
@@ -98,4 +99,6 @@ class BlockPool:
 
     def _content(self, cache: SequenceCache, tokens: Sequence[int], index: int) -> _Content:
         before = cache.prefix_ids[index - 1] if index else (cache.salt,)
-        return before, tuple(tokens[index * self.block_size : (index + 1) * self.block_size])
+        start = index * self.block_size
+        stop = start + self.block_size
+        return before, tuple(tokens[start:stop]), cache.images.keys(start, stop)

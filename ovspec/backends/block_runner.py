@@ -9,6 +9,7 @@ import numpy as np
 
 from ovspec.backends.base import ModelSpec
 from ovspec.backends.block_pool import BlockPool
+from ovspec.backends.image_rows import NO_IMAGES, ImageRows
 from ovspec.backends.runner import Runner, SequenceCache, SequenceInput
 
 _DEFAULT_BATCH_SIZE = 64
@@ -36,8 +37,10 @@ class BlockRunner(Runner):
     def used_blocks(self) -> int:
         return self.pool.used
 
-    def open(self, tokens: Sequence[int], salt: Hashable = None, prompt_length: int = 0) -> SequenceCache:
-        cache = self.pool.open(tokens, salt)
+    def open(
+        self, tokens: Sequence[int], salt: Hashable = None, prompt_length: int = 0, images: ImageRows = NO_IMAGES
+    ) -> SequenceCache:
+        cache = self.pool.open(tokens, salt, images)
         cache.prompt_length = prompt_length
         return cache
 

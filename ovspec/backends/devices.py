@@ -113,3 +113,8 @@ def devices_of(options: BackendOptions) -> tuple[Device, Device]:
     draft_name = options.draft_device or options.device
     cache = {"KV_CACHE_PRECISION": "u8"} if options.kv_cache == "int8" else {}
     return device(options.device, {**options.ov_config, **cache}), device(draft_name, options.draft_ov_config)
+
+
+def vision_device_of(options: BackendOptions) -> Device:
+    name = options.vision_device or ("CPU" if options.device.startswith("NPU") else options.device)
+    return Device(name, exact=options.exact, threads=options.threads)

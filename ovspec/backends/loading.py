@@ -6,7 +6,7 @@ from pathlib import Path
 import openvino as ov
 
 from ovspec.backends.base import Backend, ModelSpec
-from ovspec.backends.devices import Device, devices_of
+from ovspec.backends.devices import Device, devices_of, vision_device_of
 from ovspec.backends.graphs import Graphs
 from ovspec.backends.kernels.library import forced_isa
 from ovspec.backends.options import BackendOptions
@@ -30,6 +30,7 @@ def checked_devices(options: BackendOptions) -> tuple[Device, Device]:
     target, draft = devices_of(options)
     target.check()
     draft.check()
+    vision_device_of(options).check()
     forced_isa()
     return target, draft
 

@@ -61,6 +61,13 @@ class BackendOptions(Options):
         int | float | None, number(0, above=True), Flag("GB", "The most that folder may hold. Default: 8.")
     ] = None
 
+    vision_device: Annotated[
+        _DeviceName | None, _DEVICE, Flag("DEVICE", "Where images are encoded: CPU or GPU. Default: with the target.")
+    ] = None
+    max_image_tokens: Annotated[
+        int | None, integer(1), Flag("N", "The most tokens that one image may take. Fewer are quicker, and coarser.")
+    ] = None
+
     @property
     def uses_npu(self) -> bool:
         return any(name.startswith("NPU") for name in (self.device, self.draft_device or ""))
@@ -82,6 +89,8 @@ class BackendOptions(Options):
 
     def _check_together(self) -> None:
         self._check_cpu_options()
+        if (self.vision_device or "").startswith("NPU"):
+            raise InputError("Images are encoded on the CPU or GPU. Give one of those to --vision-device.")
         if self.emulate_npu and not self.uses_npu:
             raise InputError("emulate_npu has no effect unless a model runs on the NPU. Add --device NPU.")
         if self.kv_cache == "int8" and self.device.startswith("NPU"):

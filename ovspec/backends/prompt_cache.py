@@ -1,7 +1,7 @@
 """Keeps blocks of a KV cache in files, so that another process need not read the same prompt again.
 
-A block's name is a hash of all that it depends on: the model, the kernels, the cache scope and every token up to its
-end. A file appears whole or not at all, and ends in a checksum. So processes share a folder with no lock.
+A block's name is a hash of all that it depends on: the model, the kernels, the cache scope and every token and image
+up to its end. A file appears whole or not at all, and ends in a checksum. So processes share a folder with no lock.
 """
 
 import contextlib
@@ -9,17 +9,20 @@ import hashlib
 import os
 import tempfile
 import zlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from ovspec.backends.options import BackendOptions
+from ovspec.backends.runner import SequenceCache
 from ovspec.errors import InputError
 from ovspec.utils import progress
 from ovspec.utils.files import PathLike, digest
 
 FOLDER = "ovspec-prompts"  # within the user's folder, so that nothing else there is ever deleted
 
+_DEFAULT_GB = 8
 _PRIVATE = 0o700
 _CHECKSUM_BYTES = 4
 _SWEEP_SHARE = 0.05  # of the limit: so much is written between two looks at the folder's size
@@ -41,12 +44,20 @@ class PromptCache:
                 f"Cannot keep a prompt cache in {folder}: {error.strerror}. Give another folder."
             ) from None
 
-    def names(self, tokens: Sequence[int], salt: Hashable, block_size: int) -> list[str]:
-        """Of each full block."""
-        prefix = hashlib.sha256(f"{digest(self._key)} {salt!r} ".encode())
+    @classmethod
+    def of(cls, options: BackendOptions, key: object) -> "PromptCache | None":
+        if options.prompt_cache is None:
+            return None
+        return cls(options.prompt_cache, int((options.prompt_cache_gb or _DEFAULT_GB) * 1e9), key)
+
+    def names(self, tokens: Sequence[int], cache: SequenceCache, block_size: int) -> list[str]:
+        """Of each full block that these tokens would have in that cache."""
+        prefix = hashlib.sha256(f"{digest(self._key)} {cache.salt!r} ".encode())
         names = []
         for end in range(block_size, len(tokens) + 1, block_size):
             prefix.update(np.array(tokens[end - block_size : end], np.int32).data)
+            if images := cache.images.keys(end - block_size, end):
+                prefix.update(repr(images).encode())
             names.append(prefix.hexdigest())
         return names
 

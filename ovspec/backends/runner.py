@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ovspec.backends.image_rows import NO_IMAGES, GivenRows, ImageRows
+
 DRAFT_TOP_K = 5  # the guesses that a draft model gives for each row
 TARGET_TOP_K = 6  # those that a target gives, where its runners-up cost nothing to find
 MAX_SCORED_ROWS = 33
@@ -21,6 +23,7 @@ class SequenceCache:
     prompt_length: int = 0
     block_table: list[int] = field(default_factory=list)
     prefix_ids: list[int] = field(default_factory=list)  # the prefix that each full block is known by
+    images: ImageRows = NO_IMAGES  # its prompt's, whether their rows are cached yet or not
 
     @property
     def length(self) -> int:
@@ -49,6 +52,10 @@ class SequenceInput:
         for parent in self.parents:
             positions.append(start if parent < 0 else positions[parent] + 1)
         return positions
+
+    def given_rows(self) -> GivenRows | None:
+        images = self.cache.images
+        return images.for_pass(self.cache.length, self.positions()) if images else None
 
     def tree_mask(self) -> np.ndarray:
         """For each of a tree's tokens, which of them it sees: its ancestors and itself."""
@@ -87,7 +94,9 @@ class Runner(ABC):
         return 0
 
     @abstractmethod
-    def open(self, tokens: Sequence[int], salt: Hashable = None, prompt_length: int = 0) -> SequenceCache | None:
+    def open(
+        self, tokens: Sequence[int], salt: Hashable = None, prompt_length: int = 0, images: ImageRows = NO_IMAGES
+    ) -> SequenceCache | None:
         """A cache that holds as much of `tokens` as is still known, or None when there is no room."""
 
     @abstractmethod

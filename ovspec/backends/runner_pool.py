@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
+from ovspec.backends.image_rows import NO_IMAGES, ImageRows
 from ovspec.backends.runner import Runner, SequenceCache, SequenceInput, SequenceOutput
 from ovspec.backends.single import SingleSequenceRunner
 
@@ -22,12 +23,14 @@ class RunnerPool(Runner):
         self.capacity = self._idle[0].capacity
         self.prefill_chunk = self._idle[0].prefill_chunk
 
-    def open(self, tokens: Sequence[int], salt: Hashable = None, prompt_length: int = 0) -> SequenceCache:
+    def open(
+        self, tokens: Sequence[int], salt: Hashable = None, prompt_length: int = 0, images: ImageRows = NO_IMAGES
+    ) -> SequenceCache:
         if not self._idle:
             self._runners.append(self._make_runner())
             self._idle.append(self._runners[-1])
-        runner = max(self._idle, key=lambda idle: idle.reusable_length(tokens, salt))
-        cache = runner.open(tokens, salt, prompt_length)
+        runner = max(self._idle, key=lambda idle: idle.reusable_length(tokens, salt, images))
+        cache = runner.open(tokens, salt, prompt_length, images)
         assert cache is not None
         self._idle.remove(runner)
         self._owners[cache] = runner

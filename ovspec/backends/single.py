@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from ovspec.backends.call import Call
+from ovspec.backends.image_rows import NO_IMAGES, ImageRows
 from ovspec.backends.runner import Runner, SequenceCache, SequenceInput, SequenceOutput
 from ovspec.transforms.fp16_scaling import FP16_MAX
 from ovspec.transforms.graph import HIDDEN_IN, HIDDEN_OUT
@@ -58,18 +59,21 @@ class SingleSequenceRunner(Runner):
     def _keep_only(self, rows: Sequence[int], start: int) -> None:
         """Of the rows from `start` on, hide all but these."""
 
-    def open(self, tokens: Sequence[int], salt: Hashable = None, prompt_length: int = 0) -> SequenceCache | None:
+    def open(
+        self, tokens: Sequence[int], salt: Hashable = None, prompt_length: int = 0, images: ImageRows = NO_IMAGES
+    ) -> SequenceCache | None:
         if self._is_open:
             return None
         cache = self._cache
-        self.commit(cache, self.reusable_length(tokens, salt))
+        self.commit(cache, self.reusable_length(tokens, salt, images))
         cache.salt = salt
+        cache.images = images
         self._is_open = True
         return cache
 
-    def reusable_length(self, tokens: Sequence[int], salt: Hashable) -> int:
+    def reusable_length(self, tokens: Sequence[int], salt: Hashable, images: ImageRows) -> int:
         known = self._cache.tokens[: self._num_published] if salt == self._cache.salt else []
-        return common_prefix_length(known, tokens)
+        return min(common_prefix_length(known, tokens), images.shared_length(self._cache.images))
 
     def reserve(self, cache: SequenceCache, length: int) -> bool:
         return length <= self.capacity

@@ -14,6 +14,7 @@ import openvino as ov
 from ovspec.backends.base import ModelSpec
 from ovspec.backends.call import Call
 from ovspec.backends.compiled import CompiledBackend
+from ovspec.backends.image_inputs import add_image_inputs, later_rows_seen, put_image_inputs, put_image_mask
 from ovspec.backends.runner import Runner, SequenceCache, SequenceInput, SequenceOutput
 from ovspec.backends.runner_pool import RunnerPool
 from ovspec.backends.single import SingleSequenceRunner, additive_tree_mask
@@ -55,6 +56,7 @@ class StatefulBackend(CompiledBackend):
             slide_by_position(model, self.spec.windows)
         if with_trees:
             add_tree_mask(model)
+        add_image_inputs(model, self.spec)
         select_rows(model, _ROW_AXIS, skip_last_mlp=self.spec.head_kind == "eagle3")
 
     def make_runner(self, calls: list[Call]) -> Runner:
@@ -70,6 +72,7 @@ class StatefulRunner(SingleSequenceRunner):
     def __init__(self, call: Call, spec: ModelSpec) -> None:
         super().__init__(call, spec.max_context)
         self._counts_rows = spec.counts_rows
+        self._wiring = spec.wiring
         self._mask = np.zeros(0, np.int64)  # one entry for each row in the model's state
         self._has_non_finite_rows = False
         if "beam_idx" in call.inputs:
@@ -99,6 +102,10 @@ class StatefulRunner(SingleSequenceRunner):
         positions = entry.positions()
         self._mask = np.concatenate([self._mask, np.ones(len(positions), np.int64)])
         self._call.select([entry])
+        if self._wiring:
+            given = entry.given_rows()
+            put_image_inputs(self._call, self._wiring, [(positions, given)], (1, len(positions)))
+            put_image_mask(self._call, later_rows_seen(given, length, len(positions)), len(self._mask))
         self._infer(entry.lookahead or entry.tokens, positions, self._mask, entry.hidden, tree_mask)
         self._mask[len(self._mask) - len(entry.lookahead) :] = 0
 
@@ -145,7 +152,9 @@ class RecurrentStatefulRunner(StatefulRunner):
     def _append(self, entry: SequenceInput) -> None:
         if len(entry.tokens) > 1:
             self._cut(0)
-            entry = replace(entry, cache=SequenceCache([]), tokens=entry.cache.tokens + entry.tokens)
+            entry = replace(
+                entry, cache=SequenceCache([], images=entry.cache.images), tokens=entry.cache.tokens + entry.tokens
+            )
         if "cache_position" in self._call.inputs:  # Mamba's, which also masks the new tokens alone
             self._call.put("cache_position", range(self._conv_width) if len(entry.tokens) > 1 else [self._conv_width])
             self._mask = self._mask[:0]

@@ -10,6 +10,7 @@ from ovspec.bundles.config import ModelConfig
 from ovspec.bundles.description import attention_windows
 from ovspec.bundles.layout import graph_files, has_recurrent_state, is_exported, is_linked, mtp_graph, weight_files
 from ovspec.bundles.manifest import FORMAT_VERSION, MANIFEST, DFlashHead, Eagle3Head, Manifest, MtpHead, read_manifest
+from ovspec.bundles.vision import Vision, read_vision
 from ovspec.errors import InputError, ModelError
 from ovspec.text.tokenizer import Tokenizer, shared_tokenizer
 from ovspec.utils.files import read_json, read_optional_json
@@ -34,9 +35,9 @@ class Bundle:
         return cls(folder, _with_graph(folder / "target"), draft, manifest)
 
     @classmethod
-    def described_by(cls, folder: Path) -> "Bundle":
+    def described_by(cls, folder: Path, name: str | None = None) -> "Bundle":
         """Of a model's small files alone, which is enough to check a prompt."""
-        return cls(folder, folder, None, Manifest(format_version=FORMAT_VERSION))
+        return cls(folder, folder, None, Manifest(format_version=FORMAT_VERSION, source=name))
 
     @staticmethod
     def is_runnable(folder: Path) -> bool:
@@ -82,6 +83,10 @@ class Bundle:
     def is_recurrent(self) -> bool:
         """Whether the target has layers with a state in place of a KV cache."""
         return has_recurrent_state(self.target)
+
+    def vision(self, *, may_download: bool = True) -> Vision:
+        """Raises `ModelError` if it takes no images."""
+        return read_vision(self.target, self.manifest.source or "This model", may_download=may_download)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

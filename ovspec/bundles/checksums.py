@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ovspec.bundles.layout import graph_files, is_exported, weight_files
+from ovspec.bundles.layout import TOWER_GRAPH, graph_files, is_exported, weight_files
 from ovspec.bundles.manifest import MANIFEST, read_manifest, write_manifest
 from ovspec.errors import ModelError
 from ovspec.utils.files import digest
@@ -12,6 +12,7 @@ from ovspec.utils.identity import checksum
 def checksums(bundle: Path) -> dict[str, str]:
     """Of the weights alone, since users do edit a config or a chat template."""
     files = [file for folder in sorted(bundle.iterdir()) if is_exported(folder) for file in weight_files(folder)]
+    files += bundle.glob(f"*/{Path(TOWER_GRAPH).with_suffix('.bin')}")
     return {file.relative_to(bundle).as_posix(): checksum(file) for file in files}
 
 
@@ -23,10 +24,15 @@ def record_checksums(bundle: Path) -> None:
 
 def verify_weights(folder: Path) -> None:
     """Of a target or draft whose bundle records a checksum."""
-    if not (is_exported(folder) and (folder.parent / MANIFEST).is_file()):
+    if is_exported(folder):
+        verify_files(folder, weight_files(folder))
+
+
+def verify_files(folder: Path, files: list[Path]) -> None:
+    if not (folder.parent / MANIFEST).is_file():
         return
     recorded = read_manifest(folder.parent).checksums
-    for file in weight_files(folder):
+    for file in files:
         wanted = recorded.get(f"{folder.name}/{file.name}")
         if wanted and checksum(file) != wanted:
             raise ModelError(

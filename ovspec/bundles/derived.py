@@ -1,4 +1,4 @@
-"""What ovspec derives from a model and keeps in the cache: packed weights, compiled blobs and timings.
+"""What ovspec derives from a model and keeps in the cache: packed weights, compiled blobs, timings and towers.
 
 The files of an entry are `NAME.*`. Each folder that uses the entry leaves a claim beside them, and the entry is deleted
 with its last claim. So bundles with the same weights share one copy.
@@ -22,8 +22,9 @@ PACKED = ".packed"
 PLAN = ".plan.json"  # written after the packed weights, once they have passed their checks
 TIMINGS = ".costs.json"
 BLOBS = ".blobs"  # a folder, which OpenVINO fills
+TOWER = ".tower"  # a folder with the graph of a vision tower
 _CLAIM = ".claim"
-_ENDINGS = (PACKED, PLAN, TIMINGS, BLOBS, ".blob", ".cl_cache")  # the last two are OpenVINO's own
+_ENDINGS = (PACKED, PLAN, TIMINGS, BLOBS, TOWER, ".blob", ".cl_cache")  # the last two are OpenVINO's own
 _UNUSED_SECONDS = 30 * 24 * 3600  # after which a claim lapses
 
 

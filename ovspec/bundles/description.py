@@ -179,7 +179,7 @@ def _tensors(folder: Path, description: Description) -> dict[str, Weight]:
         return {name: read_tensor(name, file, stored) for name, stored in description.tensors.items()}
     link = description.link
     assert link is not None
-    origin = _unchanged_origin(link, folder)
+    origin = unchanged_origin(link, folder)
     model_type = description.config["model_type"]
     if model_type in ("eagle3", "dflash"):
         source = origin.source.weights()
@@ -191,7 +191,7 @@ def _tensors(folder: Path, description: Description) -> dict[str, Weight]:
     return compressed_tensors(description.config, tensors, link.compression, link.keep, origin.source.name)
 
 
-def _unchanged_origin(link: Link, folder: Path) -> Origin:
+def unchanged_origin(link: Link, folder: Path) -> Origin:
     try:
         origin = Origin(Source.from_json(link.source), Source.from_json(link.lora) if link.lora else None)
         if origin.identity == link.identity:

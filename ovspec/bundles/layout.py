@@ -12,6 +12,11 @@ EMBEDDING_GRAPH = "openvino_text_embeddings_model.xml"
 PER_LAYER_GRAPH = "openvino_text_embeddings_per_layer_model.xml"  # Gemma 4's second embedding
 MTP_GRAPH = "openvino_mtp_model.xml"  # and this one, if its checkpoint has an MTP head
 DESCRIPTION = "ovspec_model.json"  # beside a graph that ovspec has built, or in place of one that is yet to be
+# The vision tower that ovspec builds, and its settings.
+TOWER_GRAPH = "ovspec_vision.xml"
+VISION = "ovspec_vision.json"
+# An export's. Only Qwen's has more than the first.
+VISION_GRAPHS = tuple(f"openvino_vision_embeddings{part}_model.xml" for part in ("", "_pos", "_merger"))
 
 _MOST_SMALL_BYTES = 600_000_000
 _STATE_SHAPE = re.compile(rb'variable_shape="([^"]*)"')

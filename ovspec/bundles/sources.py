@@ -8,7 +8,15 @@ from typing import Any
 
 from ovspec.bundles import cache, catalog, staging
 from ovspec.bundles.hub import HubRepo
-from ovspec.bundles.layout import EMBEDDING_GRAPH, GRAPH, LANGUAGE_GRAPH, MTP_GRAPH, PER_LAYER_GRAPH, is_exported
+from ovspec.bundles.layout import (
+    EMBEDDING_GRAPH,
+    GRAPH,
+    LANGUAGE_GRAPH,
+    MTP_GRAPH,
+    PER_LAYER_GRAPH,
+    VISION_GRAPHS,
+    is_exported,
+)
 from ovspec.bundles.lineage import MODEL_CARD, base_models
 from ovspec.bundles.manifest import MANIFEST
 from ovspec.errors import ModelError
@@ -21,7 +29,7 @@ from ovspec.utils.files import PathLike, digest, read_optional_json, shipped
 from ovspec.utils.identity import checksum, source_key
 from ovspec.utils.version import __version__
 
-_GRAPHS = (GRAPH, LANGUAGE_GRAPH, EMBEDDING_GRAPH, PER_LAYER_GRAPH, MTP_GRAPH)
+_GRAPHS = (GRAPH, LANGUAGE_GRAPH, EMBEDDING_GRAPH, PER_LAYER_GRAPH, MTP_GRAPH, *VISION_GRAPHS)
 _SMALL_ENDINGS = (".json", ".jinja", ".txt", ".model")
 _OPENVINO_TOKENIZER = re.compile(r"openvino_(de)?tokenizer\.(xml|bin)")
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<tag>\w[\w./+-]*))?")
@@ -134,6 +142,17 @@ class Source:
         if not self.hub.fetch(lambda names: _weight_names(folder, names, with_code)):
             raise ModelError(f"{self.name} has no weights in safetensors, PyTorch or OpenVINO format.")
         return folder
+
+    def mmproj(self, *, may_download: bool) -> Path | None:
+        """The file with the vision tower of a GGUF model, if it has one."""
+        model = self.weights()
+        beside = [file.name for file in model.parent.iterdir()]
+        if found := parts.choose_mmproj(beside, model.name, holds_one_model=self.is_remote):
+            return model.parent / found[0]
+        if self.hub is None or not may_download:
+            return None
+        found = self.hub.fetch(lambda names: parts.choose_mmproj(names, model.name, holds_one_model=True))
+        return self.hub.folder / found[0] if found else None
 
     def _small_names(self, names: list[str]) -> list[str]:
         has_weights = any(name.endswith((".safetensors", ".bin")) for name in names)

@@ -13,6 +13,7 @@ from ovspec.errors import InputError
 Message = Mapping[str, Any]
 
 TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
+_OTHER_PARTS = "Images go only in a conversation that is answered, and audio, video and files are not supported."
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _SECRET = secrets.token_hex(8)  # so that no user's text can pass for a tag
 _WRITTEN_TAG = re.compile(f"{_SECRET}([0-9a-f]+?){_SECRET}")
@@ -37,7 +38,7 @@ def joined_text(content: Any, what: str) -> str:
     if isinstance(content, list) and all(_is_text_part(part) for part in content):
         return "".join(part["text"] for part in content)
     if not isinstance(content, str):
-        raise InputError(f"{what} must be text, or a list of parts of type 'text'. Images and audio are not supported.")
+        raise InputError(f"{what} must be text, or a list of parts of type 'text'. {_OTHER_PARTS}")
     return content
 
 

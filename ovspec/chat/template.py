@@ -15,6 +15,7 @@ from typing import Any, Literal
 import jinja2
 from jinja2 import meta
 
+from ovspec.chat.image_parts import IMAGE_MARK, as_template_parts, image_mark
 from ovspec.chat.messages import Message
 from ovspec.chat.rephrasing import rephrasings
 from ovspec.chat.template_sandbox import TemplateSandbox, TooMuchWorkError, render_within_limit
@@ -163,8 +164,23 @@ class ChatTemplate:
         return text
 
     def _render(self, messages: Sequence[Message], switches: Mapping[str, Any], ending: Ending) -> str:
-        messages = _with_parts(messages, self._roles_with_parts)
-        return self._run(messages, switches, add_generation_prompt=ending == "new_turn")
+        shown = _with_parts(messages, self._roles_with_parts)
+        for index, message in enumerate(messages):
+            if message["role"] == "user" and IMAGE_MARK.search(str(message["content"])) and self._shows_images:
+                shown[index] = {**message, "content": as_template_parts(message["content"])}
+        return self._run(shown, switches, add_generation_prompt=ending == "new_turn")
+
+    @cached_property
+    def _shows_images(self) -> bool:
+        """Otherwise their marks stay in the text."""
+        try:
+            plain, with_image = (
+                self._run([QUESTION | {"content": as_template_parts(text)}], {}, add_generation_prompt=True)
+                for text in (_MARKER, _MARKER + image_mark(0))
+            )
+        except InputError:
+            return False
+        return _MARKER in plain and len(with_image) > len(plain) and "'type'" not in plain  # as a printed list has
 
     def _run(self, messages: list[Message], switches: Mapping[str, Any], *, add_generation_prompt: bool) -> str:
         variables = {**switches, "add_generation_prompt": add_generation_prompt}

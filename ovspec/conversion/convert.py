@@ -22,6 +22,7 @@ from ovspec.conversion.loss_check import report_loss
 from ovspec.conversion.mtp import drop_mtp
 from ovspec.conversion.options import ConvertOptions
 from ovspec.conversion.settings import Conversion
+from ovspec.conversion.tower import add_tower
 from ovspec.pipelines.options import RunOptions
 from ovspec.text.tokenizer import shared_tokenizer
 from ovspec.utils import progress
@@ -95,6 +96,7 @@ def _write(conversion: Conversion, plan: DecoderPlan, output: Path) -> None:
     with staging.staged(output) as folder:
         manifest: dict[str, Any] = {"ovspec": __version__}
         manifest |= add_decoder(plan, folder / "target", may_link=conversion.may_link)
+        add_tower(plan, folder / "target")
         manifest |= write_draft(Bundle.open(folder / "target"), folder / "draft", manifest["weight_format"])
         drop_mtp(folder / "target")
         write_manifest(folder, manifest)

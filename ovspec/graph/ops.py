@@ -3,6 +3,8 @@
 from dataclasses import dataclass, fields
 from typing import Literal
 
+import numpy as np
+
 from ovspec.graph.weights import Borrowed, Weight
 
 # gpt-oss's `clamped_silu` limits both inputs of its gate, has a steeper sigmoid, and adds one to `up`.
@@ -71,6 +73,12 @@ class Rotation:
     frequencies: tuple[float, ...]
     gain: float = 1.0  # on the cosines and sines, as YaRN and LongRoPE have it
     shift: int = 0  # added to each row's position
+    axes: tuple[int, ...] = ()  # where a position has several, as a patch's does, the one that each frequency reads
+
+    def angles(self, positions: np.ndarray) -> np.ndarray:
+        """[row, frequency], from positions that are [row] or [row, axis]."""
+        by_frequency = positions[:, None] if positions.ndim == 1 else positions[:, self.axes]
+        return (by_frequency + self.shift).astype(np.float32) * np.array(self.frequencies, np.float32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -295,3 +303,49 @@ class Normalise(Op):
     """Each row gets unit length."""
 
     x: Value
+
+
+# The ops below are for vision towers, whose rows are the patches of one tile of an image.
+
+
+@dataclass(frozen=True, eq=False)
+class PatchPixels(Op):
+    """A tower's input."""
+
+
+@dataclass(frozen=True, eq=False)
+class EmbedPlaces(Op):
+    """For each patch, the weighted sum of the table's rows that it is given."""
+
+    table: Weight
+
+
+@dataclass(frozen=True, eq=False)
+class MergeRows(Op):
+    """Neighbouring rows side by side, as many as fit the output's width."""
+
+    x: Value
+
+
+@dataclass(frozen=True, eq=False)
+class AverageRows(Op):
+    """One row for each `count` neighbouring ones."""
+
+    x: Value
+    count: int
+
+
+@dataclass(frozen=True, eq=False)
+class Clamp(Op):
+    x: Value
+    low: float
+    high: float
+
+
+@dataclass(frozen=True, eq=False)
+class Standardise(Op):
+    """(x - mean) * scale"""
+
+    x: Value
+    mean: Weight
+    scale: Weight

@@ -19,6 +19,7 @@ from ovspec.ir.nodes import floats, ints, new_input, rank_of, swap_rows_and_head
 # The NPU plugin knows these by name.
 HIDDEN_IN, HIDDEN_OUT, EMBEDS = "hidden_states", "last_hidden_state", "inputs_embeds"
 TOKEN_TYPES = "token_type_ids"
+PIXELS, TABLE_ROWS, TABLE_WEIGHTS = "pixels", "table_rows", "table_weights"  # of a vision tower
 
 
 class AttentionForm(Protocol):
@@ -64,6 +65,7 @@ class Lowering:
         self.tokens: ov.op.Parameter | None = None
         self.token_types: ov.op.Parameter | None = None
         self.features: list[ov.op.Parameter] = []
+        self.patch_inputs: list[ov.op.Parameter] = []
         self._matrix = matrix
         self._layers = layers
         self._shape = shape
@@ -194,6 +196,37 @@ class Lowering:
         if self._layers.attention.context_rows is None:
             self._layers.attention.context_rows = nodes.size_of(self.features[0], 1)
         return opset.concat([context, self.flat(op.block)], 1)
+
+    @_lower.register
+    def _patch_pixels(self, op: ops.PatchPixels) -> ov.Node:
+        self.patch_inputs.append(new_input(PIXELS, ov.Type.f32, [*self._shape, op.output.width]))
+        return self.patch_inputs[-1]
+
+    @_lower.register
+    def _embed_places(self, op: ops.EmbedPlaces) -> ov.Node:
+        rows = new_input(TABLE_ROWS, ov.Type.i32, [*self._shape, -1])
+        weights = new_input(TABLE_WEIGHTS, ov.Type.f32, [*self._shape, -1])
+        self.patch_inputs += [rows, weights]
+        terms = opset.gather(self._matrix(op.table), rows, nodes.scalar(0))
+        return opset.reduce_sum(opset.multiply(terms, opset.unsqueeze(weights, ints(-1))), ints(2), False)
+
+    @_lower.register
+    def _merge_rows(self, op: ops.MergeRows) -> ov.Node:
+        return opset.reshape(self.flat(op.x), ints(0, -1, op.output.width), True)
+
+    @_lower.register
+    def _average_rows(self, op: ops.AverageRows) -> ov.Node:
+        groups = opset.reshape(self.flat(op.x), ints(0, -1, op.count, op.x.width), True)
+        return opset.reduce_mean(groups, ints(2), False)
+
+    @_lower.register
+    def _clamp(self, op: ops.Clamp) -> ov.Node:
+        largest = float(np.finfo(np.float32).max)  # a graph's file cannot hold infinity
+        return opset.clamp(self.flat(op.x), max(op.low, -largest), min(op.high, largest))
+
+    @_lower.register
+    def _standardise(self, op: ops.Standardise) -> ov.Node:
+        return times(opset.subtract(self.flat(op.x), floats(op.mean.floats(), 3)), op.scale.floats())
 
 
 def flattened(node: ov.Node, width: int) -> ov.Node:

@@ -78,8 +78,8 @@ class _WholeTextAttention:
             self._rows = size_of(queries, 2)
         bias = op.distance_bias if isinstance(op, BidirectionalAttention) else None
         mask = self._mask(not isinstance(op, BidirectionalAttention), op.window, bias)
-        keys = _for_each_query_head(op, keys)
-        values = _for_each_query_head(op, values)
+        keys = for_each_query_head(op, keys)
+        values = for_each_query_head(op, values)
         if op.softcap:  # OpenVINO's attention node has none
             scores = softcap(times(ops.matmul(queries, keys, False, True), op.scale), op.softcap)
             return ops.matmul(ops.softmax(ops.add(scores, mask), -1), values, False, False)
@@ -117,7 +117,7 @@ class _WholeTextAttention:
         return ops.subtract(ops.unsqueeze(positions, ints(0, 1, 2)), ops.unsqueeze(positions, ints(0, 1, 3)))
 
 
-def _for_each_query_head(op: Attention, heads: ov.Node) -> ov.Node:
+def for_each_query_head(op: Attention, heads: ov.Node) -> ov.Node:
     repeats = op.queries.width // op.keys.width
     if repeats == 1:
         return heads

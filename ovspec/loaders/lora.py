@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from ovspec.errors import ModelError
 from ovspec.graph.weights import FLOAT_TYPES, Weight
-from ovspec.loaders.checkpoint import decoder_name, read_file, weight_files
+from ovspec.loaders.checkpoint import Naming, decoder_name, read_file, weight_files
 from ovspec.loaders.stored import EMBEDDING, LM_HEAD, Checkpoint
 from ovspec.utils.files import read_json
 
@@ -109,7 +109,7 @@ def _not_merged(file: Path, key: object, value: object) -> ModelError:
     return ModelError(f"{file} sets {key}={value!r}, and ovspec merges plain LoRA, rsLoRA and DoRA alone. {_MERGE_IT}")
 
 
-def merge_lora(checkpoint: Checkpoint, adapter_folder: Path) -> Checkpoint:
+def merge_lora(checkpoint: Checkpoint, adapter_folder: Path, name_of: Naming = decoder_name) -> Checkpoint:
     """The model that PEFT computes with the adapter on. A weight that it changes comes as floats."""
     adapter = check_adapter(adapter_folder)
     stored = _read_adapter(adapter_folder)
@@ -131,7 +131,7 @@ def merge_lora(checkpoint: Checkpoint, adapter_folder: Path) -> Checkpoint:
             raise _unknown_tensor(stored_name)
         if parts["part"].startswith("lora_"):
             factors[parts["module"]][parts["part"].removesuffix(".weight")] = weight
-        elif name := decoder_name(parts[0].replace(".base_layer.", "."), checkpoint.config):
+        elif name := name_of(parts[0].replace(".base_layer.", "."), checkpoint.config):
             saved[name] = replace(weight, name=name)
 
     if is_tied:
@@ -142,7 +142,7 @@ def merge_lora(checkpoint: Checkpoint, adapter_folder: Path) -> Checkpoint:
         _check_replaces(_base_weight(tensors, name), weight)
     tensors |= saved
     for module, own in factors.items():
-        if name := decoder_name(f"{module}.weight", checkpoint.config):
+        if name := name_of(f"{module}.weight", checkpoint.config):
             tensors |= _adapted(tensors, name, own, adapter.rank(module), adapter.scaling(module))
     return _with_vocabulary(replace(checkpoint, tensors=tensors))
 

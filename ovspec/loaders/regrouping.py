@@ -63,7 +63,10 @@ def _stack_experts(tensors: Mapping[str, Weight]) -> dict[str, Weight]:
 def _parts(name: str, weight: Weight, config: Mapping[str, Any]) -> Iterator[Weight]:
     family = str(config.get("model_type"))
     if _ALL_EXPERTS.fullmatch(name) and len(weight.shape) == 3:
-        weight = views.flatten(weight, name, transposes=family == "gpt_oss")
+        # Qwen3-VL's are published with their inputs first, and transformers goes by their shape too.
+        inputs = config.get("moe_intermediate_size") if ".down_proj." in name else config.get("hidden_size")
+        has_inputs_first = family == "qwen3_moe" and weight.shape[2] != inputs
+        weight = views.flatten(weight, name, transposes=family == "gpt_oss" or has_inputs_first)
     if name.endswith(".experts.gate_up_proj.weight") and family != "gpt_oss":
         width = config.get("moe_intermediate_size") or config["intermediate_size"]
         yield from views.deal_rows(weight, [name.replace("gate_up_", part) for part in ("gate_", "up_")], width)

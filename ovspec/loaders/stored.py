@@ -1,5 +1,6 @@
 """What every format's reader gives: a checkpoint, whose tensors stay in their files until their rows are asked for."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import prod
@@ -43,6 +44,13 @@ class Checkpoint:
             return self
         tensors = {name: weight for name, weight in self.tensors.items() if name != LM_HEAD}
         return replace(self, config=self.config | {"tie_word_embeddings": True}, tensors=tensors)
+
+
+@dataclass(frozen=True)
+class StoredTower:
+    config: dict[str, Any]  # the whole model's, as far as images need it
+    preprocessor: dict[str, Any]
+    open: Callable[[], Checkpoint]
 
 
 def refuse_lfs_pointer(file: Path) -> None:

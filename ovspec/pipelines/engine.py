@@ -7,9 +7,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from ovspec.backends.base import ModelSpec
+from ovspec.backends.devices import vision_device_of
+from ovspec.backends.image_encoder import ImageEncoder
+from ovspec.backends.image_rows import ImageRows
+from ovspec.backends.prompt_cache import PromptCache
 from ovspec.backends.runner import Runner
 from ovspec.errors import InferenceError, InputError, OvspecError
 from ovspec.pipelines.processor import Processor
@@ -21,6 +25,7 @@ from ovspec.speculation.speculator import Speculator
 from ovspec.speculation.tree import DraftTree
 from ovspec.text.prompts import Prompt
 from ovspec.utils.step_lock import StepLock
+from ovspec.vision.base import Family
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -33,6 +38,13 @@ class TimeSplit:
     draft: float = 0.0
     verify: float = 0.0
     total: float = 0.0
+
+
+class Models(NamedTuple):
+    spec: ModelSpec
+    runner: Runner
+    speculator: Speculator
+    description: str
 
 
 def _locked(
@@ -50,20 +62,35 @@ def _locked(
 class EngineCore:
     """`Engine`, `Pipeline`, sessions, the server, the benchmark and training all drive this. It is thread-safe."""
 
-    def __init__(self, spec: ModelSpec, runner: Runner, speculator: Speculator, description: str) -> None:
-        self.bundle = spec.bundle
-        self.tokenizer = spec.bundle.tokenizer
-        self.max_context = spec.max_context
+    def __init__(self, models: Models, load_for_images: Callable[[Family], Models]) -> None:
+        """`load_for_images` is called at the first image, unless these models take images already."""
+        self.bundle = models.spec.bundle
+        self.tokenizer = self.bundle.tokenizer
+        self.max_context = models.spec.max_context
+        self.image_encoder: ImageEncoder | None = None
+        self.time_split = TimeSplit()
+        self.scheduler = Scheduler(models.runner, models.speculator.release)
+        self.lock = StepLock(self._repair)
+        self._load_for_images = load_for_images
+        self._has_new_images = False
+        self._is_closed = False
+        self._use(models)
+
+    def _use(self, models: Models) -> None:
+        spec, runner, speculator, description = models
+        self._spec = spec
         self.max_drafts = spec.max_drafts
         self.description = description
         self.runner = runner
         self.speculator = speculator
-        self.processor = Processor(spec.bundle, spec.max_context, runner.capacity, takes_drafts=spec.max_drafts > 0)
-        self.scheduler = Scheduler(runner, speculator.release)
-        self.time_split = TimeSplit()
+        self.processor = Processor(
+            spec.bundle,
+            spec.max_context,
+            runner.capacity,
+            takes_drafts=spec.max_drafts > 0,
+            max_image_tokens=spec.options.max_image_tokens,
+        )
         self._draft_runners = [drafter.runner for drafter in speculator.drafters if drafter.runner]
-        self.lock = StepLock(self._repair)
-        self._is_closed = False
 
     @_locked
     def step(self) -> None:
@@ -71,10 +98,12 @@ class EngineCore:
         self._check_open()
         for sequence in [sequence for sequence in self.scheduler.running if sequence.is_orphaned]:
             self._cancel(sequence)  # Ctrl-C came in the finaliser that should have
+        if self._has_new_images:
+            self._take_new_images()
         started = time.perf_counter()
         target_before, draft_before = self.infer_seconds()
         batch = self._step()
-        if all(sequence.num_scheduled == 1 for sequence in batch):
+        if batch and all(sequence.num_scheduled == 1 for sequence in batch):
             target_after, draft_after = self.infer_seconds()
             self.time_split.verify += target_after - target_before
             self.time_split.draft += draft_after - draft_before
@@ -83,6 +112,7 @@ class EngineCore:
     def _step(self) -> list[Sequence]:
         batch = self.scheduler.schedule()
         if not batch:
+            self.scheduler.wait_for_images()
             return batch
         shape, pad_to = self._propose(batch)
         inputs = [sequence.next_input() for sequence in batch]
@@ -104,6 +134,29 @@ class EngineCore:
         for sequence in batch:
             self._commit(sequence)
         return batch
+
+    def _take_new_images(self) -> None:
+        for sequence in list(self.scheduler.waiting):
+            if sequence.image_prompt and not sequence.images:
+                try:
+                    encoder = self._ready_for_images()
+                    sequence.images = ImageRows(sequence.image_prompt.images, encoder, sequence.cache_scope)
+                except OvspecError as error:
+                    sequence.fail(error)
+                    self.scheduler.remove(sequence)
+        self._has_new_images = False
+
+    def _ready_for_images(self) -> ImageEncoder:
+        if self.image_encoder is None:
+            images = self.processor.images
+            options = self._spec.options
+            if self._spec.image_family is None:
+                self._use(self._load_for_images(images.vision.family))
+                self.processor.images = images
+            if self.scheduler.runner is not self.runner:
+                self.scheduler.move_to(self.runner, self.speculator.release)
+            self.image_encoder = ImageEncoder(images.vision, vision_device_of(options), PromptCache.of(options, None))
+        return self.image_encoder
 
     def _propose(self, batch: list[Sequence]) -> tuple[BatchShape, int]:
         """Give the batch its drafts. Returns the pass without the drafters' rows, and its row count with them."""
@@ -166,6 +219,7 @@ class EngineCore:
         self._check_open()
         sequence.is_paused = False
         if not sequence.finish_reason:  # another thread's step may just have ended it
+            self._has_new_images |= sequence.image_prompt is not None
             self.scheduler.add(sequence)
         return sequence
 
@@ -228,6 +282,8 @@ class EngineCore:
         self.runner.clear_prefix_cache()
         for drafter in self.speculator.drafters:
             drafter.clear_prefix_cache()
+        if self.image_encoder:
+            self.image_encoder.clear()
 
     @_locked
     def close(self) -> None:
@@ -237,6 +293,8 @@ class EngineCore:
         for sequence in [*self.scheduler.running, *self.scheduler.waiting]:
             self._cancel(sequence)
         self._is_closed = True
+        if self.image_encoder:
+            self.image_encoder.close()
         del self.runner, self.speculator, self.scheduler, self._draft_runners
 
     def _check_open(self) -> None:

@@ -7,9 +7,10 @@ from dataclasses import replace
 from ovspec.backends.base import ModelSpec
 from ovspec.backends.errors import DraftCompileError, PagingError
 from ovspec.backends.loading import LoadedModels, checked_devices, context_limit
+from ovspec.backends.paged.backend import pages_images
 from ovspec.bundles.bundle import Bundle
 from ovspec.errors import InputError, ModelError
-from ovspec.pipelines.engine import EngineCore
+from ovspec.pipelines.engine import EngineCore, Models
 from ovspec.pipelines.options import RunOptions
 from ovspec.speculation.assistant import AssistantDrafter
 from ovspec.speculation.budget import Budget, FixedBudget
@@ -25,6 +26,7 @@ from ovspec.speculation.profiling import read_or_measure
 from ovspec.speculation.recycling import RecyclingDrafter
 from ovspec.speculation.speculator import Speculator
 from ovspec.utils import progress
+from ovspec.vision.base import Family
 
 _COSTLY_ROW_DRAFTS = 7  # the NPU pays for every compiled row, and a recurrent model keeps a state for each
 _DEFAULT_DRAFTS = 15
@@ -39,7 +41,13 @@ _MODEL_DRAFTERS = {
 
 
 def load_engine(
-    bundle: Bundle, options: RunOptions, *, one_user: bool, raw_taps: tuple[int, ...] = (), least_drafts: int = 0
+    bundle: Bundle,
+    options: RunOptions,
+    *,
+    one_user: bool,
+    raw_taps: tuple[int, ...] = (),
+    least_drafts: int = 0,
+    expects_images: bool = False,
 ) -> EngineCore:
     device, _ = checked_devices(options)
     is_on_npu = device.kind == "NPU"
@@ -50,19 +58,42 @@ def load_engine(
     max_context = context_limit(bundle.config.max_context, options)
     max_drafts = max(_max_drafts(bundle, options, one_user), least_drafts)
     spec = ModelSpec(bundle, options, device, max_context, max_drafts, one_user, _uses_draft(bundle, options), raw_taps)
+
+    def load(image_family: Family | None) -> Models:
+        return _load_paged_or_not(replace(spec, image_family=image_family), options)
+
+    return EngineCore(load(_image_family(spec, expects_images=expects_images)), load)
+
+
+def _image_family(spec: ModelSpec, *, expects_images: bool) -> Family | None:
+    """The decoder gets its inputs for images now if they cost a text nothing. Otherwise it is loaded again for them."""
+    options = spec.options
+    if expects_images or options.vision_device or options.max_image_tokens:
+        family = spec.bundle.vision().family
+        family.layout(1, 1, options.max_image_tokens)  # which refuses too few
+        return family
+    try:
+        vision = spec.bundle.vision(may_download=False)
+    except InputError:  # the first image will say so
+        return None
+    is_free = spec.device.kind != "NPU" and not vision.is_export and pages_images(vision.family.wiring, spec.device)
+    return vision.family if is_free else None
+
+
+def _load_paged_or_not(spec: ModelSpec, options: RunOptions) -> Models:
     try:
         return _load_with_any_draft(spec, options)
     except PagingError as error:
         if options.pipeline != "auto" or options.limits_batching:
             raise
         progress.log.info("Running one request at a time, since this model cannot be paged (%s).", error.cause)
-    if bundle.is_recurrent:
+    if spec.bundle.is_recurrent:
         options = _without_drafts(options)
         spec = replace(spec, max_drafts=0, uses_draft=False)
     return _load_with_any_draft(replace(spec, can_page=False), options)
 
 
-def _load_with_any_draft(spec: ModelSpec, options: RunOptions) -> EngineCore:
+def _load_with_any_draft(spec: ModelSpec, options: RunOptions) -> Models:
     try:
         return _load(spec, options)
     except DraftCompileError as error:
@@ -101,7 +132,7 @@ def _max_drafts(bundle: Bundle, options: RunOptions, one_user: bool) -> int:
     return max(longest, _COSTLY_ROW_DRAFTS if options.uses_npu or bundle.is_recurrent else _DEFAULT_DRAFTS)
 
 
-def _load(spec: ModelSpec, options: RunOptions) -> EngineCore:
+def _load(spec: ModelSpec, options: RunOptions) -> Models:
     models = LoadedModels(spec, wants_trees=options.wants_trees, insists_on_trees=options.draft_shape == "tree")
     lengths = options.fixed_lengths or {sys.maxsize: spec.max_drafts}
     budget: Budget | FixedBudget = FixedBudget(lengths, is_tree=models.verifies_trees)
@@ -109,7 +140,7 @@ def _load(spec: ModelSpec, options: RunOptions) -> EngineCore:
         budget = Budget(_cost_model(models), spec.max_drafts, is_tree=models.verifies_trees)
     speculator = Speculator(_drafters(options, models), budget, models.target.max_tree_context)
     description = models.describe([drafter.name for drafter in reversed(speculator.drafters) if drafter.name])
-    return EngineCore(spec, models.target, speculator, description)
+    return Models(spec, models.target, speculator, description)
 
 
 def _cost_model(models: LoadedModels) -> CostModel:

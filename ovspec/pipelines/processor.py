@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ovspec.bundles.bundle import Bundle
 from ovspec.chat.tools.registry import choose_format
 from ovspec.errors import ContextLengthError, InputError
+from ovspec.pipelines.images import ImagePrompt, ImagePrompts, images_of, shows_images
 from ovspec.pipelines.options import RunOptions
 from ovspec.pipelines.sequence import Sequence
 from ovspec.sampling.guide import Guide
@@ -13,7 +14,7 @@ from ovspec.sampling.options import DecodingOptions
 from ovspec.sampling.sampler import Sampler
 from ovspec.speculation.prediction import PredictedText, Prediction
 from ovspec.text.call_reader import CallReader
-from ovspec.text.prompts import Encoded, Prompt, encode_prompt
+from ovspec.text.prompts import Encoded, Prompt, check_fits, encode_prompt
 from ovspec.text.text_stream import TextStream
 from ovspec.utils.validation import token_list
 
@@ -24,7 +25,16 @@ DEFAULT_NEW_TOKENS = 512
 
 
 class Processor:
-    def __init__(self, bundle: Bundle, max_context: int, cache_capacity: int, *, takes_drafts: bool) -> None:
+    def __init__(
+        self,
+        bundle: Bundle,
+        max_context: int,
+        cache_capacity: int,
+        *,
+        takes_drafts: bool,
+        max_image_tokens: int | None = None,
+    ) -> None:
+        self.images = ImagePrompts(bundle, max_image_tokens)
         self._bundle = bundle
         self._max_context = max_context
         self._cache_capacity = cache_capacity
@@ -35,12 +45,22 @@ class Processor:
         return DecodingOptions.parse(options, self._bundle.generation_config)
 
     def encode(self, prompt: Prompt, options: DecodingOptions) -> Encoded:
-        bundle = self._bundle
-        return Encoded(encode_prompt(prompt, options, bundle.tokenizer, bundle.config.vocab_size, self._max_context))
+        return self.encode_within(prompt, options, self._max_context)
 
     def encode_unlimited(self, prompt: Prompt, options: DecodingOptions) -> list[int]:
-        """For counting, so it need not fit the context."""
-        return encode_prompt(prompt, options, self._bundle.tokenizer, self._bundle.config.vocab_size)
+        """For counting, so it need not fit the context. They are token ids like any other, with their images."""
+        encoded = self.encode_within(prompt, options, None)
+        return encoded if images_of(encoded) else list(encoded)
+
+    def encode_within(self, prompt: Prompt, options: DecodingOptions, max_tokens: int | None) -> Encoded:
+        bundle = self._bundle
+        if not isinstance(prompt, ImagePrompt) and shows_images(prompt):
+            prompt = self.images.encode(prompt, options, max_tokens)
+        if not isinstance(prompt, ImagePrompt):
+            return Encoded(encode_prompt(prompt, options, bundle.tokenizer, bundle.config.vocab_size, max_tokens))
+        if max_tokens:
+            check_fits(len(prompt), max_tokens)
+        return prompt
 
     def prepare(self, prompt: Prompt, options: DecodingOptions, default_length: int = DEFAULT_NEW_TOKENS) -> Sequence:
         (sequence,) = self.prepare_choices([prompt], options, 1, default_length)
@@ -55,12 +75,15 @@ class Processor:
         token_list("stop_token_ids", options.stop_token_ids, self._bundle.config.vocab_size)
         predicted = self._predicted_text(options)
         sequences = []
-        for tokens in encoded:
+        for prompt in encoded:
+            tokens = self.images.tokens_to_read(prompt)
             length = self._answer_length(len(tokens), options.max_new_tokens, default_length)
             guide = self._grammars.start(options, tokens) if options.is_guided else None
             for index in range(num_choices):
                 own_guide = guide.copy() if guide else None
-                sequences.append(self._sequence(list(tokens), length, options.for_choice(index), own_guide, predicted))
+                sequence = self._sequence(list(tokens), length, options.for_choice(index), own_guide, predicted)
+                sequence.image_prompt = prompt if isinstance(prompt, ImagePrompt) else None
+                sequences.append(sequence)
         return sequences
 
     def _sequence(

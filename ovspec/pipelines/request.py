@@ -1,6 +1,7 @@
 """The caller's view of a sequence."""
 
 from collections import abc
+from copy import copy
 
 from ovspec.errors import InputError, OvspecError
 from ovspec.pipelines.engine import EngineCore
@@ -21,7 +22,8 @@ class Request:
 
     @property
     def prompt_token_ids(self) -> list[int]:
-        return self._sequence.tokens[: self._sequence.prompt_length]
+        sequence = self._sequence
+        return copy(sequence.image_prompt) or sequence.tokens[: sequence.prompt_length]
 
     @property
     def token_ids(self) -> list[int]:

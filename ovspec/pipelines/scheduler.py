@@ -2,11 +2,13 @@
 
 Of the rows that are left for prompts, the oldest prompt is sure of half, so that none starves.
 The rest go to the shortest first, so that a short prompt does not wait for a long one.
+A prompt takes no room while its images are encoded, and others pass it.
 """
 
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable
+from concurrent import futures
 
 from ovspec.backends.runner import Runner
 from ovspec.errors import InferenceError
@@ -14,6 +16,7 @@ from ovspec.pipelines.sequence import Sequence
 
 _ROWS_KEPT_FOR_DRAFTS = 4  # for each other sequence, during a prefill
 _OLDEST_PROMPTS_SHARE = 0.5
+_IDLE_SECONDS = 0.02
 
 
 class Scheduler:
@@ -21,7 +24,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # in the order that they were admitted
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.token_budget = runner.prefill_chunk
-        self._runner = runner
+        self.runner = runner
         self._on_release = on_release
         self._arrivals: dict[Sequence, int] = {}  # of all that run or wait. `reset` trusts nothing else
         self._numbers = itertools.count()
@@ -39,6 +42,20 @@ class Scheduler:
         self.waiting.pop(sequence, None)
         self._release(sequence)
         self._arrivals.pop(sequence, None)
+        sequence.images.release()
+        sequence.encodings = []
+
+    def move_to(self, runner: Runner, on_release: Callable[[Sequence], None]) -> None:
+        """Every sequence is read again, by this runner."""
+        self.runner = runner
+        self._on_release = on_release
+        self.token_budget = runner.prefill_chunk
+        self.reset()
+
+    def wait_for_images(self) -> None:
+        """For a step that has nothing else to do. It is short, so that a new request is soon seen."""
+        encodings = (encoding for sequence in self.waiting for encoding in sequence.encodings)
+        futures.wait([one for one in encodings if not one.done()], _IDLE_SECONDS, futures.FIRST_COMPLETED)
 
     def reset(self) -> None:
         """From any state, put every sequence back in the queue. The runner's caches must be reset too."""
@@ -69,8 +86,11 @@ class Scheduler:
                 kept = 0
             offered = 1 + max(spare - kept, 0)
             if sequence.is_scoring:  # each row then gets logits, as many as the vocabulary has tokens
-                offered = min(offered, self._runner.max_scored_rows)
-            sequence.schedule(self._runner.next_chunk(sequence.cache, min(sequence.num_uncached, offered)))
+                offered = min(offered, self.runner.max_scored_rows)
+            count = self.runner.next_chunk(sequence.cache, min(sequence.num_uncached, offered))
+            if sequence.images:
+                count = self._around_images(sequence, count, may_exceed=sequence is oldest)
+            sequence.schedule(count)
             spare -= max(sequence.num_scheduled - 1, 0)
         return [sequence for sequence in active if sequence.num_scheduled]
 
@@ -81,7 +101,7 @@ class Scheduler:
         for sequence in batch:
             assert sequence.cache is not None
             count = min(sequence.drafts.num_drafts, max(spare, 0))
-            while count and not self._runner.reserve(sequence.cache, len(sequence.tokens) + count):
+            while count and not self.runner.reserve(sequence.cache, len(sequence.tokens) + count):
                 count -= 1
             if count < sequence.drafts.num_drafts:
                 sequence.drafts = sequence.drafts.top(count)
@@ -89,11 +109,18 @@ class Scheduler:
             spare -= count
         return all_fit
 
+    def _around_images(self, sequence: Sequence, count: int, *, may_exceed: bool) -> int:
+        """An image whose rows see each other goes whole. Only the oldest prompt may break the budget for that."""
+        assert sequence.cache is not None
+        start = sequence.cache.length
+        whole = sequence.images.end_of_chunk(start, start + count) - start
+        return whole if whole <= count or may_exceed else 0
+
     def _release(self, sequence: Sequence) -> None:
         if sequence.cache is not None:
             self.running.remove(sequence)
             self._on_release(sequence)
-            self._runner.release(sequence.cache)
+            self.runner.release(sequence.cache)
             sequence.cache = None
 
     def _evict_paused(self) -> bool:
@@ -118,7 +145,7 @@ class Scheduler:
 
     def _reserve_text(self, sequence: Sequence) -> bool:
         assert sequence.cache is not None
-        return self._runner.reserve(sequence.cache, len(sequence.tokens))
+        return self.runner.reserve(sequence.cache, len(sequence.tokens))
 
     def _active(self) -> list[Sequence]:
         return [sequence for sequence in self.running if not sequence.is_paused]
@@ -136,7 +163,7 @@ class Scheduler:
         for sequence in list(self.waiting):
             if len(self._active()) >= self.token_budget:
                 return
-            if self._awaits_shared_prefix(sequence):
+            if self._awaits_images(sequence) or self._awaits_shared_prefix(sequence):
                 continue
             if self._try_to_start(sequence) or (self._evict_paused() and self._try_to_start(sequence)):
                 continue
@@ -146,15 +173,27 @@ class Scheduler:
             sequence.fail(InferenceError(message))
             self.remove(sequence)
 
+    def _awaits_images(self, waiting: Sequence) -> bool:
+        """One that could not be encoded ends its request."""
+        for encoding in waiting.encodings:
+            if not encoding.done():
+                return True
+            if isinstance(error := encoding.exception(), Exception):
+                waiting.fail(error)
+                self.remove(waiting)
+                return True
+        return False
+
     def _awaits_shared_prefix(self, waiting: Sequence) -> bool:
         """Whether another is about to cache a block of its prompt, so that it gains by waiting."""
         if waiting.is_scoring:
             return False
         for other in self._active():
             assert other.cache is not None
-            size = self._runner.block_size
+            size = self.runner.block_size
             end = (other.cache.length // size + 1) * size
             could_share = other.cache_scope == waiting.cache_scope and end < len(waiting.tokens)
+            could_share = could_share and end <= other.images.shared_length(waiting.images)
             if could_share and end <= other.prompt_length and other.tokens[:end] == waiting.tokens[:end]:
                 return True
         return False
@@ -171,13 +210,15 @@ class Scheduler:
 
     def _try_to_start(self, sequence: Sequence) -> bool:
         """Start it if it would get rows. Returns False if there is no room for it."""
-        runner = self._runner
+        runner = self.runner
         if len(self.running) >= runner.max_sequences:
             return False
-        cache = runner.open(sequence.reusable_tokens, sequence.cache_scope, sequence.prompt_length)
+        cache = runner.open(sequence.reusable_tokens, sequence.cache_scope, sequence.prompt_length, sequence.images)
         if cache is None:
             return False
-        is_due = self._would_get_rows(sequence, len(sequence.tokens) - cache.length)
+        sequence.encodings = sequence.images.request_from(cache.length)
+        is_encoded = all(encoding.done() and not encoding.exception() for encoding in sequence.encodings)
+        is_due = is_encoded and self._would_get_rows(sequence, len(sequence.tokens) - cache.length)
         if not (is_due and runner.reserve(cache, len(sequence.tokens))):
             runner.release(cache)
             return not is_due

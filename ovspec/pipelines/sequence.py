@@ -4,12 +4,15 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
 
 import numpy as np
 
+from ovspec.backends.image_rows import NO_IMAGES
 from ovspec.backends.runner import SequenceCache, SequenceInput, SequenceOutput
 from ovspec.errors import InferenceError, OvspecError
+from ovspec.pipelines.images import ImagePrompt
 from ovspec.pipelines.results import Chunk, Result
 from ovspec.pipelines.stats import StatsRecorder
 from ovspec.sampling.options import DecodingOptions
@@ -49,6 +52,9 @@ class Sequence:
         self.is_enough: Callable[[str], bool] | None = None  # gets each token's text, and may end the answer there
         self.is_paused = False  # its caller pulls tokens, and wants none now
         self.caller: weakref.ref[object] | None = None  # the stream or session that pulls them
+        self.image_prompt: ImagePrompt | None = None  # as it was encoded, if it has images
+        self.images = NO_IMAGES  # their rows, once the engine is ready for them
+        self.encodings: list[Future[np.ndarray]] = []  # of those that it waits for
 
         self.cache: SequenceCache | None = None
         self.num_scheduled = 0  # of its uncached tokens, in this step

@@ -7,6 +7,7 @@ from collections import abc
 
 from ovspec.errors import InputError
 from ovspec.pipelines.engine import EngineCore
+from ovspec.pipelines.images import images_of, with_images
 from ovspec.pipelines.results import Step
 from ovspec.pipelines.sequence import Sequence
 from ovspec.pipelines.stats import Stats
@@ -39,7 +40,7 @@ class Session:
     @property
     def token_ids(self) -> list[int]:
         """All that was prefilled or handed out."""
-        return list(self._tokens)
+        return with_images(self._tokens, images_of(self._sequence and self._sequence.image_prompt))
 
     @property
     def position(self) -> int:
@@ -53,18 +54,22 @@ class Session:
     def prefill(self, token_ids: abc.Sequence[int]) -> None:
         """Append tokens and run the model over them."""
         engine = self._engine
-        added = token_list("prefill's argument", token_ids, engine.bundle.config.vocab_size)
+        new_images = [image.moved_by(len(self._tokens)) for image in images_of(token_ids)]
+        vocab_size = engine.bundle.config.vocab_size
+        added = list(token_ids) if new_images else token_list("prefill's argument", token_ids, vocab_size)
         if not added:
             raise InputError("There is nothing to prefill. Give at least one token id.")
-        sequence = engine.processor.prepare(self._tokens + added, self._options, engine.max_context)
+        tokens = self._tokens + added
+        images = [*images_of(self._sequence and self._sequence.image_prompt), *new_images]
+        sequence = engine.processor.prepare(with_images(tokens, images), self._options, engine.max_context)
         self._stop.clear()  # before the long part, so that a stop during it counts
         # The last token waits for `decode_one`, whose pass needs its logits. The cache keeps the others.
-        if before_last := sequence.tokens[:-1]:
-            self._read(before_last)
+        if before_last := tokens[:-1]:
+            self._read(with_images(before_last, images))
         sequence.caller = weakref.ref(self)
         self._drop_sequence()
         # In one statement, so that Ctrl-C cannot part them.
-        self._tokens, self._sequence = list(sequence.tokens), sequence
+        self._tokens, self._sequence = tokens, sequence
         self._on_drop = weakref.finalize(self, engine.abandon, sequence)
 
     def _read(self, tokens: list[int]) -> None:

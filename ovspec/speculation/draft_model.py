@@ -127,8 +127,8 @@ class ModelDrafter(Drafter):
 
     def _open(self, sequence: SequenceView) -> bool:
         if sequence not in self._states:
-            # The rows depend on the tokens that are shifted out too.
-            salt = (sequence.cache_scope, *sequence.tokens[: self.shift])
+            # The rows depend on the tokens that are shifted out too, and a head's on the target's images.
+            salt = (sequence.cache_scope, *sequence.tokens[: self.shift], *sequence.images.keys())
             cache = self.runner.open(sequence.tokens[self.shift : -1], salt, sequence.prompt_length - self.shift + 1)
             if cache is None:
                 return False

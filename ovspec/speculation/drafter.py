@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Protocol
 
+from ovspec.backends.image_rows import ImageRows
 from ovspec.backends.runner import Runner, SequenceCache, SequenceOutput
 from ovspec.sampling.guide import Guide
 from ovspec.sampling.sampler import Sampler
@@ -16,6 +17,7 @@ class SequenceView(Protocol):
 
     tokens: list[int]
     prompt_length: int
+    images: ImageRows
     sampler: Sampler
     cache: SequenceCache | None  # the target's
     cache_scope: str  # whatever is kept of one sequence may serve only those with the same scope

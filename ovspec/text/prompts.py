@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
+from ovspec.chat.image_parts import IMAGE_MARK
 from ovspec.chat.messages import Message, parse_messages
 from ovspec.chat.template import Ending
 from ovspec.chat.tools.definitions import Tool, ToolUse
 from ovspec.chat.tools.prompting import with_tools
 from ovspec.chat.tools.registry import choose_format
 from ovspec.errors import ContextLengthError, InputError
-from ovspec.text.tokenizer import Tokenizer
+from ovspec.text.tokenizer import ImageMarks, Tokenizer
 from ovspec.utils.validation import token_list
 
 Prompt = str | Sequence[Message] | Sequence[int]
@@ -50,7 +51,7 @@ def encode_prompt(
     """Given `max_context`, a prompt that does not fit is refused: from its size alone, if it is far too long."""
     tokens = list(prompt) if isinstance(prompt, Encoded) else _encode(prompt, options, tokenizer, max_context)
     if max_context:
-        _check_fits(len(tokens), max_context)
+        check_fits(len(tokens), max_context)
     return token_list("The prompt", tokens, vocab_size)
 
 
@@ -72,14 +73,30 @@ def _encode(prompt: Prompt, options: PromptOptions, tokenizer: Tokenizer, max_co
         if max_context:
             tokenizer.check_size(prompt, max_context)
         return tokenizer.encode(prompt)
+    messages, switches = _for_template(items, options, tokenizer, max_context)
+    return tokenizer.encode_chat(messages, switches, max_context, options.ending)
+
+
+def encode_around_images(
+    marked: list[Any], options: PromptOptions, tokenizer: Tokenizer, max_context: int | None, marks: ImageMarks
+) -> tuple[list[int], list[list[int]]]:
+    """The images' numbers in the order that the model sees them, and the ids around each run of their rows."""
+    messages, switches = _for_template(marked, options, tokenizer, max_context)
+    # Tools' results may have been sorted.
+    order = [int(number) for message in messages for number in IMAGE_MARK.findall(str(message["content"]))]
+    if len(order) != len(marks.texts):
+        raise InputError("The model's format for tools would leave out an image. Put it in a user message.")
+    marks = marks._replace(texts=[marks.texts[number] for number in order])
+    return order, tokenizer.encode_chat_in_pieces(messages, switches, max_context, options.ending, marks)
+
+
+def _for_template(
+    items: list[Any], options: PromptOptions, tokenizer: Tokenizer, max_context: int | None
+) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """The messages and the switches."""
     if options.raw:
         raise InputError("raw takes plain text, not messages. Drop one of the two.")
-    return _encode_chat(parse_messages(items), options, tokenizer, max_context)
-
-
-def _encode_chat(
-    messages: list[dict[str, Any]], options: PromptOptions, tokenizer: Tokenizer, max_context: int | None
-) -> list[int]:
+    messages = parse_messages(items)
     if max_context:
         _check_count(messages, max_context)
     if options.system is not None:
@@ -88,7 +105,7 @@ def _encode_chat(
         messages.insert(0, {"role": "system", "content": options.system})
     tools = options.tool_use.declared if options.tool_use else []
     messages, listing = with_tools_shown(messages, tools, options.tool_format, tokenizer)
-    return tokenizer.encode_chat(messages, options.template_switches | listing, max_context, options.ending)
+    return messages, options.template_switches | listing
 
 
 def with_tools_shown(
@@ -109,7 +126,7 @@ def _check_count(messages: list[dict[str, Any]], max_context: int) -> None:
         )
 
 
-def _check_fits(prompt_length: int, max_context: int) -> None:
+def check_fits(prompt_length: int, max_context: int) -> None:
     if prompt_length >= max_context:
         raise ContextLengthError(
             f"The prompt has {prompt_length} tokens, which leaves no room to answer in a context of {max_context}. "

@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from ovspec.chat.image_parts import IMAGE_MARK
 from ovspec.chat.messages import Message, as_tag, with_written_tags
 from ovspec.chat.template import ChatTemplate, Ending
 from ovspec.chat.thoughts import Phase, ThoughtMarkers, find_markers
@@ -18,11 +19,35 @@ from ovspec.utils.files import read_optional_json
 from ovspec.utils.identity import stamp
 
 _ABOUT_THOUGHTS_OR_TOOLS = re.compile(r"<\W*(think|tool_call).*>")
+_ABOUT_IMAGES = re.compile(r"<.*(image|vision_|global-img|row_\d_col_\d).*>")
 
 # Ordinary text has far fewer characters for each token. Any that has more is counted before it is encoded whole.
 _USUAL_TOKEN_LENGTH = 8
 _COUNTED_PIECE = 20_000  # characters
 _SPLIT_TOKENS = 4  # the most that cutting a text in two is taken to add
+
+
+class ImageMarks(NamedTuple):
+    """How a conversation's images go into its text."""
+
+    template_mark: str  # what the chat template writes for one
+    written_mark: str  # what stands for one where the template writes nothing. It holds the other mark
+    texts: Sequence[Sequence[str]]  # for each image, those before, between and after its runs of rows
+
+    def split(self, text: str) -> list[str]:
+        """A rendered conversation, at each run of rows."""
+        first, *rest = IMAGE_MARK.sub(self.written_mark, text).split(self.template_mark)
+        if len(rest) != len(self.texts):
+            raise InputError(
+                f"The model's chat template would show {len(rest)} images of these {len(self.texts)}. "
+                "Put them in the last user message."
+            )
+        pieces = [first]
+        for (before, *after), following in zip(self.texts, rest, strict=True):
+            pieces[-1] += before
+            pieces += after
+            pieces[-1] += following
+        return pieces
 
 
 class Tokenizer:
@@ -156,6 +181,18 @@ class Tokenizer:
         ending: Ending = "new_turn",
     ) -> list[int]:
         """A conversation's ids. Only the template can write control tokens: in a message they stay text."""
+        (token_ids,) = self.encode_chat_in_pieces(messages, switches or {}, max_tokens, ending, None)
+        return token_ids
+
+    def encode_chat_in_pieces(
+        self,
+        messages: Sequence[Message],
+        switches: Mapping[str, Any],
+        max_tokens: int | None,
+        ending: Ending,
+        images: ImageMarks | None,
+    ) -> list[list[int]]:
+        """Those around each run of an image's rows."""
         if self.template is None:
             raise InputError("This model has no chat template, so it takes plain text only, with no messages.")
         thoughts = self.thought_markers
@@ -190,22 +227,24 @@ class Tokenizer:
         shown = list(map(hide_in_message, messages))
         if thoughts and ending == "open_turn":
             shown[-1] = {**shown[-1], "content": thoughts.with_open_start(shown[-1]["content"], as_tag)}
-        text = self.template.render(shown, hide(switches or {}), ending)
+        text = self.template.render(shown, hide(switches), ending)
         if thoughts and ending == "open_turn":
             text = thoughts.without_empty_thought_before(text, as_tag(thoughts.start_text))
         text = with_written_tags(text)
         if max_tokens:  # as it is rendered, since a template adds text to each message, and may drop some
             self.check_size(restore(text), max_tokens)
-        if not hidden:
-            return self.encode(text, add_special_tokens=False)
-        token_ids = []
-        for piece in self._control_tokens.split(text):
-            restored = restore(piece)
-            if restored == piece:
-                token_ids += self.encode(piece, add_special_tokens=False)
-            else:
-                token_ids += self.codec.encode_as_text(_checked(restored))
-        return token_ids
+
+        def encode(rendered: str) -> list[int]:
+            token_ids = []
+            for piece in self._control_tokens.split(rendered) if hidden else [rendered]:
+                restored = restore(piece) if hidden else piece
+                if restored == piece:
+                    token_ids += self.encode(piece, add_special_tokens=False)
+                else:
+                    token_ids += self.codec.encode_as_text(_checked(restored))
+            return token_ids
+
+        return list(map(encode, images.split(text) if images else [text]))
 
     @cached_property
     def _control_tokens(self) -> re.Pattern[str]:
@@ -218,6 +257,7 @@ class Tokenizer:
             if token.special
             or token_id in markers
             or _ABOUT_THOUGHTS_OR_TOOLS.fullmatch(token.content)
+            or _ABOUT_IMAGES.fullmatch(token.content)
             or (token.content.strip() and token.content in source)
         ]
         return _any_of(tokens)

@@ -141,6 +141,7 @@ def embedding(model: ov.Model) -> ov.Node:
             frontier += readers(node.output(0))
     if len(found) > 1:  # Gemma 4 has a second table, with a part for each layer
         found = [node for node in found if width(node.output(0)) == width(lm_head(model).input_value(0))]
+        found.sort(key=lambda node: node.get_friendly_name() != "embed:0")  # ovspec's own, if they are equally wide
     if not found:
         raise PatternError("the token embedding")
     return found[0]

@@ -28,7 +28,7 @@ def tap_layers(target: ov.Model, taps: Sequence[int], layer_count: int, *, with_
 
     `with_final` appends what the LM head reads, from which training derives the target's distribution.
     """
-    inputs = _layer_inputs(target, layer_count)
+    inputs = layer_inputs(target, layer_count)
     check_taps(taps, layer_count)
     tapped = [inputs[tap] for tap in taps] + ([graph.lm_head(target).input_value(0)] if with_final else [])
     graph.add_output(target, ops.concat(tapped, -1).output(0), graph.HIDDEN_OUT)
@@ -61,7 +61,7 @@ def tap_one_column(target: ov.Model) -> None:
     graph.add_output(target, column.output(0), graph.HIDDEN_OUT)
 
 
-def _layer_inputs(target: ov.Model, layer_count: int) -> list[ov.Output]:
+def layer_inputs(target: ov.Model, layer_count: int) -> list[ov.Output]:
     """Walk the residual stream back from the LM head: two sums a layer, down to the embedding."""
     order = {node.get_instance_id(): place for place, node in enumerate(target.get_ordered_ops())}
 

@@ -133,7 +133,7 @@ def test_a_ready_made_vision_export_runs_its_text_part(family, tmp_path):
     prompt, wanted = support.without_near_ties(reference, 10)
     pipe = ovspec.Pipeline(tmp_path, exact=True)
     assert pipe.generate(prompt, max_new_tokens=10).token_ids == wanted
-    with pytest.raises(InputError, match="Images and audio are not supported"):
+    with pytest.raises(InputError, match="has no preprocessor_config"):
         pipe.generate([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}])
 
 

@@ -27,8 +27,6 @@ from ovspec.utils.version import __version__
 
 log = logging.getLogger("ovspec")
 
-_PROMPT_CACHE_GB = 8
-
 
 class KernelBackend(Backend):
     cache_kind = "paged"
@@ -82,7 +80,9 @@ class KernelBackend(Backend):
         if self._decoder is None:
             assert self.head is not None
             return KernelRunner(self.head, self.spec, disk=self._prompt_cache())
-        model = KernelModel(self._decoder, self.pool, taps=self._taps(), has_int8_cache=self._has_int8_cache)
+        model = KernelModel(
+            self._decoder, self.pool, taps=self._taps(), has_int8_cache=self._has_int8_cache, wiring=self.spec.wiring
+        )
         if self.head:
             check_feature_width(self.head.feature_width, model.feature_width)
         kind = RecurrentKernelRunner if model.is_recurrent else SlidingKernelRunner if model.window else KernelRunner
@@ -97,7 +97,7 @@ class KernelBackend(Backend):
         models = model_key(spec.folder), spec.is_head and model_key(spec.bundle.target)
         taps = (spec.bundle.draft_kind, spec.bundle.manifest.taps) if spec.uses_head else spec.raw_taps
         key = __version__, abi.ABI_VERSION, self._library.isa, models, taps, options.kv_cache
-        return PromptCache(options.prompt_cache, int((options.prompt_cache_gb or _PROMPT_CACHE_GB) * 1e9), key)
+        return PromptCache.of(options, key)
 
     def _pack(self) -> None:
         spec = self.spec

@@ -8,9 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ovspec.backends.image_rows import GivenRows
 from ovspec.backends.kernels import abi
 from ovspec.backends.kernels.state import LOG_ROWS, RecurrentState
 from ovspec.errors import InferenceError
+from ovspec.vision.base import Wiring
+
+_ROW_FIELDS = [name for name, *_ in abi.Row._fields_]
 
 
 class Segment(NamedTuple):
@@ -25,11 +29,17 @@ class Segment(NamedTuple):
     state: RecurrentState | None = None
     settled: int = 0  # the rows that the state is to have read after the pass
     window_table: Sequence[int] | None = None  # if it is not the block table. What no row can see may be -1
+    given: GivenRows | None = None
 
 
 class Batch:
     def __init__(
-        self, segments: Sequence[Segment], token_count: int, block_counts: Mapping[bool, int], window: int
+        self,
+        segments: Sequence[Segment],
+        token_count: int,
+        block_counts: Mapping[bool, int],
+        window: int,
+        wiring: Wiring | None = None,
     ) -> None:
         """`block_counts` are by whether the blocks' layers slide."""
         rows: list[int] = []  # the fields of each native Row, in turn
@@ -40,6 +50,8 @@ class Batch:
         self.context_count = 0
         self.longest = 0  # in slots
         self.most_branch_slots = 0
+        self.image_values: list[np.ndarray] = []
+        self.image_positions: list[np.ndarray] = []  # [row, axis]
         _check(len(segments) > 0, "no sequence")
         recurrences = []
         for segment in segments:
@@ -57,19 +69,32 @@ class Batch:
             if lookahead:
                 anchor = end - len(lookahead)
                 for slot in range(num_cached, anchor):
-                    context_rows += (0, slot, slot, 0, *tables, 0, 0)
+                    context_rows += (0, slot, slot, 0, *tables, 0, 0, 0, 0)
                 for slot, token in enumerate(lookahead, anchor):
-                    rows += (token, slot, slot, end, *tables, 0, anchor)
+                    rows += (token, slot, slot, end, *tables, 0, anchor, 0, 0)
                 self.context_count += len(tokens)
             elif parents:
                 _check(len(parents) == len(tokens), "not one parent for each token")
                 self.most_branch_slots = max(self.most_branch_slots, len(tokens))
                 for row, (trunk, branch) in enumerate(_paths(parents, num_cached)):
-                    rows += (tokens[row], trunk + len(branch) - 1, num_cached + row, trunk, *tables, len(indices), 0)
+                    rows += (
+                        tokens[row],
+                        trunk + len(branch) - 1,
+                        num_cached + row,
+                        trunk,
+                        *tables,
+                        len(indices),
+                        0,
+                        0,
+                        0,
+                    )
                     indices += branch
             else:
                 for slot, token in enumerate(tokens, num_cached):
-                    rows += (token, slot, slot, slot + 1, *tables, 0, 0)
+                    rows += (token, slot, slot, slot + 1, *tables, 0, 0, 0, 0)
+            if segment.given:
+                own = slice(self.row_count * len(_ROW_FIELDS), None)
+                rows[own] = self._with_images(rows[own], segment.given, wiring, end)
             if state:
                 _check_settling(segment, state)
                 recurrences.append(state.struct(self.row_count, len(tokens), num_cached, segment.settled))
@@ -79,6 +104,24 @@ class Batch:
         self.scored_count = len(scored)
         self._recurrences = (abi.Recurrence * len(recurrences))(*recurrences)
         self._arrays = array("i", rows + context_rows), array("i", scored), array("i", indices)
+
+    def _with_images(self, fields: list[int], given: GivenRows, wiring: Wiring | None, end: int) -> list[int]:
+        """The fields of one sequence's rows, which were filled in as if all were text."""
+        assert wiring is not None
+        table = np.array(fields).reshape(-1, len(_ROW_FIELDS))
+        column = dict(zip(_ROW_FIELDS, table.T, strict=True))
+        positions = column["position"][:, None] if given.rope_positions is None else given.rope_positions
+        _check(0 <= positions.min() <= positions.max() < end, "a rotary position beyond its sequence")
+        column["rope_lag"][:] = column["position"] - positions[:, 0]
+        if count := len(given.indices):
+            _check(given.values.shape == (count, wiring.row_width), "an image's rows of another width")
+            column["image_row"][given.indices] = 1 + sum(map(len, self.image_values)) + np.arange(count)
+            self.image_values.append(given.values)
+            self.image_positions.append(positions[given.indices])
+            if wiring.bidirectional != "none":
+                _check(given.ends.max() <= end, "a part of an image whose rows see each other")
+                column["trunk"][given.indices] = given.ends
+        return table.ravel().tolist()
 
     def struct(self, top_k: int, wants_probabilities: bool, logit_tiles: np.ndarray | None) -> ctypes.Structure:
         """It points into this batch, and serves for one call."""

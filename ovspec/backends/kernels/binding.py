@@ -14,6 +14,7 @@ from ovspec.backends.kernels.memory import CACHE_LINE, round_up
 from ovspec.backends.kernels.plan import Matrix, Op, Place, Plan, Span
 from ovspec.backends.kernels.schedule import KeepScored, Schedule
 from ovspec.graph.weights import Borrowed
+from ovspec.vision.base import Wiring
 
 
 @dataclass(frozen=True)
@@ -42,15 +43,22 @@ class Binding:
     """`target` lends a head its embedding or LM head. `taps` are indices into the plan's."""
 
     def __init__(
-        self, packed: Packed, target: Packed | None = None, taps: Sequence[int] = (), has_int8_cache: bool = False
+        self,
+        packed: Packed,
+        target: Packed | None = None,
+        taps: Sequence[int] = (),
+        has_int8_cache: bool = False,
+        wiring: Wiring | None = None,
     ) -> None:
         self._packed = packed
         self._target = target
         self._arguments: list[object] = []  # what the ops point to
         self._check_plan(taps)
         model = packed.plan
-        self.schedule = Schedule(model, taps)
-        self.angle_count = sum(2 * len(rotation.frequencies) for rotation in model.rotations)
+        if wiring:
+            _check([tap.place.width for tap in model.taps[: wiring.num_layers]] == [wiring.width] * wiring.num_layers)
+            _check(not wiring.rotation or model.angle_count == 2 * len(wiring.rotation.axes))
+        self.schedule = Schedule(model, taps, wiring)
         self.widest_input = 0  # of any matrix, with its groups' padding
 
         self._lay_out_cache(has_int8_cache)
@@ -139,10 +147,10 @@ class Binding:
             _check(0 <= place.buffer < len(model.widths))
             _check(0 <= place.column < place.column + place.width <= model.widths[place.buffer])
 
-    def _ops(self, ops: Sequence[Op | KeepScored]) -> ctypes.Array:
+    def _ops(self, ops: Sequence[Op | plan.ImageOp | KeepScored]) -> ctypes.Array:
         return (abi.Op * len(ops))(*map(self._op, ops))
 
-    def _op(self, op: Op | KeepScored) -> ctypes.Structure:
+    def _op(self, op: Op | plan.ImageOp | KeepScored) -> ctypes.Structure:
         if isinstance(op, KeepScored):
             places = (abi.Place * len(op.places))(*map(self._convert, op.places))
             arguments = abi.KeepScoredOp(self._keep(places), len(places))
@@ -186,7 +194,7 @@ class Binding:
                 _check(isinstance(lent, Matrix) and lent.shape == value.shape)
                 return self._matrix(lent, self._target)
             case plan.Angles():
-                _check(0 <= value.column <= value.column + value.width <= self.angle_count)
+                _check(0 <= value.column <= value.column + value.width <= self._packed.plan.angle_count)
         return self._struct(value)
 
     def _matrix(self, matrix: Matrix, owner: Packed) -> ctypes.Structure:

@@ -13,6 +13,7 @@ from ovspec.backends.kernels.state import RecurrentState
 from ovspec.backends.kernels.threads import ThreadPool
 from ovspec.backends.kernels.workspace import Workspace
 from ovspec.errors import InferenceError
+from ovspec.vision.base import Wiring
 
 _PROJECTED_ROWS = 256  # in one call, so that a long prompt does not enlarge every buffer
 
@@ -39,12 +40,14 @@ class KernelModel:
         target: Packed | None = None,
         taps: Sequence[int] = (),
         has_int8_cache: bool = False,
+        wiring: Wiring | None = None,
     ) -> None:
         if pool.library is not packed.library:
             raise ValueError("The weights were packed for another library than the pool's.")
         self.plan = packed.plan
         self.target_ids = packed.target_ids
-        self._binding = Binding(packed, target, taps, has_int8_cache)
+        self._binding = Binding(packed, target, taps, has_int8_cache, wiring)
+        self._wiring = wiring
         self._functions = packed.library.functions
         self._space = Workspace(self.plan, self._binding, pool)
         self.feature_width = self._binding.feature_width
@@ -91,13 +94,15 @@ class KernelModel:
             raise ValueError("DFlash, and no other model, takes a lookahead.")
         if any(bool(segment.state) != self.is_recurrent for segment in segments):
             raise ValueError("A model with recurrent layers, and no other, takes a state.")
-        batch = Batch(segments, self._binding.token_count, self._space.block_counts, self.window)
+        batch = Batch(segments, self._binding.token_count, self._space.block_counts, self.window, self._wiring)
         rows, scored = batch.row_count, batch.scored_count
         self._fit(rows + batch.context_count, scored, batch.longest)
         space = self._space
         if head := self.plan.head:
             first = rows if self.plan.is_dflash else 0
             np.concatenate(hidden, out=space.view(head.hidden)[first : rows + batch.context_count])
+        if self._wiring:
+            space.set_image_rows(self._image_rows(batch) if batch.image_values else None)
         self._run(self._binding.ops, batch.struct(top_k, probabilities, logit_tiles))
         for segment in segments:
             if segment.state:
@@ -141,6 +146,16 @@ class KernelModel:
             self._run(self._binding.projection, abi.Batch(row_count=rows))
             hidden[start : start + rows] = self._space.view(head.projected)[:rows]
         return hidden
+
+    def _image_rows(self, batch: Batch) -> np.ndarray:
+        """Each angle comes from the table that text reads, at the row's position on that angle's axis."""
+        assert self._wiring is not None
+        rotation = self._wiring.rotation
+        columns = np.arange(self.plan.angle_count)
+        axes = np.tile(rotation.axes, 2) if rotation else np.zeros_like(columns)  # cosines, and then sines
+        angles = self._space.arrays["angles"][np.concatenate(batch.image_positions)[:, axes], columns]
+        spare = np.zeros((len(angles), self.tile), np.float32)
+        return np.concatenate([angles, np.concatenate(batch.image_values), spare], 1, dtype=np.float32)
 
     def _run(self, ops: Array, batch: Structure) -> None:
         self._functions.ovspec_run(ops, len(ops), byref(self._space.struct), byref(batch))

@@ -119,6 +119,16 @@ class EmbedOp(_Op):
 
 
 @dataclass(frozen=True)
+class ImageOp(_Op):
+    """No stored plan has one. `schedule` adds them for a model that takes images."""
+
+    output: Place
+    column: int
+    adds: bool
+    kind: Literal["image"] = "image"
+
+
+@dataclass(frozen=True)
 class LinearOp(_Op):
     output: Place
     x: Place
@@ -368,6 +378,10 @@ class Plan:
     @property
     def all_taps(self) -> tuple[Tap, ...]:
         return self.taps + self.kv_taps
+
+    @property
+    def angle_count(self) -> int:
+        return sum(2 * len(rotation.frequencies) for rotation in self.rotations)
 
     @property
     def is_dflash(self) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 
 from ovspec.backends.base import ModelSpec
 from ovspec.backends.checkpoints import MOST_CHECKPOINTS, Checkpoints
+from ovspec.backends.image_rows import NO_IMAGES, ImageRows
 from ovspec.backends.kernels.batch import Segment
 from ovspec.backends.kernels.model import KernelModel
 from ovspec.backends.kernels.plan import FLOAT_BYTES
@@ -37,8 +38,10 @@ class RecurrentKernelRunner(KernelRunner):
         affordable = int(available_memory() * _MEMORY_SHARE) // sequence_bytes - MOST_CHECKPOINTS
         self.max_sequences = max(min(self.max_sequences, affordable), 1)
 
-    def open(self, tokens: Sequence[int], salt: Hashable = None, prompt_length: int = 0) -> SequenceCache:
-        cache = super().open(tokens, salt, prompt_length)
+    def open(
+        self, tokens: Sequence[int], salt: Hashable = None, prompt_length: int = 0, images: ImageRows = NO_IMAGES
+    ) -> SequenceCache:
+        cache = super().open(tokens, salt, prompt_length, images)
         try:
             if self._disk:
                 self._read_checkpoint(self._disk, cache)
@@ -81,7 +84,7 @@ class RecurrentKernelRunner(KernelRunner):
     def _read_checkpoint(self, disk: PromptCache, cache: SequenceCache) -> None:
         """The latest that the disk has within the cache's rows, unless memory has one as late."""
         values = np.empty(self._model.state_size.state, np.float32)
-        for index, name in reversed(list(enumerate(disk.names(cache.tokens, cache.salt, self.block_size)))):
+        for index, name in reversed(list(enumerate(disk.names(cache.tokens, cache, self.block_size)))):
             length = (index + 1) * self.block_size
             if not self._checkpoints.lacks(cache, length):
                 return
@@ -94,7 +97,7 @@ class RecurrentKernelRunner(KernelRunner):
         """A state is as large as many blocks, so only a few of a prompt's are written."""
         is_due = length % _STATE_SPACING < self.prefill_chunk or length == self._checkpoints.of_prompt(cache)
         if is_due and length <= cache.prompt_length:
-            disk.write(disk.names(cache.tokens[:length], cache.salt, self.block_size)[-1] + _STATE, [values])
+            disk.write(disk.names(cache.tokens[:length], cache, self.block_size)[-1] + _STATE, [values])
 
     def _go_back_to_checkpoint(self, cache: SequenceCache, limit: int) -> None:
         length, values = self._checkpoints.find(cache, limit)

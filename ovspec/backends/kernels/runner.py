@@ -7,6 +7,7 @@ import numpy as np
 
 from ovspec.backends.base import ModelSpec
 from ovspec.backends.block_runner import BlockRunner
+from ovspec.backends.image_rows import NO_IMAGES, ImageRows
 from ovspec.backends.kernels import shortlist
 from ovspec.backends.kernels.abi import BLOCK_SIZE
 from ovspec.backends.kernels.batch import Segment
@@ -41,15 +42,17 @@ class KernelRunner(BlockRunner):
             block_bytes += BLOCK_SIZE * model.feature_width * np.dtype(np.float32).itemsize
         super().__init__(spec, BLOCK_SIZE, block_bytes, available_memory(), model.grow_cache)
 
-    def open(self, tokens: Sequence[int], salt: Hashable = None, prompt_length: int = 0) -> SequenceCache:
-        cache = self._find_in_memory(tokens, salt, prompt_length)
+    def open(
+        self, tokens: Sequence[int], salt: Hashable = None, prompt_length: int = 0, images: ImageRows = NO_IMAGES
+    ) -> SequenceCache:
+        cache = self._find_in_memory(tokens, salt, prompt_length, images)
         if self._disk:
             self._extend_from_disk(self._disk, cache, tokens)
         return cache
 
     def release(self, cache: SequenceCache) -> None:
         if self._disk:
-            self._disk.mark_used(self._disk.names(cache.tokens, cache.salt, BLOCK_SIZE))
+            self._disk.mark_used(self._disk.names(cache.tokens, cache, BLOCK_SIZE))
         super().release(cache)
 
     def forward(self, inputs: Sequence[SequenceInput], pad_to: int = 0) -> list[SequenceOutput]:
@@ -89,11 +92,13 @@ class KernelRunner(BlockRunner):
         self.infer_seconds += time.perf_counter() - started
         return projected
 
-    def _find_in_memory(self, tokens: Sequence[int], salt: Hashable, prompt_length: int) -> SequenceCache:
-        return super().open(tokens, salt, prompt_length)
+    def _find_in_memory(
+        self, tokens: Sequence[int], salt: Hashable, prompt_length: int, images: ImageRows
+    ) -> SequenceCache:
+        return super().open(tokens, salt, prompt_length, images)
 
     def _extend_from_disk(self, disk: PromptCache, cache: SequenceCache, tokens: Sequence[int]) -> None:
-        for name in disk.names(tokens, cache.salt, BLOCK_SIZE)[len(cache.prefix_ids) :]:
+        for name in disk.names(tokens, cache, BLOCK_SIZE)[len(cache.prefix_ids) :]:
             end = cache.length + BLOCK_SIZE
             if not (disk.has(name) and self.reserve(cache, end)):
                 break
@@ -105,7 +110,7 @@ class KernelRunner(BlockRunner):
     def _publish(self, cache: SequenceCache) -> None:
         new_blocks = range(len(cache.prefix_ids), cache.length // BLOCK_SIZE)
         if self._disk and new_blocks:
-            names = self._disk.names(cache.tokens, cache.salt, BLOCK_SIZE)
+            names = self._disk.names(cache.tokens, cache, BLOCK_SIZE)
             for index in new_blocks:
                 self._disk.write(names[index], self._arrays_of(cache, index))
         self._share(cache)
@@ -125,4 +130,12 @@ class KernelRunner(BlockRunner):
 
     def _segment(self, entry: SequenceInput) -> Segment:
         cache = entry.cache
-        return Segment(entry.tokens, cache.length, cache.block_table, entry.num_scored, entry.parents, entry.lookahead)
+        return Segment(
+            entry.tokens,
+            cache.length,
+            cache.block_table,
+            entry.num_scored,
+            entry.parents,
+            entry.lookahead,
+            given=entry.given_rows(),
+        )

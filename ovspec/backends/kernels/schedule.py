@@ -1,11 +1,23 @@
-"""What depends on how a plan is used: its taps, when unscored rows are dropped, and which buffers share memory."""
+"""What depends on how a plan is used: taps, images, when unscored rows are dropped, and which buffers share memory."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ovspec.backends.kernels.plan import CacheOp, CopyOp, Op, Place, Plan, RecurrentOp, RouteOp
+from ovspec.backends.kernels.plan import (
+    NO_WINDOW,
+    AttendOp,
+    CacheOp,
+    CopyOp,
+    ImageOp,
+    Op,
+    Place,
+    Plan,
+    RecurrentOp,
+    RouteOp,
+)
+from ovspec.vision.base import Wiring
 
 
 @dataclass(frozen=True)
@@ -24,7 +36,7 @@ class Memory(NamedTuple):
 class Schedule:
     """`taps` are indices into the plan's, and their values are written side by side into `features`."""
 
-    def __init__(self, plan: Plan, taps: Sequence[int]) -> None:
+    def __init__(self, plan: Plan, taps: Sequence[int], wiring: Wiring | None = None) -> None:
         self.widths = [*plan.widths, sum(plan.all_taps[tap].place.width for tap in taps)]
         self.features = Place(len(plan.widths), 0, self.widths[-1])
         self.stream = plan.taps[-2].place
@@ -33,7 +45,7 @@ class Schedule:
         self.memory_of: dict[int, int] = {}  # by buffer
         self._pair_buffers = {op.places[0].buffer for op in plan.ops if isinstance(op, RouteOp) or op.rows == "pairs"}
 
-        ops = self._with_taps(plan, taps)
+        ops = self._with_taps_and_images(plan, taps, wiring)
         inputs = [plan.head.hidden] if plan.head else []
         results = [self.stream, self.normed, plan.logits]
         lifetimes = _lifetimes(ops, [*inputs, self.features], [*results, self.features])
@@ -45,7 +57,7 @@ class Schedule:
         cut = len(ops) - needs_all_rows[::-1].index(True)
         kept = [buffer for buffer, (first, last) in lifetimes.items() if first < cut <= last]
         places = [Place(buffer, 0, self.widths[buffer]) for buffer in kept if buffer != self.features.buffer]
-        self.ops: list[Op | KeepScored] = [*ops[:cut], KeepScored(places), *ops[cut:]]
+        self.ops: list[Op | ImageOp | KeepScored] = [*ops[:cut], KeepScored(places), *ops[cut:]]
         self._share_memory(lifetimes, cut)
 
         if plan.head:
@@ -55,13 +67,18 @@ class Schedule:
     def has_pairs(self, place: Place) -> bool:
         return place.buffer in self._pair_buffers
 
-    def _with_taps(self, plan: Plan, taps: Sequence[int]) -> list[Op]:
-        copies: dict[int, list[Op]] = defaultdict(list)
+    def _with_taps_and_images(self, plan: Plan, taps: Sequence[int], wiring: Wiring | None) -> list[Op | ImageOp]:
+        ops = plan.ops
+        copies: dict[int, list[Op | ImageOp]] = defaultdict(list)
+        if wiring:
+            ops = tuple(_seeing_images(op, wiring) if isinstance(op, AttendOp) else op for op in ops)
+            for layer, tap in enumerate(plan.taps[: wiring.num_layers]):
+                copies[tap.after].append(ImageOp(tap.place, plan.angle_count + layer * wiring.width, adds=layer > 0))
         column = 0
         for tap in (plan.all_taps[index] for index in taps):
             copies[tap.after].append(CopyOp(self.features.part(column, tap.place.width), tap.place))
             column += tap.place.width
-        return [one for index, op in enumerate(plan.ops) for one in (*copies.get(index, ()), op)]
+        return [one for index, op in enumerate(ops) for one in (*copies.get(index, ()), op)]
 
     def _share_memory(self, lifetimes: dict[int, tuple[int, int]], cut: int) -> None:
         """A buffer takes over from one of its width that is done with, so every layer works in the same few."""
@@ -77,7 +94,13 @@ class Schedule:
             busy_until[index] = last
 
 
-def _lifetimes(ops: Sequence[Op], inputs: Collection[Place], results: Collection[Place]) -> dict[int, tuple[int, int]]:
+def _seeing_images(op: AttendOp, wiring: Wiring) -> AttendOp:
+    return replace(op, is_causal=not wiring.is_bidirectional(None if op.window == NO_WINDOW else op.window))
+
+
+def _lifetimes(
+    ops: Sequence[Op | ImageOp], inputs: Collection[Place], results: Collection[Place]
+) -> dict[int, tuple[int, int]]:
     """The first and the last op that use each buffer, in the order of the first."""
     uses = [(-1, inputs), *((index, op.places) for index, op in enumerate(ops)), (len(ops), results)]
     lifetimes: dict[int, tuple[int, int]] = {}

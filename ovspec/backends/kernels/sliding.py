@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from ovspec.backends.base import ModelSpec
+from ovspec.backends.image_rows import ImageRows
 from ovspec.backends.kernels.batch import Segment
 from ovspec.backends.kernels.model import KernelModel
 from ovspec.backends.kernels.runner import KernelRunner
@@ -55,8 +56,10 @@ class SlidingKernelRunner(KernelRunner):
         self._extend(cache, length)
         super().fill(cache, length)
 
-    def _find_in_memory(self, tokens: Sequence[int], salt: Hashable, prompt_length: int) -> SequenceCache:
-        cache = super()._find_in_memory(tokens, salt, prompt_length)
+    def _find_in_memory(
+        self, tokens: Sequence[int], salt: Hashable, prompt_length: int, images: ImageRows
+    ) -> SequenceCache:
+        cache = super()._find_in_memory(tokens, salt, prompt_length, images)
         self.rewind(cache, self.windows.open(cache))
         return cache
 

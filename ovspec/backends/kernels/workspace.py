@@ -61,6 +61,12 @@ class Workspace:
         if context > self._context:
             self._grow_context(round_up(context, _CONTEXT_STEP))
 
+    def set_image_rows(self, values: np.ndarray | None) -> None:
+        self.struct.image_rows = abi.Buffer()
+        self.arrays.pop("image_rows", None)
+        if values is not None:
+            self._set_buffer("image_rows", values)
+
     def _grow_rows(self, rows: int) -> None:
         self._grow_memories(rows, has_scored_rows_only=False)
         pairs = rows * self._binding.most_choices

@@ -12,6 +12,7 @@ from ovspec.backends.npu.limits import check_runs_on_npu, needs_stateless_graph
 from ovspec.backends.npu.runner import NpuRunner
 from ovspec.backends.npu.sizes import StaticSizes
 from ovspec.backends.runner import Runner
+from ovspec.bundles.description import read_description
 from ovspec.errors import DeviceError
 from ovspec.transforms import graph
 from ovspec.transforms.drop_inner_names import drop_inner_names
@@ -42,6 +43,11 @@ class NpuBackend(CompiledBackend):
         super().__init__(spec)
         if not spec.is_head:
             check_runs_on_npu(spec.folder)
+            if spec.wiring and read_description(spec.folder) is None:
+                raise DeviceError(
+                    "On the NPU, an export takes no images. Convert the original model with "
+                    "`ovspec convert MODEL --device NPU`, or use the CPU or GPU."
+                )
         elif spec.head_kind != "eagle3" and not needs_stateless_graph(spec.folder):
             raise DeviceError(f"This {spec.head_kind} drafter cannot run on the NPU. Use --draft-device CPU or GPU.")
         self.sizes = StaticSizes.plan(spec.max_context, spec.max_drafts)

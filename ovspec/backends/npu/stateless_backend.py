@@ -1,4 +1,4 @@
-"""The NPU's back end for experts, recurrent layers, softcapped attention, MTP heads and assistants.
+"""The NPU's back end for experts, recurrent layers, softcapped attention, MTP heads, assistants and images.
 
 It writes a static graph of the model for each of a few row counts. They all share the saved graph's weights.
 """
@@ -11,15 +11,17 @@ import openvino as ov
 from ovspec.backends.base import ModelSpec
 from ovspec.backends.call import Call
 from ovspec.backends.graphs import Graphs
+from ovspec.backends.kernels.memory import round_up
 from ovspec.backends.npu.backend import NpuBackend
 from ovspec.backends.npu.limits import needs_stateless_graph
 from ovspec.backends.npu.stateless_runner import RecurrentStatelessRunner, StatelessRunner
 from ovspec.backends.runner import Runner
-from ovspec.bundles.description import read_model
+from ovspec.bundles.description import read_description, read_model
 from ovspec.graph.ops import Experts
 from ovspec.ir.stateless.inputs import RowInputs, Sizes
 from ovspec.ir.stateless.lowering import lower_stateless
 from ovspec.transforms.attach_head import complete_head
+from ovspec.transforms.image_inputs import IMAGE_ROW_NUMBERS, IMAGE_ROWS, add_image_rows
 from ovspec.transforms.lend_matrices import LentMatrices
 from ovspec.transforms.select_rows import SCORED_ROWS, select_rows
 
@@ -40,7 +42,9 @@ class StatelessBackend(NpuBackend):
 
     @staticmethod
     def applies(spec: ModelSpec) -> bool:
-        return spec.device.kind == "NPU" and needs_stateless_graph(spec.folder)
+        if spec.device.kind != "NPU":
+            return False
+        return needs_stateless_graph(spec.folder) or bool(spec.wiring and read_description(spec.folder))
 
     @property
     def caches_blobs(self) -> bool:
@@ -63,8 +67,12 @@ class StatelessBackend(NpuBackend):
                 complete_head(saved, model)  # which has borrowed the same from the target already
             elif not spec.is_draft:
                 graphs.wire(model)
+            shapes = {"input_ids": [1, rows], SCORED_ROWS: [min(rows, self.sizes.rows)]}
+            if wiring := spec.wiring:
+                add_image_rows(model, wiring, spec.bundle.config.layers)
+                shapes |= {IMAGE_ROWS: [1 + rows, wiring.row_width], IMAGE_ROW_NUMBERS: [1, rows]}
             select_rows(model, _ROW_AXIS)
-            model.reshape({"input_ids": [1, rows], SCORED_ROWS: [min(rows, self.sizes.rows)]})
+            model.reshape(shapes)
             models.append(model)
         return models
 
@@ -82,7 +90,8 @@ class StatelessBackend(NpuBackend):
 
     def make_runner(self, calls: list[Call]) -> Runner:
         kind = RecurrentStatelessRunner if self.spec.is_recurrent else StatelessRunner
-        runner = kind(dict(zip(self._row_counts(), calls, strict=True)), RowInputs(self._model), self.spec.max_context)
+        by_rows = dict(zip(self._row_counts(), calls, strict=True))
+        runner = kind(by_rows, RowInputs(self._model, self.spec.wiring), self.spec.max_context)
         runner.max_scored_rows = self.sizes.rows
         runner.has_static_rows = not self._model.ops_of(Experts)
         return runner
@@ -92,4 +101,6 @@ class StatelessBackend(NpuBackend):
         if self.spec.is_recurrent and rows > 1:
             rows *= 2  # the last pass's accepted drafts are read again, in front of the new ones
         few = [count for count in _FEW_ROWS if count < rows] if self._model.ops_of(Experts) else []
-        return sorted({*few, rows, _PREFILL_ROWS})
+        family = self.spec.image_family if self.spec.wiring else None
+        image_rows = family.most_bidirectional_rows(self.spec.options.max_image_tokens) if family else 0
+        return sorted({*few, rows, _PREFILL_ROWS, round_up(max(image_rows, 1), _PREFILL_ROWS)})

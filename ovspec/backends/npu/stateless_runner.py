@@ -6,6 +6,8 @@ import numpy as np
 
 from ovspec.backends.call import Call
 from ovspec.backends.checkpoints import TEMPLATE_TAIL
+from ovspec.backends.image_inputs import later_rows_seen, put_image_inputs
+from ovspec.backends.image_rows import NO_IMAGES, ImageRows
 from ovspec.backends.runner import SequenceCache, SequenceInput
 from ovspec.backends.single import SingleSequenceRunner
 from ovspec.ir.stateless.inputs import OUTPUT_SUFFIX, PAST, STATE, Placement, RowInputs
@@ -51,17 +53,23 @@ class StatelessRunner(SingleSequenceRunner):
     def _end_of_call(self, start: int, end: int, entry: SequenceInput) -> int:
         """The last call holds every scored row."""
         most = max(self._calls)
-        return end if end - start <= most else min(start + most, end - entry.num_scored)
+        if end - start <= most:
+            return end
+        return entry.cache.images.end_of_chunk(start, min(start + most, end - entry.num_scored))
 
     def _run(self, entry: SequenceInput, tokens: list[int], span: range, num_settled: int = 0) -> None:
         """One call of the narrowest graph that takes these of the sequence's tokens."""
         count = len(span)
         rows = min(size for size in self._calls if size >= count)
         call = self._call = self._calls[rows]
-        if entry.parents:
-            placement = Placement(span.start, np.array(entry.positions()), entry.tree_mask(), num_settled)
-        else:
-            placement = Placement(span.start, np.array(span), np.tri(count, dtype=bool), num_settled)
+        positions = entry.positions() if entry.parents else span
+        sees = entry.tree_mask() if entry.parents else np.tri(count, dtype=bool)
+        given = entry.cache.images.for_pass(span.start, positions)
+        in_images = later_rows_seen(given, span.start, count)
+        rope_positions = given.rope_positions if given else None
+        placement = Placement(span.start, np.array(positions), sees, num_settled, rope_positions, in_images)
+        if wiring := self._row_inputs.wiring:
+            put_image_inputs(call, wiring, [(positions, given)], (1, rows))
         for name, values in self._row_inputs.values(placement, rows, self.capacity):
             call.put(name, values, values.shape)
         call.put("input_ids", tokens[span.start : span.stop] + [0] * (rows - count), (1, rows))
@@ -100,14 +108,16 @@ class RecurrentStatelessRunner(StatelessRunner):
         self._checkpoints: dict[int, list[np.ndarray]] = {}  # earlier states by their rows, oldest first
         self._next_checkpoint = 0
 
-    def open(self, tokens: Sequence[int], salt: Hashable = None, prompt_length: int = 0) -> SequenceCache | None:
-        cache = super().open(tokens, salt, prompt_length)
+    def open(
+        self, tokens: Sequence[int], salt: Hashable = None, prompt_length: int = 0, images: ImageRows = NO_IMAGES
+    ) -> SequenceCache | None:
+        cache = super().open(tokens, salt, prompt_length, images)
         if cache is not None:
             self._next_checkpoint = prompt_length - TEMPLATE_TAIL
         return cache
 
-    def reusable_length(self, tokens: Sequence[int], salt: Hashable) -> int:
-        known = super().reusable_length(tokens, salt)
+    def reusable_length(self, tokens: Sequence[int], salt: Hashable, images: ImageRows) -> int:
+        known = super().reusable_length(tokens, salt, images)
         return known if known >= self._num_settled else self._checkpoint_within(known)
 
     def fill(self, cache: SequenceCache, length: int) -> None:

@@ -6,8 +6,9 @@ from openvino._offline_transformations import paged_attention_transformation
 from ovspec.backends.base import ModelSpec
 from ovspec.backends.call import Call
 from ovspec.backends.compiled import CompiledBackend
-from ovspec.backends.devices import devices_of
+from ovspec.backends.devices import Device, devices_of
 from ovspec.backends.errors import PagingError
+from ovspec.backends.image_inputs import add_image_inputs
 from ovspec.backends.paged.recurrent import RecurrentPagedRunner
 from ovspec.backends.paged.runner import PagedRunner
 from ovspec.backends.runner import Runner
@@ -15,6 +16,7 @@ from ovspec.errors import last_line
 from ovspec.transforms import graph
 from ovspec.transforms.select_rows import select_rows
 from ovspec.transforms.sliding_window import slide_by_position
+from ovspec.vision.base import Wiring
 
 _ROW_AXIS = 0
 
@@ -53,6 +55,8 @@ class PagedBackend(CompiledBackend):
         return "a tree would round differently from plain decoding here"
 
     def transform(self, model: ov.Model, *, with_trees: bool) -> None:
+        if self.spec.wiring and not pages_images(self.spec.wiring, self.spec.device):
+            raise PagingError("the GPU's paged attention may not let an image's rows see each other")
         if not graph.has_input(model, "position_ids"):  # paging gives some ALiBi models the wrong slopes
             raise PagingError("it takes no positions")
         try:
@@ -64,8 +68,14 @@ class PagedBackend(CompiledBackend):
         model.validate_nodes_and_infer_types()
         if any(self.spec.windows):
             slide_by_position(model, self.spec.windows)
+        add_image_inputs(model, self.spec)
         select_rows(model, _ROW_AXIS, skip_last_mlp=self.spec.head_kind == "eagle3")
 
     def make_runner(self, calls: list[Call]) -> Runner:
         (call,) = calls
         return (RecurrentPagedRunner if self.spec.is_recurrent else PagedRunner)(call, self.spec)
+
+
+def pages_images(wiring: Wiring, device: Device) -> bool:
+    """The GPU's kernels let an image's rows see each other only in a pass with nothing cached before it."""
+    return wiring.bidirectional == "none" or device.kind == "CPU"

@@ -10,6 +10,7 @@ from itertools import accumulate
 from ovspec.backends.base import ModelSpec
 from ovspec.backends.call import Call
 from ovspec.backends.checkpoints import MOST_CHECKPOINTS, Checkpoints
+from ovspec.backends.image_rows import NO_IMAGES, ImageRows
 from ovspec.backends.paged.cache import STATE_TABLES, Tables
 from ovspec.backends.paged.runner import PagedRunner
 from ovspec.backends.runner import SequenceCache, SequenceInput, SequenceOutput
@@ -33,8 +34,10 @@ class RecurrentPagedRunner(PagedRunner):
         affordable = int(self._states.free_bytes() * _MEMORY_SHARE) // self._states.block_bytes - MOST_CHECKPOINTS
         self.max_sequences = max(min(self.max_sequences, affordable // (self._most_saved + 1)), 1)
 
-    def open(self, tokens: Sequence[int], salt: Hashable = None, prompt_length: int = 0) -> SequenceCache:
-        cache = super().open(tokens, salt, prompt_length)
+    def open(
+        self, tokens: Sequence[int], salt: Hashable = None, prompt_length: int = 0, images: ImageRows = NO_IMAGES
+    ) -> SequenceCache:
+        cache = super().open(tokens, salt, prompt_length, images)
         length, slot = self._checkpoints.find(cache, cache.length)
         super().rewind(cache, length)
         self._slots[cache] = {length: slot or _ZEROS}

@@ -14,6 +14,8 @@ import numpy as np
 from ovspec.backends.base import ModelSpec
 from ovspec.backends.block_runner import BlockRunner
 from ovspec.backends.call import Call
+from ovspec.backends.image_inputs import put_image_inputs
+from ovspec.backends.image_rows import NO_IMAGES, ImageRows
 from ovspec.backends.paged.cache import KV_TABLES, Tables
 from ovspec.backends.runner import SequenceCache, SequenceInput, SequenceOutput
 from ovspec.transforms.graph import HIDDEN_IN, HIDDEN_OUT
@@ -44,6 +46,7 @@ class PagedRunner(BlockRunner):
 
     def __init__(self, call: Call, spec: ModelSpec) -> None:
         self._call = call
+        self._wiring = spec.wiring
         self._tensors = Tables(call, spec.device, KV_TABLES)
         tensors = self._tensors
         super().__init__(spec, tensors.block_size, tensors.block_bytes, tensors.free_bytes(), tensors.grow)
@@ -52,11 +55,13 @@ class PagedRunner(BlockRunner):
         # PagedAttention measures a window in rows, and a tree has more rows than positions.
         self.max_tree_context = min(filter(None, spec.windows), default=self.max_tree_context)
 
-    def open(self, tokens: Sequence[int], salt: Hashable = None, prompt_length: int = 0) -> SequenceCache:
-        cache = super().open(tokens, salt, prompt_length)
+    def open(
+        self, tokens: Sequence[int], salt: Hashable = None, prompt_length: int = 0, images: ImageRows = NO_IMAGES
+    ) -> SequenceCache:
+        cache = super().open(tokens, salt, prompt_length, images)
         if self._keeps_bits and cache.length == prompt_length - 1 > 0:  # the prompt's last row would go alone
             self.release(cache)
-            return super().open(tokens[: cache.length - 1], salt, prompt_length)
+            return super().open(tokens[: cache.length - 1], salt, prompt_length, images)
         return cache
 
     def next_chunk(self, cache: SequenceCache, count: int) -> int:
@@ -108,6 +113,9 @@ class PagedRunner(BlockRunner):
         if "qq_bias" in self._call.inputs:
             put("qq_bias", runs.tree_masks)
             put("qq_bias_begins", runs.tree_mask_ends)
+        if self._wiring:
+            parts = [(entry.positions(), entry.given_rows()) for entry in inputs]
+            put_image_inputs(self._call, self._wiring, parts, (len(tokens), 1))
         if self._call.is_head:
             hidden = np.concatenate([entry.hidden for entry in inputs if entry.hidden is not None])[:, None]
             put(HIDDEN_IN, hidden, hidden.shape)

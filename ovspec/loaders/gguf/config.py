@@ -17,6 +17,8 @@ _MODEL_TYPES = {
     "qwen2": "qwen2",
     "qwen3": "qwen3",
     "qwen3moe": "qwen3_moe",
+    "qwen3vl": "qwen3",
+    "qwen3vlmoe": "qwen3_moe",
     "phi3": "phi3",
     "smollm3": "smollm3",
     "granite": "granite",
@@ -60,7 +62,7 @@ _REDUNDANT = re.compile(
     r"vocab_size|attention\.value_length"  # the tensors' shapes say them too
     r"|rope\.scaling\.finetuned|attention\.layer_norm_epsilon"  # remarks
     r"|ssm\..*"  # written for a Granite 4 with no such layers, whose tensors would be refused
-    r"|rope\.dimension_sections|deepstack_mapping"  # they matter only to images
+    r"|n_deepstack_layers|deepstack_mapping"  # a vision tower says them too
 )
 # What a key that nothing reads must hold. For the rest, that is 0.
 _NEUTRAL = {"attention.causal": True, "rope.scaling.attn_factor": 1, "rope.scaling.yarn_ext_factor": 1}
@@ -137,6 +139,8 @@ def _rope(file: GgufFile, config: dict[str, Any]) -> dict[str, Any]:
     rope = {"rope_type": "default", "rope_theta": setting("freq_base", DEFAULT_ROPE_BASE)}
     if (rotated := setting("dimension_count", config["head_dim"])) != config["head_dim"]:
         rope["partial_rotary_factor"] = rotated / config["head_dim"]
+    if sections := setting("dimension_sections"):
+        rope["mrope_section"] = sections[:3]
     context = config["max_position_embeddings"]
     original = {"original_max_position_embeddings": setting("scaling.original_context_length", context)}
     kind = setting("scaling.type", "none")

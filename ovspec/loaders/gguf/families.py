@@ -178,5 +178,6 @@ _FAMILIES: dict[str, Callable[[GgufFile, Config], Config]] = {
     "qwen35": _qwen35,
     "qwen35moe": _qwen35,
     "qwen3moe": lambda file, config: {"norm_topk_prob": True},
+    "qwen3vlmoe": lambda file, config: {"norm_topk_prob": True},
     "smollm3": _smollm3,
 }

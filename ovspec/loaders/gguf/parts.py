@@ -18,6 +18,8 @@ _NO_MODEL = re.compile(r"mmproj|(^|[-._])imatrix(\.gguf)?$|^imatrix|^(mtp|eagle3
 HEAD_ARCHITECTURES = ("eagle3", "dflash", "gemma4-assistant")
 SIDECAR_ARCHITECTURES = ("clip", *HEAD_ARCHITECTURES)
 _DEFAULT_TYPES = ("Q4_K_M", "Q8_0")  # as in llama.cpp
+_MMPROJ = re.compile(r"mmproj[-._](?!gguf)|[-._]?mmproj", re.IGNORECASE)
+_MMPROJ_TYPES = ("F16", "BF16", "F32")  # best first
 
 _Path = TypeVar("_Path", bound=PurePath)
 
@@ -71,3 +73,18 @@ def choose_model(names: Collection[str], tag: str | None) -> list[str]:
             word = re.compile(rf"(^|[-./_]){re.escape(tag)}([-./]|$)", re.IGNORECASE)
             found = [name for name in models.values() if word.search(name)]
     return [str(part) for part in parts_of(PurePosixPath(found[0]))] if len(found) == 1 else []
+
+
+def choose_mmproj(names: Collection[str], model_file: str, *, holds_one_model: bool) -> list[str]:
+    """The vision tower for a model, among the files beside it, or none. Beside other models, it must name this one."""
+    model = model_name(model_file).lower()
+    towers = [name for name in names if _MMPROJ.search(name) and name.lower().endswith(".gguf")]
+    chosen = [name for name in towers if model_name(_MMPROJ.sub("", name)).lower().strip("-._") == model]
+    if not chosen and (holds_one_model or len({model_name(name) for name in models_by_tag(names).values()}) <= 1):
+        chosen = towers
+
+    def rank(name: str) -> tuple[int, str]:
+        kind = _type_of(_MMPROJ.sub("", name))
+        return _MMPROJ_TYPES.index(kind) if kind in _MMPROJ_TYPES else len(_MMPROJ_TYPES), name
+
+    return sorted(chosen, key=rank)[:1]
