@@ -96,7 +96,9 @@ def _remedies(plan: DecoderPlan) -> list[str]:
     compression = plan.compression
     remedies = []
     if not plan.fit and plan.route == "build":
-        remedies.append("ovspec's own fit, with no --no-calibration, --awq or --scale-estimation")
+        remedies.append(
+            f"leaving out {'--awq and --scale-estimation' if compression.needs_data else '--no-calibration'}"
+        )
     elif not plan.fit and not (compression.awq and compression.scale_estimation):
         remedies.append("--awq --scale-estimation")
     if plan.fit and plan.fit.mixes_widths and not plan.uses_nncf:  # it has spent its bits better than these would

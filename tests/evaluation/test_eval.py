@@ -101,7 +101,7 @@ def test_an_int4_conversion_ends_with_its_loss_and_fits_to_a_dataset(zoo, tmp_pa
         bundle = ovspec.convert(zoo.source("llama"), tmp_path / name, **options)
         weights.append((bundle / "target" / "openvino_model.bin").read_bytes())
     assert weights[0] != weights[1]
-    assert "KL divergence" in logged.messages[-1] and "try ovspec's own fit" in logged.messages[-1]
+    assert "KL divergence" in logged.messages[-1] and "try leaving out --awq" in logged.messages[-1]
 
 
 @pytest.mark.parametrize(("model", "reference"), [("file", "bundle"), ("bundle", "file")])
