@@ -1,6 +1,8 @@
 """`ovspec serve`."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -43,7 +45,7 @@ def serve(
     """Serve OpenAI's and Anthropic's APIs, completion for editors, and retrieval."""
     from ovspec.conversion.resolve import open_model
     from ovspec.serve import server
-    from ovspec.serve.models import Catalog, ChatModel, Retriever
+    from ovspec.serve.models import Catalog, ChatModel, Retriever, ServedModel
     from ovspec.serve.service import Settings
 
     from .preflight import Preflight
@@ -57,10 +59,8 @@ def serve(
 
     chat_names = [name for name in names if not (name and _is_for_retrieval(name, parsed))]
     for name in chat_names:
-        try:
+        with _naming(name, names):
             Preflight(name, run, defaults)
-        except OvspecError as error:
-            raise error if len(names) == 1 else InputError(f"For {name}: {error}") from None
     if not chat_names:
         unused = [name for name in run if name not in Retriever.RUN_OPTIONS]
         _refuse_without_chat_model(
@@ -72,13 +72,25 @@ def serve(
 
     with server.bind(host, port) as listener:
         # Whatever must be downloaded or converted is, now: no request does that.
-        models = [
-            ChatModel(name, open_model(name, parsed), parsed, defaults)
-            if name is None or name in chat_names
-            else Retriever.open(name, parsed)
-            for name in names
-        ]
+        models: list[ServedModel] = []
+        for name in names:
+            with _naming(name, names):
+                if name is None or name in chat_names:
+                    models.append(ChatModel(name, open_model(name, parsed), parsed, defaults))
+                else:
+                    models.append(Retriever.open(name, parsed))
         server.serve(Catalog(models), settings, listener)
+
+
+@contextmanager
+def _naming(name: str | None, names: list[str | None]) -> Iterator[None]:
+    """Among several, an error must say which model it is about."""
+    try:
+        yield
+    except OvspecError as error:
+        if len(names) == 1:
+            raise
+        raise InputError(f"For {name}: {error}") from None
 
 
 def _is_for_retrieval(name: str, run: RunOptions) -> bool:

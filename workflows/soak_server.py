@@ -26,7 +26,23 @@ from typing import Any, NamedTuple
 
 import psutil
 
-JUNK = (None, True, -1, 1.5, 10**30, float("nan"), "", "x", "\ud800", [], [None], [[]], [{}], {}, {"type": []})
+JUNK: tuple[Any, ...] = (
+    None,
+    True,
+    -1,
+    1.5,
+    10**30,
+    float("nan"),
+    "",
+    "x",
+    "\ud800",
+    [],
+    [None],
+    [[]],
+    [{}],
+    {},
+    {"type": []},
+)
 
 _CLIENTS = 12
 _ROUNDS = 4  # what the server holds is read after each

@@ -53,11 +53,11 @@ def load_engine(
     is_on_npu = device.kind == "NPU"
     if options.pipeline == "stateful" and bundle.is_recurrent and not is_on_npu:
         options = _without_drafts(options)
-    if is_on_npu and bundle.dflash and _uses_draft(bundle, options):  # the plugin does not know its inputs
+    if is_on_npu and bundle.dflash and runs_draft(bundle, options):  # the plugin does not know its inputs
         options = options.replace(draft_device=options.draft_device or "CPU")
     max_context = context_limit(bundle.config.max_context, options)
     max_drafts = max(_max_drafts(bundle, options, one_user), least_drafts)
-    spec = ModelSpec(bundle, options, device, max_context, max_drafts, one_user, _uses_draft(bundle, options), raw_taps)
+    spec = ModelSpec(bundle, options, device, max_context, max_drafts, one_user, runs_draft(bundle, options), raw_taps)
 
     def load(image_family: Family | None) -> Models:
         return _load_paged_or_not(replace(spec, image_family=image_family), options)
@@ -112,7 +112,8 @@ def _without_drafts(options: RunOptions) -> RunOptions:
     return options.replace(drafter="none", draft_tokens=0, draft_schedule=None, draft_shape=None)
 
 
-def _uses_draft(bundle: Bundle, options: RunOptions) -> bool:
+def runs_draft(bundle: Bundle, options: RunOptions) -> bool:
+    """Refuses options for a head or draft model that the bundle lacks."""
     if options.drafter in _MODEL_DRAFTERS and options.drafter != bundle.draft_kind:
         _, lacks, flag = _MODEL_DRAFTERS[options.drafter]
         raise ModelError(

@@ -48,7 +48,7 @@ class Grammars:
         key = _key(options, has_header)
         with self._lock:
             compiled = self._compiled.pop(key, None)
-        compiled = compiled or self._compile_all(options, has_header)
+        compiled = compiled or limits.on_a_deep_stack(partial(self._compile_all, options, has_header), len(key))
         with self._lock:
             self._compiled[key] = compiled
             if len(self._compiled) > _NUM_KEPT:
@@ -104,7 +104,7 @@ class Grammars:
 
     def _compile(self, kind: str, source: Callable[[], str]) -> LLMatcher:
         try:
-            matcher = limits.on_a_deep_stack(lambda: self._new_matcher(source()))
+            matcher = self._new_matcher(source())
         except InputError:
             raise
         except (ValueError, TypeError, RecursionError) as error:

@@ -12,17 +12,19 @@ MAX_CHARACTERS = 256_000
 MAX_DEPTH = 200  # of objects and lists through every $ref, of rules within rules, or of brackets
 MAX_PROPERTIES = 1000  # optional ones, in one object of an answer. The parser's work grows with their square
 NO_FORCING = '%llguidance {"no_forcing": true}'
-# For what the depth check cannot see, such as a schema inside a Lark grammar. Only the part in use takes memory.
-_STACK_BYTES = 200 * 2**20
-_STACKS_AT_ONCE = 2  # the whole of each counts against `ulimit`. With two, a slow grammar holds up no other
+# The stack is for what the depth check cannot see, such as a schema inside a Lark grammar. Only the part in use takes
+# memory, but all of it counts against `ulimit` and Windows's commit limit. So a short grammar gets a small one.
+_LEAST_STACK_MB = 16
+_MOST_STACK_MB = 200
+_CHARACTERS_PER_STACK_MB = 300
+_STACKS_AT_ONCE = 2  # so that one slow grammar holds up no other
 
 _LARK_RULE = re.compile(r"^[ \t]*[?!]?([\w-]+)[^\n:]{0,200}:", re.MULTILINE)
 _LARK_LITERAL = re.compile(r'"(?:[^"\\\n]|\\.)*"?')
 
 _Result = TypeVar("_Result")
 _stack_size_lock = threading.Lock()
-# They are kept, since the system frees an ended thread's stack only later.
-_deep_threads = ThreadPoolExecutor(_STACKS_AT_ONCE, "ovspec grammar")
+_stacks = threading.BoundedSemaphore(_STACKS_AT_ONCE)
 
 
 def check_size(text: str) -> None:
@@ -84,11 +86,14 @@ def _too_deep() -> ValueError:
     return ValueError(f"with its references followed, it is nested more than {MAX_DEPTH} levels deep. Flatten it.")
 
 
-def on_a_deep_stack(work: Callable[[], _Result]) -> _Result:
-    with _stack_size_lock:  # the size is the process's, for whichever thread starts next
-        usual = threading.stack_size(_STACK_BYTES)
-        try:
-            result = _deep_threads.submit(work)
-        finally:
-            threading.stack_size(usual)
-    return result.result()
+def on_a_deep_stack(work: Callable[[], _Result], num_characters: int) -> _Result:
+    """`num_characters` is the length of all that `work` parses."""
+    megabytes = min(_LEAST_STACK_MB + num_characters // _CHARACTERS_PER_STACK_MB, _MOST_STACK_MB)
+    with _stacks, ThreadPoolExecutor(1) as thread:
+        with _stack_size_lock:  # the size is the process's, for whichever thread starts next
+            usual = threading.stack_size(megabytes * 2**20)
+            try:
+                result = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return result.result()

@@ -21,7 +21,7 @@ from ovspec.serve.service import Service, Settings
 
 DIALECTS = (openai.dialect, responses.dialect, anthropic.dialect, llama_cpp.dialect)
 
-_READING_THREADS = 16  # a large grammar or a loading model takes one for seconds, and others must get past
+_READING_THREADS = 8  # a large grammar or a long prompt takes one for seconds, and others must get past
 
 
 @dataclass(frozen=True)

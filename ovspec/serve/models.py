@@ -19,7 +19,7 @@ from ovspec.embedding.processor import RetrievalProcessor, default_length
 from ovspec.embedding.runner import BatchRunner, saved_graph, stored_bytes
 from ovspec.errors import InputError
 from ovspec.pipelines.engine import EngineCore
-from ovspec.pipelines.loading import load_engine
+from ovspec.pipelines.loading import load_engine, runs_draft
 from ovspec.pipelines.options import RunOptions
 from ovspec.pipelines.processor import Processor
 from ovspec.sampling.options import DecodingOptions
@@ -65,6 +65,7 @@ class ChatModel(ServedModel):
     def __init__(self, given: str | None, bundle: Bundle, run: RunOptions, defaults: Mapping[str, Any]) -> None:
         """`defaults` are decoding options that the server's operator has set."""
         super().__init__(given or bundle.path.name, bundle.manifest.source)
+        runs_draft(bundle, run)  # a refusal belongs at the start, and not with the first request
         self.engine: EngineCore | None = None
         self.tokenizer = bundle.tokenizer
         self.vocab_size = bundle.config.vocab_size

@@ -5,6 +5,7 @@ import gc
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
@@ -45,6 +46,8 @@ class Residency:
         self._loaded: list[_Stay] = []
         self._lock = asyncio.Lock()  # one model loads at a time, in the order that they were asked for
         self._released = asyncio.Event()
+        # malloc keeps a heap for each thread. So only on the same thread does a model reuse what the last one freed.
+        self._loader = ThreadPoolExecutor(1, "ovspec loader")
 
     @asynccontextmanager
     async def use(self, model: ServedModel) -> AsyncIterator[Awaitable[None]]:
@@ -91,7 +94,7 @@ class Residency:
             return None
         started = time.perf_counter()
         try:
-            description = await asyncio.to_thread(model.load)
+            description = await asyncio.get_running_loop().run_in_executor(self._loader, model.load)
         except Exception as error:
             reason = str(error) if isinstance(error, OvspecError) else last_line(error)
             log.warning("Loading %s failed: %s", model.name, reason)

@@ -2,7 +2,6 @@
 
 import json
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -126,12 +125,9 @@ def test_an_answers_schema_is_held_in_full(family, schema, good, bad):
         guide.advance(token)
 
 
-def test_many_grammars_at_once_take_only_two_deep_stacks():
-    pair = threading.Barrier(2)
-
-    def work():
-        pair.wait(60)
-        return threading.current_thread()
-
-    with ThreadPoolExecutor(8) as pool:
-        assert len(set(pool.map(on_a_deep_stack, [work] * 8))) == 2
+def test_a_short_grammar_gets_a_small_stack(monkeypatch):
+    sizes, stack_size = [], threading.stack_size
+    monkeypatch.setattr(threading, "stack_size", lambda size: (sizes.append(size), stack_size(size))[-1])
+    for length in (1000, 250_000):
+        on_a_deep_stack(int, length)
+    assert [size // 2**20 for size in sizes[::2]] == [19, 200]

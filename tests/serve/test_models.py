@@ -71,6 +71,11 @@ def test_names(scripted_bundle):
         Catalog([model("a"), model("a")])
 
 
+def test_a_drafter_that_a_model_lacks_is_refused_before_any_request(scripted_bundle):
+    with pytest.raises(ovspec.ModelError, match="no Eagle3 head"):
+        ChatModel("a", Bundle.open(scripted_bundle), RunOptions(drafter="eagle3"), {})
+
+
 def test_the_least_recently_used_goes_when_memory_is_short(models, monkeypatch):
     free = [3.5 * GIGABYTE]  # as Linux counts, to which mapped weights take nothing
     monkeypatch.setattr(residency, "available_memory", lambda: free[0])

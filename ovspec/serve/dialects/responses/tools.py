@@ -7,6 +7,7 @@ from llguidance import LLMatcher
 
 from ovspec.chat.tools.definitions import MAX_TOOLS, Tool, parse_tool
 from ovspec.errors import InputError
+from ovspec.sampling.grammar_limits import on_a_deep_stack
 from ovspec.sampling.lark_regex import MAX_CHARACTERS, lark_to_regex
 from ovspec.serve.errors import ApiError
 from ovspec.serve.fields import Fields, member, objects
@@ -124,6 +125,8 @@ def _pattern(definition: str, syntax: str) -> str:
     pattern = lark_to_regex(definition) if syntax == "lark" else definition.removeprefix("^")
     if pattern.endswith("$") and not pattern.endswith("\\$"):
         pattern = pattern.removesuffix("$")
-    if error := LLMatcher.validate_grammar(LLMatcher.grammar_from_regex(pattern)):
+    if error := on_a_deep_stack(
+        lambda: LLMatcher.validate_grammar(LLMatcher.grammar_from_regex(pattern)), len(pattern)
+    ):
         raise ValueError(error.partition("\n")[0])
     return f"^(?:{pattern})$"
