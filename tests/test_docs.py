@@ -45,7 +45,7 @@ def test_commands_have_their_flags_and_links_their_targets(page):
     commands = typer.main.get_command(app).commands
     for line in re.findall(r"^ovspec (.*)", "\n".join(blocks(page, "console")), re.MULTILINE):
         name, *words = shlex.split(line, comments=True)
-        flags = {flag for parameter in commands[name].params for flag in parameter.opts}
+        flags = {flag for parameter in commands[name].params for flag in parameter.opts + parameter.secondary_opts}
         assert {word for word in words if word.startswith("-")} <= flags, line
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         headings = re.findall(
