@@ -135,7 +135,7 @@ def test_nothing_is_prepared_once_for_each_choice(engine, monkeypatch):
 
         monkeypatch.setattr(owner, name, counted)
 
-    steps = [(options, "parse_tool_use"), (processor, "PredictedText"), (prompts, "_encode_chat"), (grammar, "_key")]
+    steps = [(options, "parse_tool_use"), (processor, "PredictedText"), (prompts, "_encode"), (grammar, "_key")]
     for owner, name in steps:
         count(owner, name)
     body = {"messages": HELLO, "tools": [{"name": "f"}], "prediction": {"content": "Hi"}, "max_tokens": 4, "seed": 1}
