@@ -27,21 +27,28 @@ _SEED = 0
 def write_texts(engine: EngineCore, dataset: list[FilePrompt] | None, tokens: int) -> list[Text]:
     """About so many `tokens`, or all that a short `dataset` has. The same model gives the same texts."""
     longest = min(engine.max_context, _LONGEST_TEXT)
+    conversations = Conversations(engine.tokenizer, _SEED, longest, answer=_ANSWER_TOKENS)
+    scripts = (conversations.script() for _ in range(tokens // _SHORT_TEXT))
     if dataset is None:
-        conversations = Conversations(engine.tokenizer, _SEED, longest, answer=_ANSWER_TOKENS)
-        return _run_scripts(engine, (conversations.script() for _ in range(tokens // _SHORT_TEXT)), tokens)
+        return _run_scripts(engine, scripts, tokens)
+    # A dataset of plain text lacks the start of a chat, whose tokens matter most. So one conversation comes first.
+    return _run_scripts(engine, scripts, 1) + _from_dataset(engine, dataset, longest, tokens)
 
+
+def _from_dataset(engine: EngineCore, dataset: list[FilePrompt], longest: int, tokens: int) -> list[Text]:
+    """Passages from all over it. The model answers those that are prompts."""
     order = random.Random(_SEED)
     passages = read_passages(dataset, engine.tokenizer, longest)
     spread = heapq.nsmallest(tokens // _SHORT_TEXT, passages, key=lambda _: order.random())
-    texts: list[Text] = []
-    prompts: list[Text] = []
+    chosen = []
+    room = tokens
     for passage in spread:
-        if _count(texts) + _count(prompts) < tokens:
-            (texts if passage.has_answer else prompts).append(passage.tokens)
-    share_of_prompts = len(prompts) / (len(prompts) + len(texts))
-    texts = _take(texts, round(tokens * (1 - share_of_prompts)) or tokens)
-    return texts + _run_scripts(engine, (_answer(prompt, longest) for prompt in prompts), tokens - _count(texts))
+        if room > 0:
+            chosen.append(passage)
+            room -= len(passage.tokens) + (0 if passage.has_answer else _ANSWER_TOKENS)
+    texts = [passage.tokens for passage in chosen if passage.has_answer]
+    answers = (_answer(passage.tokens, longest) for passage in chosen if not passage.has_answer)
+    return texts + _run_scripts(engine, answers, tokens)
 
 
 def _answer(prompt: Text, longest: int) -> Script:
@@ -73,11 +80,6 @@ def _run_scripts(engine: EngineCore, scripts: Iterable[Script], tokens: int) -> 
             with suppress(StopIteration):
                 submit(script, script.send(engine.result(sequence).token_ids))
     return list(texts.values())
-
-
-def _take(texts: list[Text], tokens: int) -> list[Text]:
-    starts = itertools.accumulate(map(len, texts), initial=0)
-    return [text for text, start in zip(texts, starts, strict=False) if start < tokens]
 
 
 def _count(texts: Iterable[Text]) -> int:

@@ -224,7 +224,7 @@ def test_a_family_that_ovspec_does_not_build_is_fitted_by_nncf(tmp_path):
 def test_a_dataset_of_prompts_is_answered_by_the_model(source, bundle, tmp_path):
     (tmp_path / "own.jsonl").write_text('{"prompt": "Why?"}\n{"prompt": "How?"}\n', encoding="utf-8")
     own = ovspec.convert(source, tmp_path / "b", weight_format="int4", dataset=tmp_path / "own.jsonl")
-    assert 60 < read_json(own / "ovspec.json")["calibration_tokens"] < 400
+    assert 200 < read_json(own / "ovspec.json")["calibration_tokens"] < 900
 
 
 def test_on_the_fly_it_says_how_to_skip_the_fit_and_that_works(tmp_path, logged):
