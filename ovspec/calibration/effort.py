@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from ovspec.graph.ops import Experts
 from ovspec.graph.weights import Weight
 from ovspec.utils import progress
 
-_MOST_TOKENS = 8704  # which leaves 8,160 beside the held-out ones
+_MOST_TOKENS = 8704
 _TOKENS_PER_INPUT = 6  # of the widest matrix. More would add little
 _FEWEST_TOKENS = 2048  # for a large model on the fly
 _MOST_WORK = 2e13  # weights times tokens, on the fly
@@ -32,6 +32,10 @@ class FitSettings:
     mixes_widths: bool  # whether matrices may get five and six bits, up to Q4_K_M's size
     is_bounded: bool  # on the fly, where somebody is waiting for an answer
 
+    def for_size(self, weights: int) -> "FitSettings":
+        """The bound does not touch a small model, whose fit is then the same on the fly as when it is asked for."""
+        return replace(self, is_bounded=self.is_bounded and weights * _MOST_TOKENS > _MOST_WORK)
+
     def tokens(self, widest_input: int, weights: int) -> int:
         bound = max(int(_MOST_WORK / weights), _FEWEST_TOKENS) if self.is_bounded else _MOST_TOKENS
         return min(_MOST_TOKENS, _TOKENS_PER_INPUT * widest_input, bound)
@@ -39,11 +43,7 @@ class FitSettings:
 
 def estimate_seconds(model: Model, weights: Collection[Weight], tokens: int) -> float:
     """From the speed of a matrix product on this machine."""
-    shares = {
-        part.weight: op.routing.top_k / op.count
-        for op in model.ops_of(Experts)
-        for part in (op.gate_up or op.gate, op.up, op.down)
-    }
+    shares = {weight: op.routing.top_k / op.count for op in model.ops_of(Experts) for weight in op.weights}
     flops = 0.0
     for weight in weights:
         own_tokens = tokens * shares.get(weight, 1)

@@ -11,6 +11,7 @@ from ovspec.calibration.texts import Text
 from ovspec.calibration.workspace import Arrays, Workspace
 from ovspec.errors import ModelError
 from ovspec.graph.model import Model
+from ovspec.graph.ops import Experts
 from ovspec.graph.reference import Rows
 from ovspec.graph.weights import Grid, Weight
 from ovspec.quantisation.compression import Compression
@@ -48,7 +49,8 @@ def fit_model(
     grids = choose_grids(sensitivity.losses, lm_head, compression, mixes_widths=settings.mixes_widths)
     with progress.stage("Fitting the weights"):
         _fit_layers(model, batches, grids, sensitivity, workspace)
-    return {weight: workspace.matrix(weight, grid) for weight, grid in grids.items()}
+    experts = {weight: op.count for op in model.ops_of(Experts) for weight in op.weights}
+    return {weight: workspace.matrix(weight, grid, experts.get(weight, 1)) for weight, grid in grids.items()}
 
 
 def _batches(texts: Sequence[Text]) -> Iterator[Rows]:
@@ -93,7 +95,7 @@ def _fit_layers(
     for number, layer in enumerate(layers[done:], done + 1):
         values = run_layer(model, layer, batches, values)
         for fit in fit_layer(layer, values, grids, sensitivity.token_weights):
-            workspace.save_matrix(fit.weight, fit.values)
+            workspace.save_matrix(fit.weight, fit.values, fit.expert)
         values = {value: values[value] for value in layer.passes_on}
         workspace.save("streams", {"layers": np.array([number])} | {key.name: rows for key, rows in values.items()})
         clock.finished(number)

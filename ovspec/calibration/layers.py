@@ -1,5 +1,6 @@
 """Fits the matrices of one layer to the inputs that the original model gives them."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from ovspec.graph.reference import Reference, Rows, run_experts
 from ovspec.graph.views import join_rows, share
 from ovspec.graph.weights import Grid, Quantised, Weight
 from ovspec.quantisation.gptq import Hessian, fit_to_grid, token_factors
-from ovspec.quantisation.rounding import in_format, round_to_grid
+from ovspec.quantisation.rounding import round_to_grid
 
 _HELD_OUT_SHARE = 1 / 16  # the last rows, which judge each fit
 
@@ -28,6 +29,7 @@ Values = dict[Value, np.ndarray]
 class Fit:
     weight: Weight
     values: Quantised
+    expert: int = 0  # whose rows these are, if the weight holds several experts'
 
 
 def run_layer(model: Model, layer: Layer, batches: Sequence[Rows], given: Values) -> Values:
@@ -60,14 +62,10 @@ def fit_layer(
     for value, weights in readers.items():
         inputs = values[value]
         measured = np.max([token_weights[weight] for weight in weights], 0)
-        fitter = _Fitter(inputs, _weigh_tokens(inputs, measured), _fitted_rows(len(inputs)))
+        fitter = _Fitter(inputs, _weigh_tokens(inputs, measured))
         for weight in weights:
             yield Fit(weight, fitter.fit(weight, grids[weight]))
         del fitter  # before the next one's Hessian is made
-
-
-def _fitted_rows(count: int) -> int:
-    return int(count * (1 - _HELD_OUT_SHARE))
 
 
 def _weigh_tokens(inputs: np.ndarray, measured: np.ndarray) -> np.ndarray:
@@ -83,37 +81,37 @@ def _weigh_tokens(inputs: np.ndarray, measured: np.ndarray) -> np.ndarray:
 
 
 def _fit_experts(op: ops.Experts, x: np.ndarray, scores: np.ndarray, grids: Mapping[Weight, Grid]) -> Iterator[Fit]:
-    first = [part.weight for part in ([op.gate_up] if op.gate_up else [op.gate, op.up]) if part.weight in grids]
-    last = [op.down.weight] if op.down.weight in grids else []
-    fitted: dict[Weight, dict[int, Quantised]] = {weight: {} for weight in first + last}
+    first = [weight for weight in op.weights[:-1] if weight in grids]
+    last = [weight for weight in op.weights[-1:] if weight in grids]
+    unchosen = set(range(op.count))
     for expert in run_experts(op, x, scores):
+        unchosen.remove(expert.index)
         token_weights = np.square(expert.weights[:, 0])
         token_weights /= token_weights.mean()
-        fitted_rows = int(np.searchsorted(expert.rows, _fitted_rows(len(x))))
         for weights, inputs in ((first, x[expert.rows]), (last, expert.gated)):
-            fitter = _Fitter(inputs, token_weights, fitted_rows) if weights else None
-            for weight in weights:
-                assert fitter is not None
-                fitted[weight][expert.index] = fitter.fit(share(weight, expert.index, op.count), grids[weight])
-    for weight, experts in fitted.items():
-        rounded = in_format(weight, grids[weight])
-        parts = [experts.get(index) or share(rounded, index, op.count).quantised() for index in range(op.count)]
-        yield Fit(weight, _joined(parts))
+            if weights:
+                fitter = _Fitter(inputs, token_weights)
+                for weight in weights:
+                    yield Fit(weight, fitter.fit(share(weight, expert.index, op.count), grids[weight]), expert.index)
+    for index, weight in itertools.product(sorted(unchosen), first + last):
+        yield Fit(weight, round_to_grid(share(weight, index, op.count).floats(), grids[weight]), index)
 
 
 class _Fitter:
-    """For the matrices that read one input. The rows from `fitted_rows` on are held out."""
+    """For the matrices that read one input."""
 
-    def __init__(self, inputs: np.ndarray, token_weights: np.ndarray, fitted_rows: int) -> None:
+    def __init__(self, inputs: np.ndarray, token_weights: np.ndarray) -> None:
         self._hessian = None
-        if _FEWEST_ROWS <= fitted_rows < len(inputs):
-            self._hessian = Hessian.of(inputs[:fitted_rows], token_weights[:fitted_rows])
-            held_out = inputs[fitted_rows:]
-            self._held_out = held_out * token_factors(held_out, token_weights[fitted_rows:])[:, None]
+        if len(inputs) >= _FEWEST_ROWS:
+            count = int(len(inputs) * (1 - _HELD_OUT_SHARE))
+            self._hessian = Hessian.of(inputs[:count], token_weights[:count])
+            self._held_out = inputs[count:] * token_factors(inputs[count:], token_weights[count:])[:, None]
 
     def fit(self, weight: Weight, grid: Grid) -> Quantised:
         """Where the fit does worse than rounding on the held-out rows, it is rounded."""
-        return _joined([self._fit(weight.floats(rows), grid) for rows in weight.chunks(weights=_WEIGHTS_AT_ONCE)])
+        joined = join_rows([self._fit(weight.floats(rows), grid) for rows in weight.chunks(weights=_WEIGHTS_AT_ONCE)])
+        assert isinstance(joined, Quantised)
+        return joined
 
     def _fit(self, values: np.ndarray, grid: Grid) -> Quantised:
         rounded = round_to_grid(values, grid)
@@ -126,9 +124,3 @@ class _Fitter:
         errors = quantised.floats()
         errors -= values
         return float(np.linalg.norm(self._held_out @ errors.T))
-
-
-def _joined(parts: Sequence[Quantised]) -> Quantised:
-    joined = join_rows(parts)
-    assert isinstance(joined, Quantised)
-    return joined

@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load, save
 
+from ovspec.graph.views import stack
 from ovspec.graph.weights import Grid, Quantised, Weight
 from ovspec.ir.storage import StoredTensor, read_tensor, write_rows
 from ovspec.utils.files import digest, replacing
@@ -20,11 +21,11 @@ class Workspace:
 
     def load(self, name: str) -> Arrays | None:
         file = self._folder / f"{name}.safetensors"
-        return load_file(file) if file.is_file() else None
+        return load(file.read_bytes()) if file.is_file() else None
 
     def save(self, name: str, arrays: Mapping[str, np.ndarray]) -> None:
         with replacing(self._folder / f"{name}.safetensors") as scratch:
-            save_file({key: np.ascontiguousarray(array) for key, array in arrays.items()}, scratch)
+            scratch.write_bytes(save({key: np.ascontiguousarray(array) for key, array in arrays.items()}))
 
     def once(self, name: str, make: Callable[[], Arrays]) -> Arrays:
         arrays = self.load(name)
@@ -33,14 +34,16 @@ class Workspace:
             self.save(name, arrays)
         return arrays
 
-    def save_matrix(self, weight: Weight, values: Quantised) -> None:
-        stored = StoredTensor(weight.shape, values.grid, 0)
-        with replacing(self._file_of(weight)) as scratch, scratch.open("wb") as file:
-            for rows in weight.chunks(multiple=2):
-                write_rows(file, stored, rows, values[rows])
+    def save_matrix(self, weight: Weight, values: Quantised, expert: int = 0) -> None:
+        stored = StoredTensor(values.codes.shape, values.grid, 0)
+        with replacing(self._file_of(weight, expert)) as scratch, scratch.open("wb") as file:
+            write_rows(file, stored, slice(0, len(values.codes)), values)
 
-    def matrix(self, weight: Weight, grid: Grid) -> Weight:
-        return read_tensor(weight.name, self._file_of(weight), StoredTensor(weight.shape, grid, 0))
+    def matrix(self, weight: Weight, grid: Grid, experts: int) -> Weight:
+        outputs, inputs = weight.shape
+        stored = StoredTensor((outputs // experts, inputs), grid, 0)
+        files = [self._file_of(weight, expert) for expert in range(experts)]
+        return stack(weight.name, [read_tensor(weight.name, file, stored) for file in files])
 
-    def _file_of(self, weight: Weight) -> Path:
-        return self._folder / f"{digest(weight.name)}.bin"
+    def _file_of(self, weight: Weight, expert: int) -> Path:
+        return self._folder / f"{digest(weight.name, expert)}.bin"

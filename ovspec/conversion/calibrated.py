@@ -16,6 +16,7 @@ from ovspec.calibration.texts import Text, write_texts
 from ovspec.calibration.workspace import Arrays, Workspace
 from ovspec.conversion.decoder_plan import DecoderPlan
 from ovspec.conversion.trial import trial_engine
+from ovspec.errors import InputError
 from ovspec.graph.weights import Weight
 from ovspec.loaders.checkpoint import Checkpoint
 from ovspec.pipelines.options import RunOptions
@@ -41,6 +42,8 @@ def fitted_tensors(
     plain = compress(model, checkpoint.tensors, plan.compression, plan.keep)
     rounded = {weight: plain[name] for name, weight in checkpoint.tensors.items()}
     matrices = matrices_to_fit(rounded)
+    if not matrices and plan.options.dataset:
+        raise InputError(f"The weights of {plan.origin.source.name} are kept as they are. Leave --dataset out.")
     if not matrices:
         yield plain, 0
         return
@@ -57,7 +60,9 @@ def fitted_tensors(
         if not folder.is_dir():
             size = sum(weight.size for weight in rounded) * room.BYTES_PER_WEIGHT["int4"]
             room.check_disk(folder, 2 * size, "Fitting", "Free some space, or move the cache with OVSPEC_CACHE.")
-        _announce(plan, estimate_seconds(model, matrices, tokens), is_resumed=folder.is_dir())
+            announce_fit(plan, f"{about(estimate_seconds(model, matrices, tokens))}, and resumes if it is stopped")
+        else:
+            progress.log.info("Going on with the fit of %s from where it stopped.", plan.origin.source.name)
         workspace = Workspace(folder)
         saved = workspace.once("texts", write)
         texts = [text.tolist() for text in np.split(saved["tokens"], saved["ends"][:-1])]
@@ -92,20 +97,12 @@ def _folder(plan: DecoderPlan) -> Path:
     return cache.fits() / digest(__version__, plan.origin.identity, plan.compression, plan.keep, plan.fit, dataset)
 
 
-def _announce(plan: DecoderPlan, seconds: float, *, is_resumed: bool) -> None:
-    assert plan.fit is not None
-    name = plan.origin.source.name
-    if is_resumed:
-        progress.log.info("Going on with the fit of %s from where it stopped.", name)
-        return
-    skip = "--no-calibration"
-    if plan.fit.is_bounded:
-        device = "--device NPU" if plan.options.is_for_npu else "--weight-format int4"
-        skip = f"Running `ovspec convert MODEL {device} --no-calibration` first"
+def announce_fit(plan: DecoderPlan, duration: str) -> None:
+    flags = "--device NPU" if plan.options.is_for_npu else "--weight-format int4"
     progress.log.info(
-        "Fitting the int4 weights of %s takes %s, once, and can be stopped and resumed. "
-        "%s skips it, at several times the loss.",
-        name,
-        about(seconds),
-        skip,
+        "Fitting the int4 weights of %s, once. That takes %s. To skip it, at several times the loss, "
+        "run `ovspec convert MODEL %s --no-calibration`.",
+        plan.origin.source.name,
+        duration,
+        flags,
     )

@@ -60,7 +60,7 @@ def convert_into_cache(conversion: Conversion) -> Path:
     if (cached := conversion.cached()) and will_do(cached):
         return cached
     plan = plan_decoder(conversion.origin, conversion.options, conversion.keep, conversion.fit)
-    folder = conversion.cache_path(plan.label, conversion.fit)
+    folder = conversion.cache_path(plan.label, plan.fit)
     with staging.locked(folder):
         if not will_do(folder):
             _write(conversion, plan, folder)

@@ -14,7 +14,7 @@ from ovspec.bundles.checksums import verify_weights
 from ovspec.bundles.config import ModelConfig
 from ovspec.bundles.description import Link
 from ovspec.calibration.effort import FitSettings
-from ovspec.conversion.calibrated import calibration_texts, fitted_tensors
+from ovspec.conversion.calibrated import announce_fit, calibration_texts, fitted_tensors
 from ovspec.conversion.decoder_plan import DecoderPlan
 from ovspec.conversion.export.decoder import export_decoder
 from ovspec.conversion.loss_check import ExportedOriginal, Original, StoredOriginal, measure_loss
@@ -52,7 +52,7 @@ def add_decoder(plan: DecoderPlan, output: Path, *, may_link: bool) -> dict[str,
         facts |= _build(plan, output, links=may_link and compression.is_integer)
     else:
         _export(plan, output, fp32=compression.weight_format == "fp32")
-    if not may_link:
+    if plan.fit or not may_link:  # `ovspec convert` will take this fit, and promises a whole export
         add_openvino_tokenizer(output)
     source, lora = plan.origin.source, plan.origin.lora
     return source.describe() | ({"lora": lora.name} if lora else {}) | facts
@@ -108,6 +108,8 @@ def _write_built(
 
 def _compress_with_nncf(plan: DecoderPlan, output: Path) -> dict[str, Any]:
     compression = plan.compression
+    if plan.fit:
+        announce_fit(plan, "NNCF some minutes for each billion weights")
     with staging.scratch() as scratch:
         floats = scratch / "floats"
         if plan.route == "build":

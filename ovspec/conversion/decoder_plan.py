@@ -101,8 +101,7 @@ def plan_decoder(origin: Origin, options: ConvertOptions, keep: Keep, fit: FitSe
         passages = read_passages(read_prompts(options.dataset), shared_tokenizer(folder), config.max_context)
         if not sum(1 for _ in passages):
             raise InputError(f"{options.dataset} is too short to fit to. Give more text.")
-    if compression.weight_format != "int4":
-        fit = None
+    fit = fit.for_size(room.parameter_count(config.raw)) if fit and compression.weight_format == "int4" else None
     if fit and route == "export":  # only NNCF can run a graph that ovspec has no description of
         compression = replace(compression, awq=True, scale_estimation=True)
     return DecoderPlan(origin, options, route, compression, keep, has_grids, fit)

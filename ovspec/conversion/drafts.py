@@ -55,7 +55,8 @@ def prepare_draft(conversion: Conversion, target: DecoderPlan, output: Path) -> 
 
 def _prepare_model(conversion: Conversion, target: DecoderPlan, draft: Source, output: Path) -> WriteDraft:
     options = ConvertOptions(device=conversion.options.device)
-    plan = plan_decoder(Origin(draft), options, "for_npu" if conversion.is_for_npu else "all", conversion.fit)
+    fit = None if conversion.run else conversion.fit  # on the fly, a few more accepted drafts are not worth the wait
+    plan = plan_decoder(Origin(draft), options, "for_npu" if conversion.is_for_npu else "all", fit)
     target_files = target.origin.source.small_files()
     draft_files = plan.origin.source.small_files()
     tokenizer = shared_tokenizer(target_files)

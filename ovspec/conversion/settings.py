@@ -91,9 +91,11 @@ class Conversion:
         options = self.options
         if options.calibration is False or options.awq or options.scale_estimation:
             return None
-        is_for_cpu = (self.run or options).device.upper() == "CPU"
+        is_for_kernels = options.device.upper() == "CPU"
+        if run := self.run:  # --exact is there to measure what the kernels would run
+            is_for_kernels = run.device == "CPU" and run.openvino_flag(is_draft=False) in (None, "--exact")
         has_own_grid = bool(options.sym or options.group_size or options.ratio)
-        return FitSettings(mixes_widths=is_for_cpu and not has_own_grid, is_bounded=self.run is not None)
+        return FitSettings(mixes_widths=is_for_kernels and not has_own_grid, is_bounded=self.run is not None)
 
     def cache_path(self, label: str, fit: FitSettings | None) -> Path:
         """The `label` says what the weights became, which only the model's own config can tell."""
@@ -114,8 +116,9 @@ class Conversion:
         formats = [asked] if self.options.weight_format else [asked, "int4"]  # for a model too large for int8
         labels = formats + ([AS_STORED] if self.keep == "all" else [REQUANTISED + name for name in formats])
         fits = [self.fit]
-        if self.fit and self.run:  # any fit will do, and the fullest comes first
-            fits = [FitSettings(mixes, is_bounded) for is_bounded in (False, True) for mixes in (True, False)]
+        if self.fit and self.run:  # any fit that suits the route will do, and the fullest comes first
+            mixes = self.fit.mixes_widths, False
+            fits = [FitSettings(mixed, is_bounded) for is_bounded in (False, True) for mixed in mixes]
         paths = (self.cache_path(label, fit) for label in labels for fit in fits)
         return next((path for path in paths if path.is_dir()), None)
 

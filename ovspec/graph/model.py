@@ -79,5 +79,4 @@ class Model:
             elif isinstance(op, Linear):
                 yield op.weight
             elif isinstance(op, Experts):
-                yield from (part.weight for part in ([op.gate_up] if op.gate_up else [op.gate, op.up]))
-                yield op.down.weight
+                yield from op.weights

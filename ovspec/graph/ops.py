@@ -162,6 +162,11 @@ class Experts(Op):
     def count(self) -> int:
         return self.scores.width
 
+    @property
+    def weights(self) -> list[Weight]:
+        """As they are stored. The last is `down`'s, and the others read `x`."""
+        return [part.weight for part in ([self.gate_up] if self.gate_up else [self.gate, self.up])] + [self.down.weight]
+
 
 @dataclass(frozen=True, eq=False)
 class Convolution(Op):

@@ -1,9 +1,9 @@
 """GPTQ: rounds a matrix's columns in turn, and lets the later ones make up for each error on the inputs that it saw."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.linalg import blas, cholesky
 
 from ovspec.graph.weights import Grid, Quantised
 from ovspec.quantisation.rounding import on_grid, span
@@ -11,7 +11,9 @@ from ovspec.quantisation.rounding import on_grid, span
 # Both are in units of a usual token's squared length.
 # What each input counts for before any token is seen. The fewer the tokens, the nearer this keeps a fit to rounding.
 _DAMPING = 0.7
-_MOST_ENERGY = 30_000  # of one token. An attention sink has more, but float32 could not factor that
+# The most that one token counts for. Attention sinks have more, but float32 can factor only so much of one direction.
+# Many short texts have many sinks, and then need a later limit.
+_ENERGY_LIMITS = (30_000, 1000, 30)
 
 _TOKENS_AT_ONCE = 1024
 _COLUMNS_AT_ONCE = 128
@@ -28,7 +30,15 @@ class Hessian:
 
     @classmethod
     def of(cls, inputs: np.ndarray, token_weights: np.ndarray) -> "Hessian":
-        factors = token_factors(inputs, token_weights)
+        for limit in _ENERGY_LIMITS[:-1]:
+            with suppress(np.linalg.LinAlgError):
+                return cls._factor(inputs, token_factors(inputs, token_weights, limit))
+        return cls._factor(inputs, token_factors(inputs, token_weights, _ENERGY_LIMITS[-1]))
+
+    @classmethod
+    def _factor(cls, inputs: np.ndarray, factors: np.ndarray) -> "Hessian":
+        from scipy.linalg import blas, cholesky  # which the slim install lacks. NumPy's would work in float64
+
         order = np.einsum("t,ti,ti->i", np.square(factors), inputs, inputs).argsort(kind="stable")
         sums = np.zeros((len(order), len(order)), np.float32, order="F")
         np.fill_diagonal(sums, _DAMPING)
@@ -43,10 +53,10 @@ class Hessian:
         return cls(order, feedback, np.square(roots)[order.argsort()])
 
 
-def token_factors(inputs: np.ndarray, token_weights: np.ndarray) -> np.ndarray:
-    """What gives a usual token a length of one, and each other one its weight, within a limit."""
+def token_factors(inputs: np.ndarray, token_weights: np.ndarray, limit: float = _ENERGY_LIMITS[0]) -> np.ndarray:
+    """What gives a usual token a length of one, and each other one its weight, within the `limit`."""
     energies = np.einsum("ti,ti->t", inputs, inputs) + np.finfo(np.float32).eps
-    return np.sqrt(np.minimum(token_weights / np.median(energies), _MOST_ENERGY / energies), dtype=np.float32)
+    return np.sqrt(np.minimum(token_weights / np.median(energies), limit / energies), dtype=np.float32)
 
 
 def fit_to_grid(values: np.ndarray, grid: Grid, hessian: Hessian) -> Quantised:

@@ -1,5 +1,9 @@
 """Fitted int4: the arithmetic on made-up inputs, and whole conversions of tiny models."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -15,7 +19,7 @@ from ovspec.calibration.effort import FitSettings
 from ovspec.graph import ops
 from ovspec.graph.model import Layer
 from ovspec.graph.reference import Reference, Rows
-from ovspec.graph.views import deal_rows, interleave
+from ovspec.graph.views import deal_rows, interleave, join_rows
 from ovspec.graph.weights import Weight
 from ovspec.quantisation.compression import Compression
 from ovspec.quantisation.rounding import integer_grid, round_to_grid
@@ -78,10 +82,9 @@ def test_each_expert_is_fitted_to_its_own_rows_and_one_with_few_is_rounded(is_in
     x, chooser = ops.Value("x", 128), ops.Value("scores", 3)
     op = ops.Experts(x, x, chooser, ops.Routing(1), *parts, "silu", ops.Stacked(both) if is_interleaved else None)
     grids = dict.fromkeys([both, down] if is_interleaved else [gate, up, down], GRID)
-    found = {
-        one.weight: one.values for one in layers.fit_layer(Layer((op,), []), {x: inputs, chooser: scores}, grids, {})
-    }
-    assert found.keys() == grids.keys()
+    fits = list(layers.fit_layer(Layer((op,), []), {x: inputs, chooser: scores}, grids, {}))
+    assert [one.expert for one in fits] == [expert for expert in range(3) for _ in grids]
+    found = {weight: join_rows([one.values for one in fits if one.weight is weight]) for weight in grids}
 
     first = next(iter(found))
     experts = np.arange(first.shape[0]).reshape(3, -1)
@@ -97,6 +100,19 @@ def test_a_token_that_every_other_depends_on_comes_out_nearly_exact():
     inputs[0] = np.random.default_rng(1).normal(size=256) * inputs.std()
     usual, heavy = (error(fitted(values, inputs, token_weights=[w, 1, 1, 1]), values, inputs[:1]) for w in (1, 1000))
     assert heavy < usual / 100
+
+
+def test_the_sinks_of_many_short_texts_can_be_factored():
+    values, inputs = made_up(4096)
+    inputs[::2] = 1000 * inputs[0]
+    inputs[1::8] = inputs[1]
+    inputs[2::8] = inputs[3::8]  # so that a sink is not the usual token
+    assert error(fitted(values, inputs), values, inputs) < error(round_to_grid(values, GRID), values, inputs) / 4
+
+
+def test_the_slim_install_needs_no_scipy():
+    blocked = "import sys; sys.modules['scipy'] = None; import ovspec.bench.loading, ovspec.evaluation.run"
+    subprocess.run([sys.executable, "-c", blocked], check=True)
 
 
 def test_spare_bits_go_where_they_save_most_and_stay_within_the_size():
@@ -147,13 +163,12 @@ def widths_of(bundle):
     return {op.weight.grid.bits for op in model.ops_of(ops.Linear)[:-1]}
 
 
-def test_the_default_loses_less_than_rounding_and_leaves_no_work_behind(source, bundle, tmp_path):
+def test_the_default_loses_less_than_rounding(source, bundle, tmp_path):
     rounded = ovspec.convert(source, tmp_path / "b", weight_format="int4", calibration=False)
     fitted_facts, rounded_facts = (read_json(path / "ovspec.json") for path in (bundle, rounded))
     assert fitted_facts["loss"]["kl_divergence"] < 0.7 * rounded_facts["loss"]["kl_divergence"]
     assert fitted_facts["calibration_tokens"] > 1000 and "calibration_tokens" not in rounded_facts
     assert 5 in widths_of(bundle) and widths_of(rounded) == {4}
-    assert not cache.fits().exists()
 
 
 @pytest.mark.parametrize("options", [{"kernels": "ovspec"}, {"exact": True}, {"exact": True, "pipeline": "stateful"}])
@@ -177,11 +192,13 @@ def test_a_fit_that_is_stopped_goes_on_to_the_same_bundle(source, bundle, tmp_pa
             yield found
 
     monkeypatch.setattr(fit, "fit_layer", stops_once)
+    monkeypatch.setenv("OVSPEC_CACHE", str(tmp_path / "cache"))
     with pytest.raises(KeyboardInterrupt):
         ovspec.convert(source, tmp_path / "b", weight_format="int4")
-    assert "--no-calibration skips it" in logged.text and cache.fits().name in {one.name for one in cache.entries()}
+    assert "--no-calibration" in logged.text and cache.fits().name in {one.name for one in cache.entries()}
     assert weights_of(ovspec.convert(source, tmp_path / "b", weight_format="int4")) == weights_of(bundle)
     assert len(calls) == 3 and calls[1] == calls[2] and logged.text.count("Writing text") == 1
+    assert not cache.fits().exists()
 
 
 @pytest.mark.parametrize(
@@ -232,6 +249,8 @@ def test_on_the_fly_it_says_how_to_skip_the_fit_and_that_works(tmp_path, logged)
     with ovspec.Pipeline(source, weight_format="int4", drafter="none") as pipe:
         first = pipe.model_path
     assert "ovspec convert MODEL --weight-format int4 --no-calibration" in logged.text
+    assert ovspec.convert(source, weight_format="int4") == Path(first)
+    assert (Path(first) / "target" / "openvino_tokenizer.xml").is_file()
     rounded = ovspec.convert(source, weight_format="int4", calibration=False)
     with ovspec.Pipeline(source, weight_format="int4", drafter="none") as pipe:
         assert str(pipe.model_path) == str(rounded) != str(first)
