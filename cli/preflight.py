@@ -2,6 +2,7 @@
 
 from ovspec.backends.loading import checked_devices, context_limit
 from ovspec.backends.npu.limits import check_runs_on_npu
+from ovspec.bundles import catalog
 from ovspec.bundles.bundle import Bundle
 from ovspec.conversion.resolve import small_files
 from ovspec.pipelines.engine import EngineCore
@@ -22,7 +23,7 @@ class Preflight:
         folder = small_files(model, self.run)
         if self.run.device.startswith("NPU"):
             check_runs_on_npu(folder)
-        described = Bundle.described_by(folder, model)
+        described = Bundle.described_by(folder, model or catalog.starter().name)
         self.knows_images = "gguf" not in described.config.raw
         self.tokenizer = described.tokenizer
         self.max_context = context_limit(described.config.max_context, self.run)

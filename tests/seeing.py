@@ -1,6 +1,7 @@
 """Tiny checkpoints of the families that see images. `workflows/record_images.py` records what transformers gives."""
 
 import base64
+import copy
 import functools
 import io
 import json
@@ -50,6 +51,24 @@ _TEMPLATE = (
 @functools.cache
 def recording():
     return json.loads(RECORDING.read_text(encoding="utf-8"))
+
+
+def exportable(name):
+    """A model's recording, with patches that fit optimum-intel's sample image, in words that transformers 4 knows."""
+    stored = copy.deepcopy(recording()[name])
+    if name.startswith("qwen"):
+        stored["config"]["vision_config"]["patch_size"] = 14
+        stored["shapes"]["model.visual.patch_embed.proj.weight"][-2:] = [14, 14]
+    if name == "qwen3_vl":
+        text = stored["config"]["text_config"]
+        text["rope_scaling"] = text.pop("rope_parameters")
+        text["rope_theta"] = text["rope_scaling"].pop("rope_theta")
+    return stored
+
+
+def export_of(name):
+    """From workflows/record_image_exports.py."""
+    return recorded.FOLDER / f"images-export-{name}.zip"
 
 
 def picture(seed, size=None):

@@ -23,6 +23,7 @@ import ovspec
 from ovspec.bundles import catalog
 
 PLATFORMS = ("3720", "4000", "5010")  # Meteor and Arrow Lake, Lunar Lake, Panther Lake
+_SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _QUESTION, _ANSWER = "What is the capital of France?", "Paris"
 
 # The NPU's back end, up to where it would need the device.
@@ -47,6 +48,8 @@ bundle, uses_head = Bundle.open(Path(folder)), drafter == "head"
 npu = Device("NPU", overrides={"NPU_COMPILER_TYPE": "PLUGIN", "NPU_PLATFORM": platform})
 context = min(int(context), bundle.config.max_context)
 spec = ModelSpec(bundle, BackendOptions(), npu, context, int(drafts), uses_draft=uses_head)
+if "images" in Path(folder).name:
+    spec = replace(spec, image_family=bundle.vision().family)
 target = choose_backend(spec)
 backends = [choose_backend(replace(spec, target=target)), target] if uses_head else [target]
 graphs = Graphs(bundle, uses_draft=uses_head, in_fp16=True)
@@ -80,6 +83,14 @@ _NPU_CASES = (
     ("tiny-qwen3_5", 7, "chains", "head"),  # its MTP head
     ("tiny-qwen3_5", 0, "chains", "lookup"),
     ("tiny-qwen3_5_moe_text", 7, "chains", "head"),
+    # These take an image's rows.
+    ("images-smolvlm", 7, "trees", "lookup"),
+    ("tiny-images-qwen3_vl", 7, "trees", "head"),
+    ("tiny-images-qwen3_vl_moe", 7, "trees", "lookup"),
+    ("tiny-images-qwen3_5", 7, "chains", "lookup"),
+    ("tiny-images-gemma3", 7, "trees", "lookup"),
+    ("tiny-images-gemma4", 7, "trees", "lookup"),
+    ("tiny-images-gemma4-large", 7, "trees", "lookup"),
 )
 _SELF_CHECK = """
 from ovspec.backends.kernels import checks, library
@@ -98,6 +109,8 @@ def make_bundles(folder: Path, only: str) -> dict[str, Path]:
             continue
         if name.startswith("tiny-"):
             _convert_tiny_model(name.removeprefix("tiny-"), bundle)
+        elif name == "images-smolvlm":
+            ovspec.convert(_SMOLVLM, bundle, device="NPU", calibration=False)
         else:
             ovspec.convert(catalog.starter().target, bundle, eagle3=True, device="NPU" if "int4" in name else "CPU")
     return bundles
@@ -108,10 +121,15 @@ def _convert_tiny_model(kind: str, bundle: Path) -> None:
     sys.path.insert(0, str(ROOT / "tests"))
     import block_drafts
     import families
+    import seeing
     import support
 
     source = bundle.with_name(f"{bundle.name}-source")
-    if kind == "gemma4":
+    if (name := kind.removeprefix("images-")) != kind:
+        seeing.write_checkpoint(source, seeing.recording()[name])
+        head = support.write_head(bundle.with_name("head")) if name == "qwen3_vl" else None
+        ovspec.convert(source, bundle, eagle3=head, hidden_layers=head and [0, 1, 2], device="NPU", calibration=False)
+    elif kind == "gemma4":
         source.mkdir()
         target, assistant = families.write_pair(source, "assistant")
         ovspec.convert(target, bundle, assistant=assistant, device="NPU")

@@ -25,7 +25,7 @@ from ovspec.utils.core import core
 from ovspec.utils.files import digest
 from ovspec.vision.base import PromptImage
 
-_KEPT_BYTES = 256_000_000  # of the images that no request uses
+_KEPT_BYTES = 512_000_000  # of the images that no request uses. The largest of Qwen3-VL takes 335 MB
 _POLL_MS = 50  # between two looks at whether anybody still waits
 
 

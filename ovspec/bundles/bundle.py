@@ -86,7 +86,7 @@ class Bundle:
 
     def vision(self, *, may_download: bool = True) -> Vision:
         """Raises `ModelError` if it takes no images."""
-        return read_vision(self.target, self.manifest.source or "This model", may_download=may_download)
+        return read_vision(self.target, self.manifest.source or self.path.name, may_download=may_download)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -78,7 +78,6 @@ class EngineCore:
 
     def _use(self, models: Models) -> None:
         spec, runner, speculator, description = models
-        self._spec = spec
         self.max_drafts = spec.max_drafts
         self.description = description
         self.runner = runner
@@ -91,6 +90,7 @@ class EngineCore:
             max_image_tokens=spec.options.max_image_tokens,
         )
         self._draft_runners = [drafter.runner for drafter in speculator.drafters if drafter.runner]
+        self._spec = spec  # last, so that a change that Ctrl-C cuts short is made again
 
     @_locked
     def step(self) -> None:

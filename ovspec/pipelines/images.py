@@ -1,7 +1,7 @@
 """From a conversation with images to its token ids, and the place of each image among them."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -39,7 +39,8 @@ def with_images(token_ids: Iterable[int], images: Sequence[PromptImage]) -> list
 
 
 def shows_images(prompt: Prompt) -> bool:
-    return isinstance(prompt, list | tuple) and any(map(has_images, prompt))
+    is_conversation = isinstance(prompt, list | tuple) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+    return is_conversation and any(map(has_images, prompt))
 
 
 def with_paths(prompt: Prompt) -> Prompt:

@@ -17,6 +17,7 @@ from ovspec.pipelines.sequence import Sequence
 _ROWS_KEPT_FOR_DRAFTS = 4  # for each other sequence, during a prefill
 _OLDEST_PROMPTS_SHARE = 0.5
 _IDLE_SECONDS = 0.02
+_MOST_ENCODING = 8  # prompts that wait with their images, whose rows take memory once they are encoded
 
 
 class Scheduler:
@@ -160,9 +161,14 @@ class Scheduler:
 
     def _admit(self) -> None:
         """A prompt takes room in the cache only once it would get rows. None passes one that waits for room."""
+        num_encoding = sum(bool(sequence.encodings) for sequence in self.waiting)
         for sequence in list(self.waiting):
             if len(self._active()) >= self.token_budget:
                 return
+            if sequence.images and not sequence.encodings:
+                num_encoding += 1
+                if num_encoding > _MOST_ENCODING:
+                    continue
             if self._awaits_images(sequence) or self._awaits_shared_prefix(sequence):
                 continue
             if self._try_to_start(sequence) or (self._evict_paused() and self._try_to_start(sequence)):

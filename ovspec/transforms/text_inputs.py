@@ -11,6 +11,7 @@ from ovspec.transforms import graph
 from ovspec.transforms.share_embedding import EMBEDS
 
 _KNOWN_INPUTS = frozenset({"input_ids", "attention_mask", "position_ids", "beam_idx", "cache_position"})
+_DEEPSTACK = "deepstack_visual_embeds"
 
 
 def join_embeddings(decoder: ov.Model, embeddings: Sequence[ov.Model]) -> None:
@@ -32,6 +33,8 @@ def use_text_inputs(model: ov.Model) -> None:
         return  # a head
     if graph.has_input(model, "token_type_ids"):
         _drop_token_types(model)
+    if graph.has_input(model, _DEEPSTACK):
+        _drop_deepstack(model)
     if not graph.has_input(model, "position_ids"):
         _add_positions(model)
     elif len(graph.parameter(model, "position_ids").get_partial_shape()) == 3:
@@ -54,6 +57,19 @@ def _drop_token_types(model: ov.Model) -> None:
     """They mark the tokens of images, which see each other."""
     shape = ops.shape_of(graph.parameter(model, "input_ids"))
     _replace_input(model, graph.parameter(model, "token_type_ids"), ops.broadcast(np.int64(0), shape))
+
+
+def _drop_deepstack(model: ov.Model) -> None:
+    """Qwen3-VL adds these to an image's rows after its first layers. `image_inputs` puts in sums of its own."""
+    given = graph.parameter(model, _DEEPSTACK)
+    for node in graph.readers(given.output(0)):
+        while node.get_type_name() not in ("Add", "Result"):
+            (node, *_) = graph.readers(node.output(0))
+        if node.get_type_name() != "Add" or graph.kind(node.input_value(1)) != "Multiply":
+            raise graph.PatternError("the sums of an image's features")
+        graph.reroute(node.output(0).get_target_inputs(), node.input_value(0))
+    model.remove_parameter(given)
+    model.remove_parameter(graph.parameter(model, "visual_pos_masks"))
 
 
 def _repeat_positions(model: ov.Model) -> None:

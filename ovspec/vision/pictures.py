@@ -4,15 +4,16 @@ import binascii
 import hashlib
 import io
 import os
+import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ovspec.errors import ContextLengthError, InputError, last_line
 
@@ -26,6 +27,16 @@ _WIDE_MODES = ("I", "F", "I;16", "I;16B", "I;16L", "I;16N")
 _WHITE = 255
 _WHITE_16_BITS = 65_535
 _NEARLY_WHITE = 240
+_TURNS = {  # by EXIF's orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_QUIET = threading.Lock()  # the filters for warnings belong to the whole process
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,9 +115,7 @@ def _read_file(file: Path) -> bytes:
 @contextmanager
 def _explaining(name: str) -> Iterator[None]:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about its size, which is checked here, or its metadata
-            yield
+        yield
     except InputError:
         raise
     except Image.DecompressionBombError:
@@ -118,7 +127,8 @@ def _explaining(name: str) -> Iterator[None]:
 
 
 def _open(source: bytes | Image.Image, name: str) -> Image.Image:
-    with _explaining(name):
+    with _explaining(name), _QUIET, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about its size, which is checked below, or its metadata
         image = Image.open(io.BytesIO(source), formats=_FORMATS) if isinstance(source, bytes) else source
         if isinstance(source, bytes) and image.format == "TIFF" and getattr(image, "is_animated", False):
             raise InputError(f"{name} has several pages. Save each as an image of its own.")
@@ -133,10 +143,19 @@ def _open(source: bytes | Image.Image, name: str) -> Image.Image:
 def _decode(source: bytes | Image.Image, name: str) -> Image.Image:
     """Always a copy, since a caller may go on to change a PIL image."""
     with _explaining(name):
-        image = ImageOps.exif_transpose(_open(source, name))
+        image = _upright(_open(source, name))
         if image.mode in _WIDE_MODES:
             image = _in_eight_bits(image)
         return _on_paper(image.convert("RGBA")) if image.has_transparency_data else image.convert("RGB")
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` also rewrites the metadata, and fails on a sound photo whose metadata is odd."""
+    image.load()  # which turns a TIFF
+    turn = None
+    with suppress(Exception):
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 0))
+    return image if turn is None else image.transpose(turn)
 
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:

@@ -160,7 +160,7 @@ class Qwen3Vl(Family):
         (table_rows,) = run("vision_embeddings_pos", {"input": patches.table_rows.T})
         inputs = {
             "hidden_states": embedded + (table_rows * patches.table_weights.T[..., None]).sum(0),
-            "attention_mask": np.zeros((1, count, count), np.float32),
+            "attention_mask": np.zeros((1, 1, 1), np.float32),
             "rotary_pos_emb": self.tower_rotation.angles(patches.places),
         }
         merged, *deepstack = run("vision_embeddings_merger", inputs)

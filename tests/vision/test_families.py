@@ -1,5 +1,6 @@
 """Each family against what transformers gave, on every route."""
 
+import shutil
 import zipfile
 
 import numpy as np
@@ -119,3 +120,16 @@ def test_a_gguf_file_with_its_mmproj_answers_as_its_original(floats, tmp_path, n
     found = ovspec.Pipeline(tmp_path / f"{name}-F16.gguf", weight_format="fp32", **options).generate(question, **ANSWER)
     assert (found.prompt_tokens, found.token_ids) == (wanted.prompt_tokens, wanted.token_ids)
     assert logprobs(found) == pytest.approx(logprobs(wanted), abs=2e-3)
+
+
+@pytest.mark.parametrize("name", ["idefics3", *WIRINGS])
+def test_a_ready_made_export_answers_as_its_original(tmp_path, name):
+    """optimum-intel wrote it. Its decoder is loaded again at the first image."""
+    original = seeing.write_checkpoint(tmp_path / "original", seeing.exportable(name))
+    export = shutil.copytree(original, tmp_path / "export", ignore=shutil.ignore_patterns("*.safetensors"))
+    with zipfile.ZipFile(seeing.export_of(name)) as archive:
+        archive.extractall(export)
+    options = {"exact": True, "drafter": "none"}
+    engines = [ovspec.Engine(original, weight_format="fp32", **options), ovspec.Engine(export, **options)]
+    wanted, found = (logits_along(engine, seeing.two_pictures(0), range(50, 54)) for engine in engines)
+    assert np.abs(found - wanted).max() < 1e-3

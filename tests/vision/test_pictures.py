@@ -7,7 +7,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from ovspec import InputError
 from ovspec.loaders.gguf.parts import choose_mmproj
@@ -51,6 +51,7 @@ FORMS = {
     **{name: lambda name=name: saved(UPRIGHT.convert("RGB"), name) for name in ("PNG", "JPEG", "WEBP", "GIF", "BMP")},
     **{f"turned {name}": lambda name=name: turned(name) for name in ("JPEG", "PNG", "WEBP", "TIFF")},
     "turned, and opened by the caller": lambda: Image.open(io.BytesIO(turned("JPEG"))),
+    "damaged metadata": lambda: saved(UPRIGHT, "WEBP", exif=b"Exif\0\0not what it should be"),
     "grey": lambda: saved(UPRIGHT),
     "16 bits": lambda: saved(Image.fromarray(WIDE)),
     "16 bits, big-endian": lambda: saved(Image.fromarray(WIDE.astype(">u2")), "TIFF"),
@@ -67,6 +68,14 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_what_a_viewer_shows(form):
     assert np.abs(pixels(FORMS[form]()) - np.asarray(UPRIGHT)[..., None]).mean() < 2
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_each_orientation(orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    file = saved(UPRIGHT, exif=exif)
+    assert np.array_equal(pixels(file)[..., 0], ImageOps.exif_transpose(Image.open(io.BytesIO(file))))
 
 
 def test_white_lettering_goes_on_black():

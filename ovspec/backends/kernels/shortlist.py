@@ -6,6 +6,7 @@ Merges are numbered by frequency, so that part is the low ids, with single chara
 import string
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import groupby
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -50,7 +51,7 @@ class Shortlist:
             self._seen[cache] = _Seen(self._common.copy())
             new_tokens = cache.tokens + new_tokens
         seen = self._seen[cache]
-        tiles = self._tiles_of(new_tokens)
+        tiles = self._tiles_of([token for token, _ in groupby(new_tokens)])  # an image's run counts once
         seen.has_tile[tiles] = True
         seen.num_tokens += len(tiles)
         seen.num_rare += int(np.count_nonzero(~self._common[tiles]))
