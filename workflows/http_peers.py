@@ -53,17 +53,23 @@ class ServerCase:
 
 @contextmanager
 def servers(commands: Mapping[str, Sequence[object]], tokenizer: Tokenizer) -> Iterator[list[ServerCase]]:
+    with server_urls(commands) as urls:
+        yield [ServerCase(label, url, tokenizer) for label, url in urls.items()]
+
+
+@contextmanager
+def server_urls(commands: Mapping[str, Sequence[object]]) -> Iterator[dict[str, str]]:
     """By their labels. All run side by side, and an idle one uses no CPU."""
     with ExitStack() as stack:
-        cases = []
+        urls = {}
         for label, command in commands.items():
             with socket.create_server((_HOST, 0)) as free:
                 port = free.getsockname()[1]
             arguments = [*map(str, command), "--host", _HOST, "--port", str(port)]
             process = stack.enter_context(subprocess.Popen(arguments, stderr=subprocess.DEVNULL))
             stack.callback(process.terminate)
-            cases.append(ServerCase(label, _wait_for(process, f"http://{_HOST}:{port}"), tokenizer))
-        yield cases
+            urls[label] = _wait_for(process, f"http://{_HOST}:{port}")
+        yield urls
 
 
 def _wait_for(process: subprocess.Popen, url: str) -> str:

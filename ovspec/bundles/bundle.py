@@ -10,7 +10,7 @@ from ovspec.bundles.config import ModelConfig
 from ovspec.bundles.description import attention_windows
 from ovspec.bundles.layout import graph_files, has_recurrent_state, is_exported, is_linked, mtp_graph, weight_files
 from ovspec.bundles.manifest import FORMAT_VERSION, MANIFEST, DFlashHead, Eagle3Head, Manifest, MtpHead, read_manifest
-from ovspec.bundles.vision import Vision, read_vision
+from ovspec.bundles.vision import BlindModelError, Vision, read_vision
 from ovspec.errors import InputError, ModelError
 from ovspec.text.tokenizer import Tokenizer, shared_tokenizer
 from ovspec.utils.files import read_json, read_optional_json
@@ -87,6 +87,15 @@ class Bundle:
     def vision(self, *, may_download: bool = True) -> Vision:
         """Raises `ModelError` if it takes no images."""
         return read_vision(self.target, self.manifest.source or self.path.name, may_download=may_download)
+
+    @cached_property
+    def may_see(self) -> bool:
+        """False only if it surely takes no images. This downloads nothing."""
+        try:
+            self.vision(may_download=False)
+        except InputError as error:
+            return not isinstance(error, BlindModelError)
+        return True
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -100,6 +100,8 @@ def vision_of(origin: Origin, folder: Path, *, fp32: bool = False, may_download:
 
         tower = open_mmproj(file, read_config(source.small_files()))
         key.append(source_key([file]))
+    elif source.hub and not may_download:
+        raise ModelError(f"Any mmproj file of {source.name} is yet to be downloaded.")
     else:
         raise BlindModelError(
             f"{source.name} cannot see images, since it has no mmproj file. If it is a {SEEING_MODELS} model, "

@@ -67,6 +67,12 @@ def decoder_config(config: Mapping[str, Any]) -> dict[str, Any]:
     return text | shared | {"model_type": model_type, "architectures": [class_name]}
 
 
+def text_model_type(config: Mapping[str, Any]) -> str:
+    """The `model_type` that `decoder_config` gives."""
+    model_type = str(config.get("model_type"))
+    return _TEXT_PARTS[model_type][0] if model_type in _TEXT_PARTS else model_type
+
+
 def _without_quantisation(config: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: _without_quantisation(value) if key == "text_config" and isinstance(value, dict) else value

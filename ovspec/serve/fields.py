@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ovspec.chat.image_parts import IMAGE_PARTS
 from ovspec.chat.messages import TEXT_PARTS
 from ovspec.serve.errors import ApiError
 from ovspec.utils.validation import check_type
@@ -142,4 +143,4 @@ def _media_in(message: Any) -> Iterator[str]:
     for key in ("content", "output"):
         parts = message[key] if isinstance(message.get(key), list) else []
         kinds = [part.get("type") for part in parts if isinstance(part, dict)]
-        yield from (f"{key} ({kind!s:.40})" for kind in kinds if kind not in TEXT_PARTS)
+        yield from (f"{key} ({kind!s:.40})" for kind in kinds if kind not in (*TEXT_PARTS, *IMAGE_PARTS))

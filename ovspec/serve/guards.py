@@ -8,11 +8,15 @@ from typing import Any
 
 from starlette.requests import Request
 
+from ovspec.chat.image_parts import is_image_part
 from ovspec.serve.errors import ApiError
 from ovspec.serve.fields import Fields
 
-MAX_BODY_BYTES = 4_000_000
+MAX_BODY_BYTES = 4_000_000  # apart from its images
+MAX_BYTES_WITH_IMAGES = 32_000_000
 MAX_NESTING = 32
+
+_CONVERSATIONS = ("messages", "input")  # the fields that may hold images
 
 _USER_FIELDS = ("user", "safety_identifier", "prompt_cache_key")  # OpenAI has split the first into the other two
 
@@ -43,19 +47,23 @@ def take_scope(fields: Fields, api_key: str | None) -> str:
     return hashlib.sha256(json.dumps([api_key, salt, *users], sort_keys=True).encode("ascii")).hexdigest()
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(request: Request, limit: int) -> bytes:
     body = bytearray()
-    too_large = f"The body is larger than {MAX_BODY_BYTES} bytes."
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+    too_large = f"The body is larger than {limit} bytes."
+    if int(request.headers.get("content-length", 0)) > limit:
         raise ApiError(413, too_large)
     async for piece in request.stream():
         body += piece
-        if len(body) > MAX_BODY_BYTES:
+        if len(body) > limit:
             raise ApiError(413, too_large)
     return bytes(body)
 
 
 def parse_body(data: bytes) -> dict[str, Any]:
+    too_large = ApiError(413, f"Apart from any images, the body is larger than {MAX_BODY_BYTES} bytes.")
+    is_large = len(data) > MAX_BODY_BYTES
+    if is_large and sum(map(data.count, b",:[{")) > MAX_BODY_BYTES:  # parsed, each of those takes far more than a byte
+        raise too_large
     try:
         body = json.loads(data)
     except (ValueError, RecursionError):
@@ -64,7 +72,26 @@ def parse_body(data: bytes) -> dict[str, Any]:
         raise ApiError(400, "The body must be a JSON object.")
     if _nesting(body) > MAX_NESTING:
         raise ApiError(400, f"The body is nested more than {MAX_NESTING} levels deep.")
+    if is_large:
+        others = {name: value for name, value in body.items() if name not in _CONVERSATIONS}
+        if _size(others) + sum(size_without_images(body.get(name)) for name in _CONVERSATIONS) > MAX_BODY_BYTES:
+            raise too_large
     return body
+
+
+def size_without_images(value: Any) -> int:
+    """Of messages, or any part of them, as JSON."""
+
+    def without_images(item: Any) -> Any:
+        if isinstance(item, dict):
+            return None if is_image_part(item) else {key: without_images(one) for key, one in item.items()}
+        return list(map(without_images, item)) if isinstance(item, list) else item
+
+    return _size(without_images(value))
+
+
+def _size(value: Any) -> int:
+    return len(json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode("utf-8", "replace"))
 
 
 def _nesting(value: Any) -> int:

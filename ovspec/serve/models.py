@@ -24,7 +24,7 @@ from ovspec.pipelines.options import RunOptions
 from ovspec.pipelines.processor import Processor
 from ovspec.sampling.options import DecodingOptions
 from ovspec.serve.errors import ApiError
-from ovspec.text.prompts import Encoded, Prompt, encode_prompt
+from ovspec.text.prompts import Encoded, Prompt
 from ovspec.utils.validation import check_type
 
 MAX_COUNTED_TOKENS = 262_144  # or the context. Clients count a longer text in order to learn how much to cut
@@ -71,10 +71,13 @@ class ChatModel(ServedModel):
         self.vocab_size = bundle.config.vocab_size
         self.max_context = context_limit(bundle.config.max_context, run)
         self.weight_bytes = _weight_bytes(bundle)
+        self.may_see = bundle.may_see
         self._bundle = bundle
         self._run = run
         self._defaults = defaults
-        self._processor = Processor(bundle, self.max_context, self.max_context, takes_drafts=True)
+        self._processor = Processor(
+            bundle, self.max_context, self.max_context, takes_drafts=True, max_image_tokens=run.max_image_tokens
+        )
 
     @property
     def is_loaded(self) -> bool:
@@ -101,7 +104,7 @@ class ChatModel(ServedModel):
 
     def encode_to_count(self, prompt: Prompt, options: DecodingOptions) -> list[int]:
         limit = max(MAX_COUNTED_TOKENS, self.max_context)
-        return encode_prompt(prompt, options, self.tokenizer, self.vocab_size, limit)
+        return self._processor.encode_within(prompt, options, limit)
 
     def room_for_prompt(self, max_new_tokens: int | None) -> int:
         """What to truncate a prompt to."""

@@ -20,7 +20,7 @@ from ovspec.serve.errors import ApiError
 from ovspec.serve.fields import Fields, ignored
 from ovspec.serve.interface import Dialect, Generation, Incoming, Json, Retrieval, Route, Writer, encode_json
 from ovspec.serve.metrics import Metrics
-from ovspec.serve.models import Catalog, ServedModel
+from ovspec.serve.models import Catalog, ChatModel, ServedModel
 from ovspec.serve.reply import Reply
 from ovspec.serve.residency import Residency
 from ovspec.serve.watermarking import marked
@@ -60,6 +60,8 @@ class Service:
         self._residency = Residency(self.worker, self.metrics, settings.max_models)
         self._notes = request_log.Notes()
         self._num_pending = 0
+        takes_images = any(isinstance(model, ChatModel) and model.may_see for model in catalog.models)
+        self._body_limit = guards.MAX_BYTES_WITH_IMAGES if takes_images else guards.MAX_BODY_BYTES
 
     def admit(self, request: Request) -> str | None:
         """Returns the request's API key."""
@@ -71,7 +73,7 @@ class Service:
         reply = Reply(send, dialect)
         try:
             api_key = self.admit(request)
-            data = await guards.read_body(request)
+            data = await guards.read_body(request, self._body_limit)
             answering = asyncio.create_task(self._answer(route, request, data, api_key, reply))
             await _until_the_client_leaves(answering, receive)
         except ClientDisconnect:

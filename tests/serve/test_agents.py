@@ -222,9 +222,9 @@ def test_errors_in_anthropics_shape(server):
     long = {"messages": [{"role": "user", "content": "~" * 5000}], "stream": True}
     assert refusal(long)[2].startswith("prompt is too long")
     assert post(server, "/v1/messages/count_tokens", long)[1]["input_tokens"] > 5000
-    picture = {"messages": [{"role": "user", "content": [{"type": "image"}]}], "mcp_servers": [{}]}
+    picture = {"messages": [{"role": "user", "content": [{"type": "document"}]}], "mcp_servers": [{}]}
     status, kind, text = refusal(picture)
-    assert (status, kind) == (400, "invalid_request_error") and "(image), mcp_servers" in text
+    assert (status, kind) == (400, "invalid_request_error") and "(document), mcp_servers" in text
 
 
 @pytest.mark.parametrize("streams", [False, True])

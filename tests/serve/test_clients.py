@@ -137,8 +137,8 @@ def test_values_that_mean_no_limit_and_fields_that_mean_nothing(server):
 
 
 def test_all_that_cannot_be_done_is_one_refusal(server):
-    picture = [{"role": "user", "content": [{"type": "image_url"}, {"type": "input_audio"}]}]
-    with pytest.raises(openai.BadRequestError, match=r"image_url.*input_audio.*best_of.*modalities"):
+    picture = [{"role": "user", "content": [{"type": "file"}, {"type": "input_audio"}]}]
+    with pytest.raises(openai.BadRequestError, match=r"file.*input_audio.*best_of.*modalities"):
         text_of(server, picture, modalities=["audio"], best_of=2)
     status, body = server.send("/v1/responses", {"input": [{"type": "computer_call"}], "conversation": "x"})
     assert status == 400 and "computer_call" in body and "conversation" in body

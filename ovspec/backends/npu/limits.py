@@ -8,6 +8,7 @@ from ovspec.bundles.description import read_description, read_model
 from ovspec.bundles.layout import attends_by_position, has_recurrent_state, is_exported
 from ovspec.errors import DeviceError
 from ovspec.graph.ops import Attention, Convolution, DeltaRule, Experts
+from ovspec.loaders.checkpoint import read_config, text_model_type
 
 
 def needs_stateless_graph(folder: Path) -> bool:
@@ -23,7 +24,7 @@ def needs_stateless_graph(folder: Path) -> bool:
 def check_runs_on_npu(folder: Path) -> None:
     """Of a decoder, exported or not. A config shows most of it, so that it can be refused before any download."""
     config = ModelConfig(folder)
-    is_known = config.raw.get("model_type") in ARCHITECTURES
+    is_known = text_model_type(read_config(folder)) in ARCHITECTURES
     if read_description(folder) if is_exported(folder) else is_known:
         return
     if has_recurrent_state(folder) if is_exported(folder) else config.lists_recurrent_layers:

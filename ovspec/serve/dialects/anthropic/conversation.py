@@ -12,10 +12,12 @@ from ovspec.serve.interface import Json
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
 _BETWEEN_BLOCKS = "\n\n"
 
+Content = str | list[Json]  # of a message: text, or parts
+
 
 def take_conversation(fields: Fields) -> list[Json]:
-    system = _texts(fields, fields.take("system", default=[]), "system")
-    instructions = _joined([_BILLING_HEADER.sub("", text) for text in system])
+    system = _pieces(fields, fields.take("system", default=[]), "system")
+    instructions = _joined([_BILLING_HEADER.sub("", one) if isinstance(one, str) else one for one in system])
     messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
     turns = objects(fields.take("messages"), "messages")
     last_user_turn = max((index for index, turn in enumerate(turns) if turn.get("role") == "user"), default=0)
@@ -39,7 +41,7 @@ def take_conversation(fields: Fields) -> list[Json]:
         if others or not blocks:
             # Many templates would move a later system message to the start, and so change the cached prefix.
             is_instruction = role == "system" and all(message["role"] == "system" for message in messages)
-            _add_text(messages, "system" if is_instruction else "user", _joined(_texts(fields, others, place)))
+            _add_text(messages, "system" if is_instruction else "user", _joined(_pieces(fields, others, place)))
     if not (turns and messages):
         raise ApiError(400, "messages must have at least one message.", "messages")
     return messages
@@ -49,11 +51,18 @@ def _blocks(content: Any, place: str) -> list[Json]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else objects(content, place)
 
 
-def _joined(texts: list[str]) -> str:
-    return _BETWEEN_BLOCKS.join(filter(None, texts))
+def _joined(pieces: list[Content]) -> Content:
+    """Text, unless there is an image among them."""
+    parts: list[Json] = []
+    for piece in filter(None, pieces):
+        first, *rest = [{"type": "text", "text": piece}] if isinstance(piece, str) else piece
+        if parts and parts[-1]["type"] == first["type"] == "text":
+            parts.append({"type": "text", "text": _BETWEEN_BLOCKS})
+        parts += [first, *rest]
+    return "".join(part["text"] for part in parts) if all(part["type"] == "text" for part in parts) else parts
 
 
-def _add_text(messages: list[Json], role: str, text: str) -> Json:
+def _add_text(messages: list[Json], role: str, text: Content) -> Json:
     """Neighbouring turns of one role are one turn."""
     if not messages or messages[-1]["role"] != role:
         messages.append({"role": role, "content": ""})
@@ -63,7 +72,7 @@ def _add_text(messages: list[Json], role: str, text: str) -> Json:
 
 def _add_answer(fields: Fields, messages: list[Json], blocks: list[Json], place: str) -> None:
     others = [block for block in blocks if block.get("type") not in ("thinking", "redacted_thinking", "tool_use")]
-    message = _add_text(messages, "assistant", _joined(_texts(fields, others, place)))
+    message = _add_text(messages, "assistant", _joined(_pieces(fields, others, place)))
     for block in blocks:
         if block.get("type") == "thinking":
             thought = member(block, "thinking", str) or unsealed(member(block, "signature", str, ""))
@@ -74,26 +83,36 @@ def _add_answer(fields: Fields, messages: list[Json], blocks: list[Json], place:
 
 
 def _result(fields: Fields, block: Json, place: str) -> Json:
-    text = _joined(_texts(fields, block.get("content") or "", f"{place}.tool_result"))
-    content = f"Error: {text}" if block.get("is_error") else text
+    content = _joined(_pieces(fields, block.get("content") or "", f"{place}.tool_result"))
+    if block.get("is_error"):
+        content = f"Error: {content}" if isinstance(content, str) else [{"type": "text", "text": "Error: "}, *content]
     return {"role": "tool", "tool_call_id": member(block, "tool_use_id", str), "content": content}
 
 
-def _texts(fields: Fields, content: Any, place: str) -> list[str]:
-    """Of all blocks that are text in some form. The others are refused."""
-    texts = []
+def _image(source: Json) -> Content:
+    if source.get("type") != "base64":
+        message = "This server takes an image only as inline data, of the type base64. It fetches no URL or file."
+        raise ApiError(400, message, "messages")
+    return [{"type": "image_url", "image_url": f"data:;base64,{member(source, 'data', str)}"}]
+
+
+def _pieces(fields: Fields, content: Any, place: str) -> list[Content]:
+    """Of all blocks that are an image, or text in some form. The others are refused."""
+    pieces: list[Content] = []
     for block in _blocks(content, place):
         match block:
             case {"type": "text"}:
-                texts.append(member(block, "text", str))
+                pieces.append(member(block, "text", str))
+            case {"type": "image"}:
+                pieces.append(_image(member(block, "source", dict)))
             case {"type": "tool_reference"}:
-                texts.append(member(block, "tool_name", str))
+                pieces.append(member(block, "tool_name", str))
             case {"type": "search_result"}:
-                texts += [member(block, "title", str), member(block, "source", str)]
-                texts += _texts(fields, block.get("content"), place)
+                pieces += [member(block, "title", str), member(block, "source", str)]
+                pieces += _pieces(fields, block.get("content"), place)
             case {"type": "document", "source": {"type": "text" | "content"} as source}:
-                texts += [member(block, "title", str, ""), member(block, "context", str, "")]
-                texts += _texts(fields, source.get("data", source.get("content")), place)
+                pieces += [member(block, "title", str, ""), member(block, "context", str, "")]
+                pieces += _pieces(fields, source.get("data", source.get("content")), place)
             case _:
                 fields.refuse(f"{place} ({block.get('type')!s:.40})")
-    return texts
+    return pieces

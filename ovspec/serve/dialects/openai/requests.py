@@ -40,8 +40,8 @@ def read_chat(incoming: Incoming) -> Generation:
         if "logprobs" in options:
             fields.refuse("echo together with logprobs")
         fields.finish()
-        (last,) = parse_messages(messages[-1:])
-        echoes = [last["content"] if last["role"] == "assistant" else ""]
+        is_answer = messages[-1].get("role") == "assistant"
+        echoes = [parse_messages(messages[-1:])[0]["content"] if is_answer else ""]
     return Generation(model, [messages], options, ChoicesWriter(model, shape, echoes), shape.stream, shape.choices)
 
 

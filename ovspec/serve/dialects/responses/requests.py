@@ -13,7 +13,7 @@ from ovspec.serve.dialects.responses.store import Store
 from ovspec.serve.dialects.responses.tools import INPUT, TOOL_SEARCH, Toolbox, function_name
 from ovspec.serve.errors import ApiError
 from ovspec.serve.fields import Fields, member, objects
-from ovspec.serve.guards import MAX_BODY_BYTES
+from ovspec.serve.guards import MAX_BODY_BYTES, MAX_BYTES_WITH_IMAGES, size_without_images
 from ovspec.serve.interface import Generation, Incoming, Json, encode_json
 from ovspec.serve.models import ChatModel
 from ovspec.utils.validation import check_choice
@@ -99,7 +99,9 @@ def _take_items(store: Store, incoming: Incoming) -> list[Json]:
         given = [{"role": "user", "content": given}] if given.strip() else []
     fields.refuse_media(objects(given, "input"), "input")
 
-    size = len(encode_json(items))  # of what came from the store, which the body's limit has not seen
+    # Of what came from the store, which the body's limits have not seen.
+    size = len(encode_json(items))
+    text_size = size_without_images(items)
     for index, item in enumerate(given):
         if _type(item) == "item_reference":
             stored = store.item(incoming.scope, member(item, "id", str))
@@ -107,12 +109,14 @@ def _take_items(store: Store, incoming: Incoming) -> list[Json]:
                 raise ApiError(404, f"The item_reference at input[{index}] {_NOT_STORED}", "input")
             items.append(stored)
             size += len(encode_json(stored))
+            text_size += size_without_images(stored)
         elif _type(item) in _ITEM_TYPES:
             items.append(item)
         else:
             fields.refuse(f"input[{index}] ({_type(item)!s:.40})")
-        if size > MAX_BODY_BYTES:
-            raise ContextLengthError(f"The stored items have more than {MAX_BODY_BYTES} bytes. Drop the oldest.")
+        if text_size > MAX_BODY_BYTES or size > MAX_BYTES_WITH_IMAGES:
+            limit = MAX_BODY_BYTES if text_size > MAX_BODY_BYTES else MAX_BYTES_WITH_IMAGES
+            raise ContextLengthError(f"The stored items have more than {limit} bytes. Drop the oldest.")
     if not (items or given):
         raise ApiError(400, "input must be text, or a list of at least one item.", "input")
     return items
