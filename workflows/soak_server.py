@@ -18,7 +18,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -180,7 +180,7 @@ class Client:
 
 
 class Soak:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, questions: Sequence[str]) -> None:
         """Asks each model every request, one at a time, and keeps the answers of those that it takes."""
         self.faults: list[str] = []
         self.counts: Counter[str] = Counter()
@@ -190,7 +190,7 @@ class Soak:
         self._by_model: list[list[Request]] = []
         for card in json.loads(client.send("/v1/models")[1])["data"]:
             self._by_model.append([])
-            for path, body in (entry for question in _QUESTIONS for entry in bodies_for(question)):
+            for path, body in (entry for question in questions for entry in bodies_for(question)):
                 request = Request(path, json.dumps(body | {"model": card["id"]}).encode("ascii"))
                 if (text := self._checked(request)) is not None:
                     self._alone[request] = answer_in(text)
@@ -262,10 +262,12 @@ def held_by(process: psutil.Process) -> dict[str, int]:
     return {"threads": process.num_threads(), "files": files, "MB": process.memory_info().rss // 10**6}
 
 
-def soak(arguments: list[str], num_requests: int, memory_gb: float | None, log: Path) -> list[str]:
+def soak(
+    arguments: list[str], num_requests: int, memory_gb: float | None, log: Path, questions: Sequence[str] = _QUESTIONS
+) -> list[str]:
     """Returns the faults."""
     with started(arguments, memory_gb, log) as (process, client):
-        session = Soak(client)
+        session = Soak(client, questions)
         held = []
         for _ in range(_ROUNDS):
             session.run(num_requests // _ROUNDS)

@@ -34,4 +34,5 @@ def test_junk_in_any_place_is_no_failure_of_the_server(scripted_bundle, tmp_path
 def test_answers_stay_the_same_and_nothing_piles_up_while_models_come_and_go(scripted_bundle, zoo, tmp_path):
     write_transformer(tmp_path / "vectors", "bert")
     models = map(str, (scripted_bundle, zoo.target("llama", "int8"), tmp_path / "vectors"))
-    assert soak([*models, "--max-models", "2", "--max-context", "384"], 200, None, tmp_path / "log") == []
+    arguments = [*models, "--max-models", "2", "--max-context", "384"]
+    assert soak(arguments, 200, None, tmp_path / "log", ["Wie sp\u00e4t ist es? \U0001f642"]) == []
