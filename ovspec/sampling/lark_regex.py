@@ -22,6 +22,7 @@ _TOKEN = re.compile(
     re.VERBOSE,
 )
 _NAME = re.compile(r"\w[\w-]*")
+_ESCAPE = re.compile(r"\\.")  # taken in pairs, so that an x after an escaped backslash stays an x
 _SIGN = "[+-]?"
 _DECIMAL = r"[0-9]+\.[0-9]*|\.[0-9]+"
 _EXPONENT = f"[eE]{_SIGN}[0-9]+"
@@ -164,8 +165,9 @@ class _Parser:
 
     def _literal(self) -> str:
         token = self._tokens[0]
+        as_json = _ESCAPE.sub(lambda match: r"\u00" if match[0] == r"\x" else match[0], token.removesuffix("i"))
         try:
-            text = json.loads(token.removesuffix("i").replace("\\x", "\\u00"), strict=False)
+            text = json.loads(as_json, strict=False)
         except ValueError:
             text = None
         if not isinstance(text, str):

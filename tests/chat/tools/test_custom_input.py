@@ -35,6 +35,10 @@ def test_the_pattern_takes_exactly_the_grammars_texts(grammar, same_texts):
         assert bool(pattern.fullmatch(text)) == bool(re.fullmatch(same_texts, text)), text
 
 
+def test_an_x_after_an_escaped_backslash_is_no_escape():
+    assert re.fullmatch(lark_to_regex(r'start: "\\x41" "\x41"'), r"\x41A")
+
+
 def test_a_rule_within_itself_is_followed_some_levels_deep():
     pattern = re.compile(lark_to_regex('start: "x" | list\nlist: "[" start "]"'))
     assert all(pattern.fullmatch("[" * depth + "x" + "]" * depth) for depth in range(MAX_NESTING + 1))
