@@ -4,10 +4,12 @@ from typing import Any
 
 from ovspec.serve.errors import ApiError
 from ovspec.serve.fields import Fields
+from ovspec.serve.guards import MAX_BODY_BYTES
 from ovspec.serve.models import Retriever
 from ovspec.utils.validation import check_integer
 
 MAX_TEXTS = 2048  # OpenAI's limit
+MAX_REPEATED_CHARACTERS = MAX_BODY_BYTES
 _MODELS_LENGTH = -1
 
 # These would change the result, and ovspec cannot do them. With each, the values that ask for nothing.
@@ -32,6 +34,13 @@ def checked_texts(texts: Any, name: str) -> list[Any]:
     if len(texts) > MAX_TEXTS:
         raise ApiError(400, f"{name} has {len(texts)} texts, and the limit is {MAX_TEXTS}. Send fewer at a time.", name)
     return texts
+
+
+def check_repeated(text: str, count: int, name: str) -> None:
+    """For text that the body has once, and the model reads with each of `count` inputs."""
+    if len(text) * count > MAX_REPEATED_CHARACTERS:
+        message = f"The {name} is read with each document, which makes more than {MAX_REPEATED_CHARACTERS} characters."
+        raise ApiError(400, f"{message} Shorten it, or send fewer documents at a time.", name)
 
 
 def take_truncation(fields: Fields, model: Retriever) -> int | None:

@@ -107,6 +107,7 @@ def test_each_route_finds_its_kind_of_model(server):
         ("embeddings", {"input": "a", "encoding_format": "int8"}, "float, base64"),
         ("embeddings", {"input": "a", "normalize": False, "embed_dtype": "float16"}, "normalises, embed_dtype"),
         ("embeddings", {"input": "a", "truncate_prompt_tokens": 2}, "no room"),
+        ("embeddings", {"input": ["a"] * 500, "prompt": "a" * 10_000, "truncate": True}, "prompt is read with each"),
         ("rerank", {"documents": ["a"]}, "Give a query"),
         ("rerank", {"query": "a", "documents": [7]}, "no int"),
         ("rerank", {"query": "a" * 10_000, "documents": ["a"] * 500, "truncate": True}, "with each document"),

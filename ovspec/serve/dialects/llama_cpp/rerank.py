@@ -5,12 +5,9 @@ import numpy as np
 from ovspec.serve import retrieval
 from ovspec.serve.errors import ApiError
 from ovspec.serve.fields import member
-from ovspec.serve.guards import MAX_BODY_BYTES
 from ovspec.serve.interface import Incoming, Json, Retrieval, new_id
 from ovspec.serve.models import Reranker
 from ovspec.utils.validation import check_integer
-
-MAX_QUERY_CHARACTERS = MAX_BODY_BYTES  # counted once for each document, as a reranker reads it
 
 
 def read_rerank(incoming: Incoming) -> Retrieval:
@@ -28,9 +25,8 @@ def read_rerank(incoming: Incoming) -> Retrieval:
     prompt = fields.take("prompt", "instruction", kind=str)
     truncate_to = retrieval.take_truncation(fields, model)
     retrieval.finish(fields)
-    if isinstance(model, Reranker) and (len(query) + len(prompt or "")) * len(texts) > MAX_QUERY_CHARACTERS:
-        message = f"The query is read with each document, which makes more than {MAX_QUERY_CHARACTERS} characters."
-        raise ApiError(400, f"{message} Shorten it, or send fewer documents at a time.", "query")
+    if isinstance(model, Reranker):
+        retrieval.check_repeated(query + (prompt or ""), len(texts), "query")
     job = model.processor.rerank(query, texts, prompt=prompt, truncate_to=truncate_to)
 
     def result(index: int, score: float) -> Json:

@@ -33,7 +33,7 @@ def read_embeddings(incoming: Incoming) -> Retrieval:
     check_choice("input_type", input_type, _PROMPT_NAMES)
     options = {
         "prompt_name": fields.take("prompt_name", default=_PROMPT_NAMES.get(input_type)),
-        "prompt": fields.take("prompt"),
+        "prompt": fields.take("prompt", kind=str),
         "dimensions": fields.take("dimensions"),
         "truncate_to": retrieval.take_truncation(fields, model),
     }
@@ -41,6 +41,7 @@ def read_embeddings(incoming: Incoming) -> Retrieval:
     if normalize is False and model.processor.normalises:
         fields.refuse("normalize as false, for a model that normalises")
     retrieval.finish(fields)
+    retrieval.check_repeated(options["prompt"] or "", len(inputs), "prompt")
     _check_own_ids(model, inputs)
     job = model.processor.embed(inputs, normalize=bool(normalize), **options)
 
