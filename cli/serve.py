@@ -1,5 +1,6 @@
 """`ovspec serve`."""
 
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -79,7 +80,14 @@ def serve(
                     models.append(ChatModel(name, open_model(name, parsed), parsed, defaults))
                 else:
                     models.append(Retriever.open(name, parsed))
-        server.serve(Catalog(models), settings, listener)
+        catalog = Catalog(models)
+        if len(models) > 1 and parsed.may_be_refused:  # a refusal belongs at the start, and not with a request
+            for model in models:
+                with _naming(model.given, names):
+                    model.load()
+                model.unload()
+                gc.collect()  # the next model needs the memory now
+        server.serve(catalog, settings, listener)
 
 
 @contextmanager

@@ -76,6 +76,14 @@ class BackendOptions(Options):
     def limits_batching(self) -> bool:
         return bool(self.max_batch_size or self.cache_tokens)
 
+    @property
+    def may_be_refused(self) -> bool:
+        """Whether only loading a model shows that it takes these options. Without them, a back end falls back."""
+        insists = self.kernels == "ovspec" or self.prompt_cache is not None or self.pipeline != "auto"
+        for_images = self.vision_device or self.max_image_tokens
+        properties = self.ov_config or self.draft_ov_config
+        return bool(insists or for_images or properties or self.limits_batching or self.uses_npu)
+
     def openvino_flag(self, *, is_draft: bool) -> str | None:
         """The option that asks for OpenVINO's CPU plugin for the target or the draft, if any does."""
         flags = {

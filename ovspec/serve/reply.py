@@ -3,14 +3,17 @@
 import asyncio
 import time
 from collections.abc import Awaitable
+from contextlib import suppress
 from typing import TypeVar
 
-from starlette.types import Send
+from starlette.requests import ClientDisconnect
+from starlette.types import Message, Send
 
 from ovspec.serve.errors import ApiError
 from ovspec.serve.interface import Dialect, Writer, encode_json
 
 KEEP_ALIVE_SECONDS = 3.0  # below the 5 s for which httpx waits by default
+STALLED_SECONDS = 60.0  # as nginx's send_timeout
 
 _STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
 
@@ -43,7 +46,7 @@ class Reply:
             await self._start(200, _STREAM_HEADERS)
         if data or is_last:
             self._last_sent = time.monotonic()
-            await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
+            await self._send_in_time({"type": "http.response.body", "body": data, "more_body": not is_last})
 
     async def wait_for(self, work: Awaitable[_Result]) -> _Result:
         """During a load, a long prefill or a wait in the queue, clients and proxies must see that a stream is alive."""
@@ -63,9 +66,21 @@ class Reply:
 
     async def fail(self, error: ApiError) -> None:
         if self._writer and self._has_started:
-            await self.events(self._writer.failure(error), is_last=True)
+            with suppress(ClientDisconnect):
+                await self.events(self._writer.failure(error), is_last=True)
         else:
             await self.json(encode_json(self._dialect.error_body(error)), error.status)
+
+    async def _send_in_time(self, message: Message) -> None:
+        """A client that stops reading would keep its model in memory, and so hold up every load that needs the room."""
+        sending = asyncio.ensure_future(self._send(message))
+        try:
+            await asyncio.wait([sending], timeout=STALLED_SECONDS)
+            if not sending.done():
+                raise ClientDisconnect
+            sending.result()
+        finally:
+            sending.cancel()
 
     async def _start(self, status: int, headers: dict[str, str]) -> None:
         self._has_started = True

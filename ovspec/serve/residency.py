@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
-from ovspec.errors import OvspecError, last_line
+from ovspec.errors import ModelError, OvspecError, last_line
 from ovspec.serve.errors import ApiError
 from ovspec.serve.metrics import Metrics
 from ovspec.serve.models import ServedModel
@@ -69,7 +69,7 @@ class Residency:
     async def _ready(self, stay: _Stay) -> None:
         if error := await asyncio.shield(stay.loading):  # a client that leaves must not stop the load for others
             raise error
-        if len(self._loaded) > 1 and not self._lock.locked() and available_memory() < _LOW_BYTES:
+        if not self._lock.locked() and self._is_crowded():
             await asyncio.shield(self._evict_one_if_idle())
 
     async def _load(self, stay: _Stay) -> ApiError | None:
@@ -79,7 +79,7 @@ class Residency:
                 await self._evict(self._least_needed())
             error = await self._try_to_load(model) if stay.num_users else None
             # The estimate may have been too low, and a GPU's or NPU's memory is not in it.
-            if error and self._loaded:
+            if error and self._loaded and not isinstance(error, ModelError):  # no room would mend a damaged model
                 while self._loaded:
                     await self._evict(self._least_needed())
                 error = await self._try_to_load(model)
@@ -87,9 +87,9 @@ class Residency:
                 self._loaded.append(stay)
             else:
                 del self._open[model]  # the next request tries again
-            return error
+            return ApiError(500, f"{model.name} could not be loaded: {error}") if error else None
 
-    async def _try_to_load(self, model: ServedModel) -> ApiError | None:
+    async def _try_to_load(self, model: ServedModel) -> OvspecError | None:
         if model.is_loaded:  # before the server started
             return None
         started = time.perf_counter()
@@ -98,7 +98,8 @@ class Residency:
         except Exception as error:
             reason = str(error) if isinstance(error, OvspecError) else last_line(error)
             log.warning("Loading %s failed: %s", model.name, reason)
-            return ApiError(500, f"{model.name} could not be loaded: {reason}")
+            # A new error, since this one's traceback holds whatever the load has taken.
+            return (ModelError if isinstance(error, ModelError) else OvspecError)(reason)
         log.info("Loaded %s in %.1f s (%s)", model.name, time.perf_counter() - started, description)
         return None
 
@@ -110,12 +111,16 @@ class Residency:
         free = min(available_memory(), self._free_at_start - taken)
         return model.weight_bytes * _BYTES_PER_WEIGHT_BYTE + _WORKING_BYTES <= free
 
+    def _is_crowded(self) -> bool:
+        return len(self._loaded) > 1 and available_memory() < _LOW_BYTES
+
     def _least_needed(self) -> _Stay:
         return min(self._loaded, key=lambda stay: (stay.num_users > 0, stay.last_used))
 
     async def _evict_one_if_idle(self) -> None:
         async with self._lock:
-            if self._loaded and not (stay := self._least_needed()).num_users:
+            # Requests that came together have all seen the shortage, which the first may have ended.
+            if self._is_crowded() and not (stay := self._least_needed()).num_users:
                 await self._evict(stay)
 
     async def _evict(self, stay: _Stay) -> None:

@@ -1,6 +1,8 @@
 """Several models in one server: their names, when they load and go, and their turns on the cores."""
 
+import asyncio
 import itertools
+import json
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -12,10 +14,11 @@ import ovspec
 from ovspec.bundles.bundle import Bundle
 from ovspec.pipelines.engine import EngineCore
 from ovspec.pipelines.options import RunOptions
-from ovspec.serve import residency
+from ovspec.serve import reply, residency, server
 from ovspec.serve.app import create_app
 from ovspec.serve.models import Catalog, ChatModel
 from ovspec.serve.service import Settings
+from ovspec_cli.main import app as command_line
 from support import HELLO
 
 GIGABYTE = 10**9
@@ -76,6 +79,16 @@ def test_a_drafter_that_a_model_lacks_is_refused_before_any_request(scripted_bun
         ChatModel("a", Bundle.open(scripted_bundle), RunOptions(drafter="eagle3"), {})
 
 
+def test_an_option_that_a_back_end_refuses_stops_the_start(zoo, scripted_bundle, monkeypatch):
+    served = []
+    monkeypatch.setattr(server, "serve", lambda catalog, *_: served.append(loaded(catalog.models)))
+    arguments = ["serve", str(zoo.target("llama", "int8")), str(scripted_bundle), "--port", "0", "--drafter", "none"]
+    with pytest.raises(ovspec.InputError, match=r"For .*bundle: ovspec's kernels cannot run this"):
+        command_line([*arguments, "--kernels", "ovspec"], standalone_mode=False)
+    command_line([*arguments, "--cache-tokens", "256"], standalone_mode=False)
+    assert served == [""]
+
+
 def test_the_least_recently_used_goes_when_memory_is_short(models, monkeypatch):
     free = [3.5 * GIGABYTE]  # as Linux counts, to which mapped weights take nothing
     monkeypatch.setattr(residency, "available_memory", lambda: free[0])
@@ -95,7 +108,7 @@ def test_a_load_that_fails_is_tried_alone_and_again_later(models, monkeypatch):
 
     def only_alone():
         if loaded(models) or is_damaged:
-            raise ovspec.ModelError("No room on the device.")
+            raise ovspec.InferenceError("No room on the device.")
         return load()
 
     monkeypatch.setattr(models[1], "load", only_alone)
@@ -105,6 +118,51 @@ def test_a_load_that_fails_is_tried_alone_and_again_later(models, monkeypatch):
         assert failure.status_code == 500 and "b could not be loaded: No room" in failure.text
         is_damaged = False
         assert [ask(client, name).status_code for name in "ab"] == [200, 200] and loaded(models) == "b"
+
+
+def test_a_damaged_model_pushes_no_other_out(models, monkeypatch):
+    def damaged():
+        raise ovspec.ModelError("Its weights are cut short.")
+
+    monkeypatch.setattr(models[1], "load", damaged)
+    monkeypatch.setattr(residency, "available_memory", lambda: 10 * GIGABYTE)
+    with client_of(models) as client:
+        assert [ask(client, name).status_code for name in "ab"] == [200, 500] and loaded(models) == "a"
+
+
+def test_requests_that_see_one_shortage_evict_one_model(models, monkeypatch):
+    async def use_twice():
+        async with stays.use(models[2]) as first, stays.use(models[2]) as second:
+            await asyncio.gather(first, second)
+
+    monkeypatch.setattr(residency, "available_memory", lambda: 10 * GIGABYTE)
+    with client_of(models) as client:
+        stays = client.app.routes[0].endpoint.service._residency
+        for name in "abc":
+            ask(client, name)
+        monkeypatch.setattr(residency, "available_memory", lambda: 0 if loaded(models) == "abc" else GIGABYTE)
+        client.portal.call(use_twice)
+        assert loaded(models) == "bc"
+
+
+def test_a_client_that_stops_reading_lets_its_model_go(models, monkeypatch):
+    async def stall(app):
+        body = json.dumps({"model": "a", "messages": HELLO, "stream": True}).encode()
+        incoming = asyncio.Queue()
+        incoming.put_nowait({"type": "http.request", "body": body})
+
+        async def send(message):
+            if message.get("body"):
+                await asyncio.Event().wait()
+
+        scope = {"type": "http", "method": "POST", "path": "/v1/chat/completions", "headers": []}
+        await asyncio.wait_for(app(scope, incoming.get, send), 120)
+
+    monkeypatch.setattr(reply, "STALLED_SECONDS", 0.01)
+    with client_of(models, max_models=1) as client:
+        client.portal.call(stall, client.app)
+        assert loaded(models) == "a"
+        assert ask(client, "b").status_code == 200 and loaded(models) == "b"
 
 
 def test_a_busy_model_finishes_before_it_goes(models):
