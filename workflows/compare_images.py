@@ -90,8 +90,7 @@ def main() -> None:
             commands[f"llama.cpp {mmproj.name} {flags}"] = [*peer, "--mmproj", mmproj, *shlex.split(flags)]
     rounds: dict[str, list[tuple[Timing, Timing]]] = {label: [] for label in commands}
     with server_urls(commands) as urls:
-        for url in urls.values():  # which loads the tower
-            ask(url, page(-1, 1), _QUESTIONS[0], 2)
+        ask(urls["ovspec"], page(-1, 1), _QUESTIONS[0], 2)  # llama.cpp loads and warms its tower as it starts
         for seed in args.seeds:
             image = page(seed, args.lines)
             for label, url in urls.items():

@@ -135,10 +135,11 @@ def test_weights_with_one_group_a_row_are_kept_from_the_rewrite_that_crashes(zoo
     assert "NPUW_DQ" not in prepared(zoo.target("llama", "int8"), NPU).properties
 
 
-def test_a_model_that_the_plugin_cannot_partition_is_compiled_whole(tiny, monkeypatch):
+@pytest.mark.parametrize("failure", ["invalid map<K, T> key", "Model references undeclared parameters"])
+def test_a_model_that_the_plugin_cannot_partition_is_compiled_whole(tiny, monkeypatch, failure):
     def compile_model(model, device, properties):
         if "NPUW_ONLINE_PIPELINE" not in properties:
-            raise RuntimeError("invalid map<K, T> key")
+            raise RuntimeError(failure)
         return properties
 
     monkeypatch.setattr(compiled, "core", lambda: SimpleNamespace(compile_model=compile_model))

@@ -33,6 +33,10 @@ _FALLBACKS = (
     (re.compile("Failed to compile .*_FCEW"), "NPUW_ONLINE_PIPELINE", "NONE"),
     # It takes keys without a rotary embedding, as SmolLM3 has, for values.
     (re.compile("undeclared parameters"), "NPUW_LLM_OPTIMIZE_V_TENSORS", "NO"),
+    # Of a stateless graph with few layers, it can cut out a part without one of that part's inputs.
+    (re.compile("undeclared parameters"), "NPUW_ONLINE_PIPELINE", "NONE"),
+    # It takes the choice of experts for an embedding's look-up, and then fails on their format.
+    (re.compile("DQDictGather"), "NPUW_HOST_GATHER", "NO"),
 )
 
 
@@ -124,7 +128,9 @@ class NpuBackend(CompiledBackend):
         try:
             return super().compile(model, properties)
         except RuntimeError as error:
-            untried = (fallback for fallback in _FALLBACKS if fallback[1] not in properties)
+            is_llm = "NPUW_LLM" in properties  # only that pipeline knows its own properties
+            known = (fallback for fallback in _FALLBACKS if is_llm or not fallback[1].startswith("NPUW_LLM"))
+            untried = (fallback for fallback in known if fallback[1] not in properties)
             remedy = next(({name: value} for failure, name, value in untried if failure.search(str(error))), None)
             if remedy is None:
                 raise
