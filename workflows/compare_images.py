@@ -1,6 +1,6 @@
 """Race ovspec's server against llama.cpp's on pictures, through the same route and in turns.
 
-    python workflows/compare_images.py MODEL LLAMA_SERVER MODEL.gguf MMPROJ.gguf... [--peer-flags "--flash-attn off"]...
+    python workflows/compare_images.py LLAMA_SERVER MODEL.gguf MMPROJ.gguf... --model MODEL... [--peer-flags FLAGS]...
 
 Each round draws a new page of text, asks for its transcription, and then asks a second question about it.
 Every mmproj file runs with every set of flags.
@@ -64,6 +64,8 @@ def ask(url: str, image: str, question: str, max_tokens: int) -> Timing:
     with build_opener(ProxyHandler({})).open(request) as response:
         for line in filter(lambda line: line.startswith(b"data: {"), response):
             chunk = json.loads(line.removeprefix(b"data: "))
+            if "error" in chunk:
+                raise SystemExit(f"{url} failed: {chunk['error']}")
             if piece := "".join(choice["delta"].get("content") or "" for choice in chunk["choices"]):
                 text += piece
                 times.append(time.perf_counter() - started)
@@ -74,7 +76,7 @@ def ask(url: str, image: str, question: str, max_tokens: int) -> Timing:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model")
+    parser.add_argument("--model", action="append", required=True, help="for ovspec")
     parser.add_argument("llama_server", type=Path)
     parser.add_argument("gguf", type=Path)
     parser.add_argument("mmproj", type=Path, nargs="+")
@@ -83,14 +85,17 @@ def main() -> None:
     parser.add_argument("--lines", type=int, default=8, help="of text on a page. With 8, SmolVLM reads five tiles")
     args = parser.parse_args()
 
-    commands: dict[str, list[object]] = {"ovspec": [sys.executable, "-m", "ovspec", "serve", args.model]}
+    commands: dict[str, list[object]] = {
+        f"ovspec {model}": [sys.executable, "-m", "ovspec", "serve", model] for model in args.model
+    }
     peer = [args.llama_server, "--model", args.gguf, "--threads", default_thread_count(), "--parallel", 1, "--offline"]
     for mmproj in args.mmproj:
         for flags in args.peer_flags or [""]:
             commands[f"llama.cpp {mmproj.name} {flags}"] = [*peer, "--mmproj", mmproj, *shlex.split(flags)]
     rounds: dict[str, list[tuple[Timing, Timing]]] = {label: [] for label in commands}
     with server_urls(commands) as urls:
-        ask(urls["ovspec"], page(-1, 1), _QUESTIONS[0], 2)  # llama.cpp loads and warms its tower as it starts
+        for model in args.model:  # llama.cpp loads and warms its tower as it starts
+            ask(urls[f"ovspec {model}"], page(-1, 1), _QUESTIONS[0], 2)
         for seed in args.seeds:
             image = page(seed, args.lines)
             for label, url in urls.items():
