@@ -181,7 +181,10 @@ def test_others_decode_while_an_image_is_encoded_and_its_failure_is_its_own(sour
     assert other.result().token_ids and engine.add_request(question(BLUE), **ANSWER).result().token_ids
 
 
-@pytest.mark.parametrize("route", [{}, {"device": "NPU", "emulate_npu": True, "exact": True}], ids=["CPU", "NPU"])
+EMULATED_NPU = pytest.param({"device": "NPU", "emulate_npu": True, "exact": True}, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("route", [{}, EMULATED_NPU], ids=["CPU", "NPU"])
 def test_a_head_drafts_beside_images_and_its_bundle_stands_alone(source, tmp_path, route):
     original = shutil.copytree(source("qwen3_vl"), tmp_path / "original")
     on_the_fly = ovspec.Pipeline(original, drafter="none", **route)
