@@ -130,7 +130,8 @@ def test_meteor_lakes_workarounds_are_for_it_alone(tiny, platform, is_worked_aro
 
 
 def test_weights_with_one_group_a_row_are_kept_from_the_rewrite_that_crashes(zoo, tmp_path):
-    lone = ovspec.convert(zoo.source("llama"), tmp_path / "lone", device="NPU", ratio=0.9)  # as NNCF writes them
+    by_nncf = {"ratio": 0.9, "calibration": False}
+    lone = ovspec.convert(zoo.source("llama"), tmp_path / "lone", device="NPU", **by_nncf)
     assert prepared(lone, NPU).properties["NPUW_DQ"] == "NO"
     assert "NPUW_DQ" not in prepared(zoo.target("llama", "int8"), NPU).properties
 
