@@ -19,7 +19,7 @@ import psutil
 from http_peers import OUR_SERVER, llama_cpp_modes, our_server, servers
 
 from ovspec.bench.benchmark import BenchPrompt, Workload, make_batches, run_benchmark
-from ovspec.bench.cases import Case
+from ovspec.bench.cases import PLAIN, Case
 from ovspec.bench.genai import write_peer_head
 from ovspec.bench.loading import load_cases
 from ovspec.bench.summary import summarise
@@ -82,6 +82,8 @@ def print_speeds(cases: Sequence[Case], workload: Workload, bundle: Bundle, base
     runs = [run for batch in run_benchmark(cases, workload, 0, 0, bundle.tokenizer) for run in batch]
     print("| Setting | Tokens/s | ovspec against it (95%) | Tokens per pass | Texts as ovspec's |")
     print("|---|---|---|---|---|")
+    if baseline == OUR_SERVER:  # a server's text has no end token, so it compares only with other servers'
+        runs = [run for run in runs if run.label != PLAIN]
     summaries = summarise(runs, baseline)
     for summary in summaries:
         name = summary.setting if summary.is_peer else f"ovspec {summary.setting}"
