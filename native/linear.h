@@ -3,13 +3,13 @@
 #include "pass.h"
 #include "pool.h"
 
-// Each output is summed by one thread.
 // An op that treats each row alone.
 typedef struct {
     Task *task;  // or null
     Job job;
 } RowWork;
 
+// Each output is summed by one thread.
 // `before` runs on each row just ahead of its rounding, which spares the threads a wait and the row a trip to memory.
 void linear(const Pass *pass, const LinearOp *op, RowWork before);
 

@@ -12,7 +12,7 @@ from ovspec.backends.image_rows import GivenRows
 from ovspec.ir.nodes import FP16_LOWEST
 from ovspec.ir.stateless.inputs import cos_sin
 from ovspec.transforms import image_inputs as names
-from ovspec.vision.base import Wiring
+from ovspec.vision.base import POSITION_AXES, Wiring
 
 Part = tuple[Sequence[int], GivenRows | None]  # one sequence's rows in a pass: their positions, and their images
 
@@ -31,7 +31,7 @@ def put_image_inputs(call: Call, wiring: Wiring, parts: Sequence[Part], shape: t
     """`shape` is that of the graph's rows, with any padding after the parts."""
     count = shape[0] * shape[1]
     numbers = np.zeros(count, np.int32)
-    rope_positions = np.zeros((count, 3), int)
+    rope_positions = np.zeros((count, POSITION_AXES), int)
     table = [np.zeros((1, wiring.row_width), np.float32)]
     start = 0
     for positions, given in parts:

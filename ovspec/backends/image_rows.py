@@ -8,9 +8,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ovspec.vision.base import PromptImage, Wiring
-
-_AXES = 3  # of a position: time, line and column
+from ovspec.vision.base import POSITION_AXES, PromptImage, Wiring
 
 
 class Encoder(Protocol):
@@ -122,7 +120,7 @@ class ImageRows:
 
     def _rope_positions(self, positions: np.ndarray) -> np.ndarray:
         """An image's rows count along its lines and columns, and the text goes on after the longer of those."""
-        found = np.repeat(positions[:, None], _AXES, 1)
+        found = np.repeat(positions[:, None], POSITION_AXES, 1)
         skipped = 0
         for tile in self._tiles:
             lines, columns = tile.image.layout.grid

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ovspec.calibration.layers import Values
 from ovspec.graph.gradients import OnProduct, backward
 from ovspec.graph.model import Layer, Model
-from ovspec.graph.ops import Embed, Value
+from ovspec.graph.ops import Embed
 from ovspec.graph.reference import Reference, Rows, softmax
 from ovspec.graph.weights import Weight
 from ovspec.quantisation.rounding import extremes
@@ -21,8 +22,6 @@ _UNSCORED_START = 24  # tokens of each text, which are the chat template's. Nobo
 _RIDGE = 0.1  # of a usual token's squared length
 _USUAL_SHARE = 0.95  # of the tokens, leaving out the few whose gradients dwarf the rest
 _SEED = 0
-
-_Values = dict[Value, np.ndarray]
 
 
 @dataclass
@@ -80,7 +79,7 @@ def backpropagate(model: Model, rows: Rows, on_product: OnProduct) -> None:
     reference = Reference(model)
     layers = model.layers()
     steps = 3 * len(layers)  # the way back is twice the work
-    inputs: list[_Values] = [{}]
+    inputs: list[Values] = [{}]
     for layer in layers[:-1]:
         inputs.append(dict(zip(layer.passes_on, reference.run(rows, layer.passes_on, inputs[-1]), strict=True)))
         progress.report(len(inputs) / steps)
@@ -90,7 +89,7 @@ def backpropagate(model: Model, rows: Rows, on_product: OnProduct) -> None:
         progress.report(1 - 2 * len(inputs) / steps)
 
 
-def _from_logits(reference: Reference, layer: Layer, rows: Rows, inputs: _Values) -> _Values:
+def _from_logits(reference: Reference, layer: Layer, rows: Rows, inputs: Values) -> Values:
     """The gradient of the last stream. The logits are too many to hold, so a few rows go there and back at a time."""
     random = np.random.default_rng(_SEED)
     logits = reference.model.logits
@@ -99,8 +98,7 @@ def _from_logits(reference: Reference, layer: Layer, rows: Rows, inputs: _Values
     scored = np.flatnonzero(rows.positions >= min(_UNSCORED_START, rows.positions.max() // 2))
     for some in np.array_split(scored, len(scored) * logits.width // _LOGITS_AT_ONCE + 1):
         values = {stream: states[some]}
-        for op in layer.ops:
-            values[op.output] = reference.apply(op, [values[value] for value in op.inputs], rows)
+        _run_keeping_all(reference, layer, rows, values)
         gradient = softmax(values[logits])
         labels = (gradient.cumsum(1) > random.random((len(some), 1), np.float32)).argmax(1)
         gradient[np.arange(len(some)), labels] -= 1
@@ -111,10 +109,9 @@ def _from_logits(reference: Reference, layer: Layer, rows: Rows, inputs: _Values
 
 
 def _step_back(
-    reference: Reference, layer: Layer, rows: Rows, values: _Values, gradients: _Values, on_product: OnProduct
+    reference: Reference, layer: Layer, rows: Rows, values: Values, gradients: Values, on_product: OnProduct
 ) -> None:
-    for op in layer.ops:
-        values[op.output] = reference.apply(op, [values[value] for value in op.inputs], rows)
+    _run_keeping_all(reference, layer, rows, values)
     for op in reversed(layer.ops):
         del values[op.output]
         gradient = gradients.pop(op.output, None)
@@ -123,3 +120,9 @@ def _step_back(
         found = backward(op, [values[value] for value in op.inputs], gradient, rows, on_product)
         for value, part in zip(op.inputs, found, strict=False):
             gradients[value] = gradients[value] + part if value in gradients else part
+
+
+def _run_keeping_all(reference: Reference, layer: Layer, rows: Rows, values: Values) -> None:
+    """The way back needs every op's inputs."""
+    for op in layer.ops:
+        values[op.output] = reference.apply(op, [values[value] for value in op.inputs], rows)

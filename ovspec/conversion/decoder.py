@@ -4,7 +4,7 @@ import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +80,7 @@ def _build_fitted(plan: DecoderPlan, output: Path) -> dict[str, Any]:
     def write_rounded(folder: Path) -> None:
         """To write the text. The grid that was asked for may be too coarse to write sense before it is fitted."""
         usual = Compression("int4").fitted_to(ModelConfig(plan.origin.source.small_files()).raw)
-        _write_built(replace(plan, compression=usual), checkpoint, usual, folder, links=True)
+        _write_built(plan, checkpoint, usual, folder, links=True)
 
     with fitted_tensors(plan, checkpoint, write_rounded) as (tensors, tokens):
         _write_small_files(plan, checkpoint, output)
@@ -100,8 +100,8 @@ def _write_built(
     name = plan.origin.source.name
     tensors = description.compressed_tensors(checkpoint.config, checkpoint.tensors, compression, plan.keep, name)
     _write_small_files(plan, checkpoint, output)
-    if links:
-        description.write_link(output, checkpoint.config, Link.to(plan.origin, checkpoint, plan.compression, plan.keep))
+    if links and compression:
+        description.write_link(output, checkpoint.config, Link.to(plan.origin, checkpoint, compression, plan.keep))
     else:
         description.write_export(output, checkpoint.config, tensors, f"Converting {name}")
 

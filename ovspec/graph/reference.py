@@ -215,8 +215,8 @@ def pool(x: np.ndarray, mode: ops.PoolingMode, start: int = 0) -> np.ndarray:
 
 
 def rope(op: ops.Rope, x: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    frequencies = np.array(op.rotation.frequencies, np.float32)
-    angles = (positions + op.rotation.shift).astype(np.float32)[:, None, None] * frequencies
+    frequencies = op.rotation.frequencies
+    angles = op.rotation.angles(positions)[:, None]
     gain = np.float32(op.rotation.gain)
     cos = np.cos(angles) * gain
     sin = np.sin(angles) * gain

@@ -26,6 +26,8 @@ RunGraph = Callable[[str, Mapping[str, np.ndarray]], list[np.ndarray]]
 
 _Settings = TypeVar("_Settings", bound="Settings")
 
+POSITION_AXES = 3  # of a decoder's row, where it has several: time, line and column
+
 
 @dataclass(frozen=True)
 class Layout:

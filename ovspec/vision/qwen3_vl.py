@@ -16,7 +16,17 @@ from ovspec.graph.builder import Builder
 from ovspec.graph.ops import Rotation, Value
 from ovspec.graph.weights import Weight
 from ovspec.vision import base
-from ovspec.vision.base import CHANNELS, Family, Layout, Patches, Preprocessor, RunGraph, Settings, Wiring
+from ovspec.vision.base import (
+    CHANNELS,
+    POSITION_AXES,
+    Family,
+    Layout,
+    Patches,
+    Preprocessor,
+    RunGraph,
+    Settings,
+    Wiring,
+)
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -27,7 +37,6 @@ DEFAULT_MAX_TOKENS = 4096
 _MOST_ELONGATED = 200
 _EPSILON = 1e-6
 _TOWER_THETA = 10_000.0
-_AXES = 3  # time, line and column
 _DEFAULT_SECTIONS = {False: [24, 20, 20], True: [11, 11, 10]}  # by whether it is Qwen3.5
 
 
@@ -178,5 +187,7 @@ def _with_axes(rotation: Rotation | None, sections: list[int]) -> Rotation:
     """The frequencies go to the axes in turn, until an axis has its section's number. Time gets the rest."""
     assert rotation is not None
     indices = range(len(rotation.frequencies))
-    axes = (index % _AXES if index // _AXES < sections[index % _AXES] else 0 for index in indices)
+    axes = (
+        index % POSITION_AXES if index // POSITION_AXES < sections[index % POSITION_AXES] else 0 for index in indices
+    )
     return replace(rotation, axes=tuple(axes))

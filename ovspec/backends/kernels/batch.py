@@ -15,6 +15,7 @@ from ovspec.errors import InferenceError
 from ovspec.vision.base import Wiring
 
 _ROW_FIELDS = [name for name, *_ in abi.Row._fields_]
+_AS_TEXT = (0, 0)  # a row's last two fields, which only images set
 
 
 class Segment(NamedTuple):
@@ -69,29 +70,20 @@ class Batch:
             if lookahead:
                 anchor = end - len(lookahead)
                 for slot in range(num_cached, anchor):
-                    context_rows += (0, slot, slot, 0, *tables, 0, 0, 0, 0)
+                    context_rows += (0, slot, slot, 0, *tables, 0, 0, *_AS_TEXT)
                 for slot, token in enumerate(lookahead, anchor):
-                    rows += (token, slot, slot, end, *tables, 0, anchor, 0, 0)
+                    rows += (token, slot, slot, end, *tables, 0, anchor, *_AS_TEXT)
                 self.context_count += len(tokens)
             elif parents:
                 _check(len(parents) == len(tokens), "not one parent for each token")
                 self.most_branch_slots = max(self.most_branch_slots, len(tokens))
                 for row, (trunk, branch) in enumerate(_paths(parents, num_cached)):
-                    rows += (
-                        tokens[row],
-                        trunk + len(branch) - 1,
-                        num_cached + row,
-                        trunk,
-                        *tables,
-                        len(indices),
-                        0,
-                        0,
-                        0,
-                    )
+                    position = trunk + len(branch) - 1
+                    rows += (tokens[row], position, num_cached + row, trunk, *tables, len(indices), 0, *_AS_TEXT)
                     indices += branch
             else:
                 for slot, token in enumerate(tokens, num_cached):
-                    rows += (token, slot, slot, slot + 1, *tables, 0, 0, 0, 0)
+                    rows += (token, slot, slot, slot + 1, *tables, 0, 0, *_AS_TEXT)
             if segment.given:
                 own = slice(self.row_count * len(_ROW_FIELDS), None)
                 rows[own] = self._with_images(rows[own], segment.given, wiring, end)
