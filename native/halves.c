@@ -7,7 +7,7 @@ INLINE void multiply_rows(Buffer sums, Buffer inputs, const int rows, Panel pane
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) { totals[row][v] = splat(0.0F); }
     }
     for (int64_t line = 0; line < panel.depth; line++) {
-        __builtin_prefetch(panel.ahead + (line * TILE));
+        prefetch_stream(panel.ahead + (line * TILE));
         Floats values[TILE_VECTORS];
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
             values[v] = load_halves(panel.values + (line * TILE) + (v * LANES));

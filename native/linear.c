@@ -6,7 +6,7 @@
 #include "quantise.h"
 #include "tile.h"
 
-// How far ahead weights are fetched. It must cover the memory's latency under load, and fit in the first-level cache.
+// How far ahead weights are fetched. It must cover the memory's latency under load.
 enum { PREFETCH_BYTES = 8192 };
 
 typedef struct {

@@ -64,9 +64,9 @@ INLINE Ahead share_of(const uint8_t *lines, int64_t count, QueryTile tile, Versi
 // Adds each row's pairs of inputs times as many lines.
 INLINE void add_lines(Dots dots, Buffer inputs, const uint8_t *lines, int64_t count, Ahead ahead, Version version) {
     _Pragma("clang loop unroll_count(2)") for (int64_t line = 0; line < count; line++) {
-        __builtin_prefetch(ahead.bytes);
+        prefetch_stream(ahead.bytes);
         if (line_bytes(version) > CACHE_LINE) {
-            __builtin_prefetch(ahead.bytes + (ahead.pace / 2));
+            prefetch_stream(ahead.bytes + (ahead.pace / 2));
         }
         ahead.bytes += ahead.pace;
         Ints pairs[TILE_VECTORS];
@@ -127,7 +127,7 @@ INLINE void mix_values(const Span *span, QueryTile tile, Version version) {
             Scales *head = head_at(&span->reader->head, span->first + slot);
             Scales *next = head_ahead(span, slot);
             for (unsigned i = 0; !column && !tile.index && i < sizeof(Scales); i += CACHE_LINE) {
-                __builtin_prefetch((const uint8_t *)next + i);
+                prefetch_stream((const uint8_t *)next + i);
             }
             Ahead ahead = share_of(keys_of(next) + offset, BLOCK_SIZE / PAIR, tile, version);
             Buffer inputs = {weights.data + (slot / PAIR), weights.stride};

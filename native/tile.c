@@ -35,7 +35,7 @@ INLINE const void *input_of(const Cursor *at, int row) { return at->inputs + (ro
 // Moves on by so many bytes of weights, and prefetches as many cache lines. The last may be half a line.
 INLINE void advance(Cursor *at, const int bytes) {
     UNROLL for (int line = 0; line * CACHE_LINE < bytes; line++) {
-        __builtin_prefetch(at->tile.ahead);
+        prefetch_stream(at->tile.ahead);
         at->tile.ahead += (uint64_t)at->tile.pace / (CACHE_LINE / min(bytes - (line * CACHE_LINE), CACHE_LINE));
     }
     at->tile.weights += bytes;
@@ -108,13 +108,13 @@ INLINE Affine end_group(Cursor *at, Version version) {
     if (version.is_unpacked) {
         affine = *(const Affine *)at->tile.weights;
         at->tile.weights += sizeof(Affine);
-        __builtin_prefetch(at->tile.ahead, 0, 2);
+        prefetch_stream(at->tile.ahead);
         at->tile.ahead += at->tile.pace;
         return affine;
     }
     const uint8_t *end = read_affine(&affine, at->matrix, at->tile.weights, at->header);
     UNROLL for (int line = 0; line < 2 * TILE_HALF_BYTES / CACHE_LINE; line++) {
-        __builtin_prefetch(at->tile.ahead + (line * at->tile.pace));
+        prefetch_stream(at->tile.ahead + (line * at->tile.pace));
     }
     at->tile.ahead += (uint64_t)at->tile.pace * (end - at->tile.weights) / CACHE_LINE;
     at->tile.weights = end;

@@ -152,6 +152,10 @@ INLINE float find_peak(const float *values, int64_t count, float least) {
     return (FloatBits){__builtin_reduce_max(peaks)}.value;
 }
 
+// For weights, keys and values, which come from memory. They go to the second-level cache, which can await more lines.
+// The first level drops a prefetch when it is busy, and then a pass of several rows waits for memory between its sums.
+INLINE void prefetch_stream(const void *line) { __builtin_prefetch(line, 0, 2); }
+
 // For floats that another core may hold, or that a wide pass has pushed out of the cache.
 INLINE void prefetch_floats(const float *values, int64_t count) {
     for (int64_t i = 0; i < count; i += CACHE_LINE / sizeof(float)) {
