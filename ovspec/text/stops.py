@@ -53,9 +53,9 @@ class Stops:
         return held.translate(self._without_marks)
 
     def _release(self, new: str, *, is_answer: bool) -> str:
-        stops = list(self._all) if is_answer else self._with_tags
+        stops = tuple(self._all if is_answer else self._with_tags)
         text = self._held + new
-        found = (i for i in range(len(text)) if text.startswith(tuple(stops), i))
+        found = (i for i in range(len(text)) if text.startswith(stops, i))
         end = next((i for i in found if self._may_end(text[:i])), None)
         if end is not None:
             spelling = min((stop for stop in stops if text.startswith(stop, end)), key=len)
