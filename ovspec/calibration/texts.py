@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from ovspec.pipelines.engine import EngineCore
 from ovspec.pipelines.sequence import Sequence
+from ovspec.text import openings
 from ovspec.text.conversations import Conversations, Script, Writing
 from ovspec.text.passages import read_passages
 from ovspec.text.prompt_file import FilePrompt
@@ -21,6 +22,7 @@ _AT_ONCE = 16  # as many rows as are nearly free
 _ANSWER_TOKENS = 160
 _USUAL_TEXT = 200  # tokens, to judge how many more texts to start
 _SHORT_TEXT = 16
+_PLAIN_TOKENS = 32
 _SEED = 0
 
 
@@ -30,7 +32,9 @@ def write_texts(engine: EngineCore, dataset: list[FilePrompt] | None, tokens: in
     conversations = Conversations(engine.tokenizer, _SEED, longest, answer=_ANSWER_TOKENS)
     scripts = (conversations.script() for _ in range(tokens // _SHORT_TEXT))
     if dataset is None:
-        return _run_scripts(engine, scripts, tokens)
+        # These come first, among the tokens whose effect is measured: every later token attends to a text's first.
+        plain = _run_scripts(engine, (_plain_text(engine, opening, longest) for opening in openings.PLAIN), tokens // 2)
+        return plain + _run_scripts(engine, scripts, tokens - _count(plain))
     # A dataset of plain text lacks the start of a chat, whose tokens matter most. So one conversation comes first.
     return _run_scripts(engine, scripts, 1) + _from_dataset(engine, dataset, longest, tokens)
 
@@ -49,6 +53,11 @@ def _from_dataset(engine: EngineCore, dataset: list[FilePrompt], longest: int, t
     texts = [passage.tokens for passage in chosen if passage.has_answer]
     answers = (_answer(passage.tokens, longest) for passage in chosen if not passage.has_answer)
     return texts + _run_scripts(engine, answers, tokens)
+
+
+def _plain_text(engine: EngineCore, opening: str, longest: int) -> Script:
+    prompt = engine.tokenizer.encode(opening)[: longest // 2]
+    yield Writing(prompt, min(_PLAIN_TOKENS, longest - len(prompt)), temperature=0.9, is_answer=True)
 
 
 def _answer(prompt: Text, longest: int) -> Script:

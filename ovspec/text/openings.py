@@ -68,6 +68,9 @@ FOREIGN = {
     "Italian": _split("Il governo | Questo è | Non sono | La città di | Abbiamo"),
 }
 
+# Text with no chat template starts with any token, and may be in any script.
+PLAIN = ("The", "def", "近年来", "Die", "# ", "Правительство")
+
 SUMMARIES = (
     "Summarize this text.\n\n{text}",
     "Summarize the following article in a few sentences:\n{text}",
