@@ -54,7 +54,7 @@ typedef struct {
     int64_t has_zero_points;  // one for each group, in place of `zero_point`
     int64_t has_offsets;
     int64_t has_table;        // without one, a level is the code itself
-    int64_t has_byte_levels;  // whether they need all of a byte. Where HAS_WIDE_INPUTS, its inputs then have 16 bits
+    int64_t has_byte_levels;  // whether they need over six bits. Where HAS_WIDE_INPUTS, its inputs then have 16 bits
     uint8_t table[TABLE_LEVELS];
     float zero_point;
 } Matrix;

@@ -25,9 +25,7 @@ INLINE Ints dot_bytes(Ints sums, Bits weights, Ints inputs) {
 
 INLINE Ints dot_small_bytes(Ints sums, Bits weights, Ints inputs) { return dot_bytes(sums, weights, inputs); }
 
-INLINE Ints dot_nibbles(Ints sums, Bits weights, Ints inputs) { return dot_bytes(sums, weights, inputs); }
-
-INLINE Ints finish_nibbles(Ints sums) { return sums; }
+INLINE Ints widen_sums(Ints sums) { return sums; }
 
 // As an intrinsic, the compiler may split it into two instructions.
 INLINE Ints dot_words(Ints sums, Ints a, Ints b) {
@@ -41,27 +39,16 @@ INLINE Ints dot_words(Ints sums, Ints a, Ints b) {
 enum { HAS_WIDE_INPUTS = 1 };
 enum { BYTE_ROWS = 6, PACKED_ROWS = 5 };
 
-// Left alone, the compiler regroups a run of integer sums into a tree, which does not fit in the registers.
-INLINE Ints in_order(__m256i sums) {
-    __asm__("" : "+x"(sums));
-    return (Ints)sums;
-}
-
 INLINE Ints dot_bytes(Ints sums, Bits weights, Ints inputs) {
-    return in_order(_mm256_add_epi32((__m256i)sums, _mm256_madd_epi16((__m256i)weights, (__m256i)inputs)));
+    return in_order((Ints)_mm256_add_epi32((__m256i)sums, _mm256_madd_epi16((__m256i)weights, (__m256i)inputs)));
 }
 
+// These sums are 16 bits wide, which holds 32 inputs for weights of four bits, and 8 for those of six.
 INLINE Ints dot_small_bytes(Ints sums, Bits weights, Ints inputs) {
-    __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
-    return in_order(_mm256_add_epi32((__m256i)sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+    return in_order((Ints)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs)));
 }
 
-// These sums are 16 bits wide, which holds a block of 32 inputs.
-INLINE Ints dot_nibbles(Ints sums, Bits weights, Ints inputs) {
-    return in_order(_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs)));
-}
-
-INLINE Ints finish_nibbles(Ints sums) { return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
+INLINE Ints widen_sums(Ints sums) { return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
 
 INLINE Ints dot_words(Ints sums, Ints a, Ints b) { return dot_bytes(sums, (Bits)a, b); }
 

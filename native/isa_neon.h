@@ -36,7 +36,7 @@ INLINE Bits look_up(const uint8_t *table, Bits codes) {
     return (Bits)levels.whole;
 }
 
-// The instruction takes both sides as signed, which weights of up to 7 bits are too.
+// The instruction takes both sides as signed, which weights of up to 6 bits are too.
 INLINE Ints dot_small_bytes(Ints sums, Bits weights, Ints inputs) {
     Registers result;
     FOR_EACH_HALF(half) {
@@ -52,9 +52,7 @@ INLINE Ints dot_bytes(Ints sums, Bits weights, Ints inputs) {
     return dot_small_bytes(sums, weights ^ top_bits, inputs);
 }
 
-INLINE Ints dot_nibbles(Ints sums, Bits weights, Ints inputs) { return dot_small_bytes(sums, weights, inputs); }
-
-INLINE Ints finish_nibbles(Ints sums) { return sums; }
+INLINE Ints widen_sums(Ints sums) { return sums; }
 
 INLINE Ints dot_words(Ints sums, Ints a, Ints b) {
     Registers products;

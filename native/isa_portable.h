@@ -51,9 +51,7 @@ INLINE Ints dot_bytes(Ints sums, Bits weights, Ints inputs) {
 
 INLINE Ints dot_small_bytes(Ints sums, Bits weights, Ints inputs) { return dot_bytes(sums, weights, inputs); }
 
-INLINE Ints dot_nibbles(Ints sums, Bits weights, Ints inputs) { return dot_bytes(sums, weights, inputs); }
-
-INLINE Ints finish_nibbles(Ints sums) { return sums; }
+INLINE Ints widen_sums(Ints sums) { return sums; }
 
 INLINE Ints dot_words(Ints sums, Ints a, Ints b) {
     const int word = 2 * __CHAR_BIT__;

@@ -43,35 +43,55 @@ INLINE void advance(Cursor *at, const int bytes) {
 
 INLINE bool has_nibble_levels(Version version) { return version.bits == NIBBLE_BITS && !version.has_table; }
 
-INLINE Ints dot(Ints sums, Bits levels, Ints inputs, Version version) {
-    if (version.has_byte_levels) {
-        return dot_bytes(sums, levels, inputs);
-    }
-    return has_nibble_levels(version) ? dot_nibbles(sums, levels, inputs) : dot_small_bytes(sums, levels, inputs);
+INLINE Bits read_levels(const Cursor *at, int quad, int v, Version version) {
+    Bits codes = read_quad(at->tile.weights, version.is_unpacked ? BYTE_BITS : version.bits, quad, v);
+    return version.has_table ? look_up(at->matrix->table, codes) : codes;
+}
+
+INLINE Ints input_quad(const Cursor *at, int row, int index) {
+    return (Ints){0} + ((const int32_t *)input_of(at, row))[index];
 }
 
 INLINE void add_quad(Dots dots, Cursor *at, int quad, Version version) {
     Bits levels[TILE_VECTORS];
-    UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-        Bits codes = read_quad(at->tile.weights, version.is_unpacked ? BYTE_BITS : version.bits, quad, v);
-        levels[v] = version.has_table ? look_up(at->matrix->table, codes) : codes;
-    }
+    UNROLL for (int v = 0; v < TILE_VECTORS; v++) { levels[v] = read_levels(at, quad, v, version); }
     // Wide inputs take a quad's even bytes, and then its odd ones.
     const bool is_wide = HAS_WIDE_INPUTS && version.has_byte_levels;
     UNROLL for (int part = 0; part < 1 + is_wide; part++) {
         UNROLL for (int row = 0; row < version.rows; row++) {
-            Ints inputs = (Ints){0} + *(const int32_t *)input_of(at, row);
+            Ints inputs = input_quad(at, row, 0);
             UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
                 Bits taken = is_wide ? (levels[v] >> (part * BYTE_BITS)) & LOW_BYTES : levels[v];
-                dots[row][v] = dot(dots[row][v], taken, inputs, version);
+                dots[row][v] = version.has_byte_levels ? dot_bytes(dots[row][v], taken, inputs)
+                                                       : dot_small_bytes(dots[row][v], taken, inputs);
             }
         }
         at->inputs += sizeof(int32_t);
     }
 }
 
+// Narrow sums hold only two quads of five or six bits. Widening them costs a product, so the two share it.
+INLINE void add_two_quads(Dots dots, Cursor *at, int quad, Version version) {
+    Bits levels[2][TILE_VECTORS];
+    UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+        levels[0][v] = read_levels(at, quad, v, version);
+        levels[1][v] = read_levels(at, quad + 1, v, version);
+    }
+    FOR_EACH_SUM(row, v) {
+        Ints narrow = dot_small_bytes((Ints){0}, levels[0][v], input_quad(at, row, 0));
+        narrow = dot_small_bytes(narrow, levels[1][v], input_quad(at, row, 1));
+        dots[row][v] = in_order(dots[row][v] + widen_sums(narrow));
+    }
+    at->inputs += 2 * sizeof(int32_t);
+}
+
 INLINE void add_step(Dots dots, Cursor *at, Version version) {
-    UNROLL for (int quad = 0; quad < INPUT_STEP / QUAD_INPUTS; quad++) { add_quad(dots, at, quad, version); }
+    const int quads = INPUT_STEP / QUAD_INPUTS;
+    if (HAS_WIDE_INPUTS && !version.has_byte_levels && !has_nibble_levels(version)) {
+        UNROLL for (int quad = 0; quad < quads; quad += 2) { add_two_quads(dots, at, quad, version); }
+    } else {
+        UNROLL for (int quad = 0; quad < quads; quad++) { add_quad(dots, at, quad, version); }
+    }
     if (version.is_unpacked) {
         at->tile.weights += UNPACKED_STEP_BYTES;
     } else {
@@ -94,7 +114,7 @@ INLINE void multiply_block(Dots dots, Cursor *at, Version version) {
         }
     }
     if (has_nibble_levels(version)) {
-        FOR_EACH_SUM(row, v) { dots[row][v] = finish_nibbles(dots[row][v]); }
+        FOR_EACH_SUM(row, v) { dots[row][v] = widen_sums(dots[row][v]); }
     }
 }
 

@@ -4,8 +4,7 @@
 //   load_halves                   FP16 values in memory
 //   load_bytes                    signed bytes in memory, one to a lane
 //   look_up                       each byte's entry in a table of 16 bytes
-//   dot_nibbles, finish_nibbles   4-bit weights times 8-bit inputs
-//   dot_small_bytes               weights of up to 7 bits times 8-bit inputs
+//   dot_small_bytes, widen_sums   weights of up to 6 bits times 8-bit inputs. Where HAS_WIDE_INPUTS, sums are narrow
 //   dot_bytes                     8-bit weights times inputs of 8 bits, or of 16 where HAS_WIDE_INPUTS
 //   dot_words                     pairs of signed 16-bit numbers
 #pragma once
@@ -33,6 +32,14 @@ typedef float Floats VECTOR(VECTOR_BYTES);
 typedef int32_t Ints VECTOR(VECTOR_BYTES);
 typedef uint32_t Bits VECTOR(VECTOR_BYTES);
 typedef int16_t LaneWords VECTOR(LANES * sizeof(int16_t));  // one for each lane
+
+// Left alone, the compiler regroups a run of integer sums into a tree, which does not fit in AVX2's registers.
+INLINE Ints in_order(Ints sums) {
+#ifdef ISA_AVX2
+    __asm__("" : "+x"(sums));
+#endif
+    return sums;
+}
 
 #ifdef ISA_AVX512_VNNI
 #include "isa_avx512.h"

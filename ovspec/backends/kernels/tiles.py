@@ -17,6 +17,7 @@ _STEP_QUADS = 8
 _EVERY_BYTE = 0x01010101
 _HALF_BYTES = 2
 _TABLE_SIZE = 16
+_SMALL_LEVEL_BITS = 6
 
 
 def has_format(grid: Grid, inputs: int) -> bool:
@@ -36,7 +37,7 @@ def table_bias(grid: Grid) -> int:
 
 def has_byte_levels(grid: Grid) -> bool:
     largest = max(grid.table) + table_bias(grid) if grid.table else 2**grid.bits - 1
-    return largest.bit_length() == 8
+    return largest.bit_length() > _SMALL_LEVEL_BITS
 
 
 def padded_inputs(grid: Grid, inputs: int) -> int:

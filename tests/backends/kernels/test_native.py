@@ -133,7 +133,10 @@ def test_a_quantised_model_may_have_a_table_of_floats(library, dtype):
     assert worst_error(logits_of(source.model(library), [1, 2, 3]), source.reference([1, 2, 3])[0]) < 0.05
 
 
-@pytest.mark.parametrize(("bits", "table"), [(4, None), (5, None), (6, None), (8, None), (4, synthetic.UNEVEN)])
+TABLES = [(*range(-128, -113), span - 128) for span in (63, 64, 127, 255)]
+
+
+@pytest.mark.parametrize(("bits", "table"), [(4, None), (5, None), (6, None), (8, None), *((4, one) for one in TABLES)])
 def test_the_largest_weights_and_inputs_overflow_no_sum(library, bits, table):
     inputs = 16384
     codes = np.full((8, inputs), 2**bits - 1, np.uint8)
