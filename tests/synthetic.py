@@ -21,6 +21,7 @@ from ovspec.graph.builder import Builder
 from ovspec.graph.model import Head
 from ovspec.graph.reference import Reference, Rows
 from ovspec.graph.weights import E8M0_BIAS, SUPER_GROUP, Grid, Quantised, Weight
+from ovspec.quantisation.compact import compact_grid
 
 VOCAB, EPSILON, BLOCKS = 83, 1e-5, 24
 
@@ -41,6 +42,7 @@ GGUF_GRIDS = {
     "MXFP4": (Grid(4, 32, table=FP4, scale_format="e8m0"), 4.25),
 }
 GRIDS = {name: grid for name, (grid, _) in GGUF_GRIDS.items()} | {
+    "compact": compact_grid(4, SUPER_GROUP),
     "Q2_K": Grid(4, 16, has_offsets=True, scale_format="i8"),
     "Q3_K": Grid(4, 16, 4, scale_format="i8"),
     "int4": Grid(4, 128, None),

@@ -24,6 +24,9 @@ from ovspec.utils.files import read_json, write_json
 
 log = logging.getLogger("ovspec")
 
+_SDPA = {"ATTENTION_BACKEND": "SDPA"}
+_F16 = {"KV_CACHE_PRECISION": "f16"}
+PLAIN_SETTINGS = {"f16 cache": _F16, "SDPA": _SDPA, "SDPA, f16 cache": _SDPA | _F16}  # beside its defaults
 _LOOKUPS = [{"num_assistant_tokens": k, "max_ngram_size": n} for k, n in ((5, 3), (3, 3), (3, 2), (7, 4), (2, 3))]
 _CHAINS = [{"num_assistant_tokens": k} for k in (1, 2, 3, 4, 5)]
 _TREES = [{"num_assistant_tokens": k, "branching_factor": 2, "tree_depth": d} for k, d in ((3, 2), (5, 2), (7, 3))]
@@ -146,12 +149,12 @@ def peers(
         staging.scratch() as scratch,
     ):
         found += entries("plain", "defaults", [{}])
-        sdpa, f16 = {"ATTENTION_BACKEND": "SDPA"}, {"KV_CACHE_PRECISION": "f16"}
-        others = {"f16 cache": f16, "SDPA": sdpa, "SDPA, f16 cache": sdpa | f16}
-        found += best([peer for note, chosen in others.items() for peer in entries("plain", note, [{}], **chosen)])
+        found += best(
+            [peer for note, chosen in PLAIN_SETTINGS.items() for peer in entries("plain", note, [{}], **chosen)]
+        )
         lookups = list(entries("lookup", "", _LOOKUPS, prompt_lookup=True))
         found += lookups[:1] + best(
-            [*lookups[1:], *entries("lookup", "f16 cache", _LOOKUPS[:2], prompt_lookup=True, **f16)]
+            [*lookups[1:], *entries("lookup", "f16 cache", _LOOKUPS[:2], prompt_lookup=True, **_F16)]
         )
         if bundle.draft_kind == "eagle3":
             found += entries(
@@ -160,7 +163,7 @@ def peers(
             head = write_peer_head(bundle, Path(scratch, "b"), right_taps=True)
             chains = eagle3_chains(device)
             tuned = list(entries("eagle3", "right taps", chains + _TREES, draft=head))
-            found += best([*tuned, *entries("eagle3", "right taps, f16 cache", chains[1:], draft=head, **f16)])
+            found += best([*tuned, *entries("eagle3", "right taps, f16 cache", chains[1:], draft=head, **_F16)])
         elif bundle.draft_kind == "model":
             found += best(list(entries("draft model", "", _CHAINS, draft=bundle.draft)))
     return found

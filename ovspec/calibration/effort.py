@@ -29,7 +29,7 @@ _SECONDS_BETWEEN_LINES = 60
 
 @dataclass(frozen=True)
 class FitSettings:
-    mixes_widths: bool  # whether matrices may get five and six bits, up to Q4_K_M's size
+    mixes_widths: bool  # whether matrices get compact grids of four, five and six bits, up to Q4_K_M's size
     is_bounded: bool  # on the fly, where somebody is waiting for an answer
 
     def for_size(self, weights: int) -> "FitSettings":

@@ -15,7 +15,7 @@ from ovspec.graph.ops import Experts
 from ovspec.graph.reference import Rows
 from ovspec.graph.weights import Grid, Weight
 from ovspec.quantisation.compression import Compression
-from ovspec.quantisation.widths import choose_grids
+from ovspec.quantisation.widths import choose_grids, ladder_of
 from ovspec.utils import progress
 
 _MEASURED_SHARE = 1 / 8  # of the text, which goes through the backward pass
@@ -23,13 +23,9 @@ _MEASURED_SHARE = 1 / 8  # of the text, which goes through the backward pass
 _ROWS_AT_ONCE = 2048
 
 
-def matrices_to_fit(rounded: Mapping[Weight, Weight]) -> dict[Weight, int]:
-    """Each with its group size. `rounded` has each of a model's weights as it would be with no fit."""
-    return {
-        weight: plain.grid.group_size
-        for weight, plain in rounded.items()
-        if plain is not weight and plain.grid and plain.grid.bits == 4
-    }
+def matrices_to_fit(rounded: Mapping[Weight, Weight]) -> list[Weight]:
+    """`rounded` has each of a model's weights as it would be with no fit."""
+    return [weight for weight, plain in rounded.items() if plain is not weight and plain.grid and plain.grid.bits == 4]
 
 
 def fit_model(
@@ -42,8 +38,10 @@ def fit_model(
 ) -> dict[Weight, Weight]:
     """The weights that take the place of rounded ones. They are read from the `workspace`."""
     batches = list(_batches(texts))
+    ladders = {weight: ladder_of(weight, compression, settings.mixes_widths) for weight in matrices_to_fit(rounded)}
+    group_sizes = {weight: ladder[0].group_size for weight, ladder in ladders.items()}
     with progress.stage("Measuring which weights matter most"):
-        sensitivity = _sensitivity(model, batches[0], matrices_to_fit(rounded), workspace)
+        sensitivity = _sensitivity(model, batches[0], group_sizes, workspace)
     assert isinstance(model.lm_head.weight, Weight)
     lm_head = rounded[model.lm_head.weight]
     grids = choose_grids(sensitivity.losses, lm_head, compression, mixes_widths=settings.mixes_widths)

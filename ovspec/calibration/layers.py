@@ -13,6 +13,7 @@ from ovspec.graph.ops import Value
 from ovspec.graph.reference import Reference, Rows, run_experts
 from ovspec.graph.views import join_rows, share
 from ovspec.graph.weights import Grid, Quantised, Weight
+from ovspec.quantisation.compact import GROUP_SIZE, round_to_compact
 from ovspec.quantisation.gptq import Hessian, fit_to_grid, token_factors
 from ovspec.quantisation.rounding import round_to_grid
 
@@ -62,7 +63,7 @@ def fit_layer(
     for value, weights in readers.items():
         inputs = values[value]
         measured = np.max([token_weights[weight] for weight in weights], 0)
-        fitter = _Fitter(inputs, _weigh_tokens(inputs, measured))
+        fitter = _Fitter(inputs, _weigh_tokens(inputs, measured), [grids[weight] for weight in weights])
         for weight in weights:
             yield Fit(weight, fitter.fit(weight, grids[weight]))
         del fitter  # before the next one's Hessian is made
@@ -90,21 +91,26 @@ def _fit_experts(op: ops.Experts, x: np.ndarray, scores: np.ndarray, grids: Mapp
         token_weights /= token_weights.mean()
         for weights, inputs in ((first, x[expert.rows]), (last, expert.gated)):
             if weights:
-                fitter = _Fitter(inputs, token_weights)
+                fitter = _Fitter(inputs, token_weights, [grids[weight] for weight in weights])
                 for weight in weights:
                     yield Fit(weight, fitter.fit(share(weight, expert.index, op.count), grids[weight]), expert.index)
     for index, weight in itertools.product(sorted(unchosen), first + last):
-        yield Fit(weight, round_to_grid(share(weight, index, op.count).floats(), grids[weight]), index)
+        yield Fit(weight, _round(share(weight, index, op.count).floats(), grids[weight]), index)
+
+
+def _round(values: np.ndarray, grid: Grid) -> Quantised:
+    return round_to_compact(values, grid) if grid.is_compact else round_to_grid(values, grid)
 
 
 class _Fitter:
     """For the matrices that read one input."""
 
-    def __init__(self, inputs: np.ndarray, token_weights: np.ndarray) -> None:
+    def __init__(self, inputs: np.ndarray, token_weights: np.ndarray, grids: Sequence[Grid]) -> None:
         self._hessian = None
         if len(inputs) >= _FEWEST_ROWS:
             count = int(len(inputs) * (1 - _HELD_OUT_SHARE))
-            self._hessian = Hessian.of(inputs[:count], token_weights[:count])
+            group_size = GROUP_SIZE if any(grid.is_compact for grid in grids) else 1
+            self._hessian = Hessian.of(inputs[:count], token_weights[:count], group_size)
             self._held_out = inputs[count:] * token_factors(inputs[count:], token_weights[count:])[:, None]
 
     def fit(self, weight: Weight, grid: Grid) -> Quantised:
@@ -114,7 +120,7 @@ class _Fitter:
         return joined
 
     def _fit(self, values: np.ndarray, grid: Grid) -> Quantised:
-        rounded = round_to_grid(values, grid)
+        rounded = _round(values, grid)
         if self._hessian is None:
             return rounded
         fitted = fit_to_grid(values, grid, self._hessian)

@@ -24,8 +24,7 @@ from ovspec.errors import DeviceError, InputError
 from ovspec.loaders.checkpoint import Checkpoint
 from ovspec.loaders.safetensors import write_checkpoint
 from ovspec.quantisation.compression import Compression
-from ovspec.transforms.reading import read_graph
-from ovspec.transforms.weight_format import stored_weights
+from ovspec.transforms.reading import read_stored_weights
 from ovspec.utils import progress
 
 log = logging.getLogger("ovspec")
@@ -160,7 +159,7 @@ def _copy_export(plan: DecoderPlan, output: Path) -> str:
     options = plan.options
     folder = plan.origin.source.weights()
     verify_weights(folder)
-    stored = stored_weights(read_graph(folder))
+    stored = read_stored_weights(folder)
     asked = Compression(options.weight_format or stored.name, False, options.group_size, options.ratio)
     asks_for_fit = options.awq or options.scale_estimation or options.dataset or options.calibration
     if asked != Compression(stored.name) or asks_for_fit or options.sym:

@@ -12,8 +12,7 @@ from ovspec.conversion.nncf_compression import compress_graph
 from ovspec.errors import ModelError
 from ovspec.quantisation.compression import Compression
 from ovspec.transforms.move_fc import find_fc
-from ovspec.transforms.reading import read_graph
-from ovspec.transforms.weight_format import stored_weights
+from ovspec.transforms.reading import read_graph, read_stored_weights
 
 
 def check_has_mtp(source: Source) -> None:
@@ -33,7 +32,7 @@ def no_mtp_head(source: Source) -> ModelError:
 def move_mtp(target: Path, output: Path, weight_format: str) -> None:
     file = target / MTP_GRAPH
     output.mkdir()
-    if weight_format == "fp32" or stored_weights(read_graph(file)).name.startswith("int"):
+    if weight_format == "fp32" or read_stored_weights(file).name.startswith("int"):
         for suffix in (".xml", ".bin"):
             file.with_suffix(suffix).rename((output / GRAPH).with_suffix(suffix))
         return

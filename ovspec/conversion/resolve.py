@@ -15,8 +15,7 @@ from ovspec.conversion.settings import Conversion
 from ovspec.conversion.tokenizer_files import has_tokenizer_files
 from ovspec.errors import InputError
 from ovspec.pipelines.options import RunOptions
-from ovspec.transforms.reading import read_graph
-from ovspec.transforms.weight_format import stored_weights
+from ovspec.transforms.reading import read_stored_weights
 from ovspec.utils import progress
 from ovspec.utils.extras import require_converter
 from ovspec.utils.files import PathLike
@@ -69,7 +68,7 @@ def _obstacle(bundle: Bundle, run: RunOptions, pair: catalog.Pair | None) -> str
     if run.weight_format not in (None, stored):
         return f"its weights are {stored}, and --weight-format asks for {run.weight_format}"
     may_be_asymmetric = stored not in ("fp32", "fp16", "int8") and not bundle.manifest.sym
-    if may_be_asymmetric and run.device.startswith("NPU") and stored_weights(read_graph(bundle.target)).asymmetric_int4:
+    if may_be_asymmetric and run.device.startswith("NPU") and read_stored_weights(bundle.target).asymmetric_int4:
         return "the NPU cannot run its asymmetric int4 weights (convert it again with --device NPU)"
     return None
 
@@ -105,4 +104,4 @@ def small_files(model: PathLike | None, run: RunOptions) -> Path:
 
 
 def weight_format(bundle: Bundle) -> str:
-    return bundle.manifest.weight_format or stored_weights(read_graph(bundle.target)).name
+    return bundle.manifest.weight_format or read_stored_weights(bundle.target).name

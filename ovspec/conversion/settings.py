@@ -87,7 +87,7 @@ class Conversion:
 
     @property
     def fit(self) -> FitSettings | None:
-        """For int4. OpenVINO widens five and six bits to eight, so those are for the CPU's kernels."""
+        """For int4. OpenVINO widens compact grids to eight bits, so those are for the CPU's kernels."""
         options = self.options
         if options.calibration is False or options.awq or options.scale_estimation:
             return None

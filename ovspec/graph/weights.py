@@ -39,6 +39,8 @@ class Grid:
     # i8: small integers, times one f16 for each SUPER_GROUP, as in GGUF's K types. The offsets then are such too.
     # e8m0: a byte that stands for 2 ** (byte - E8M0_BIAS), as in MXFP4.
     scale_format: Literal["f16", "i8", "e8m0"] = "f16"
+    # Whether an export holds it in its own few bits, though OpenVINO has no such type. A fit's grids are.
+    is_compact: bool = False
 
     @property
     def is_plain(self) -> bool:
@@ -54,6 +56,12 @@ class Grid:
             group_bits += 4 if self.bits == 4 else 8
         super_bits = numbers * 16 if self.scale_format == "i8" else 0
         return self.bits + group_bits / self.group_size + super_bits / SUPER_GROUP
+
+    @property
+    def centred_levels(self) -> np.ndarray:
+        """What each code stands for before its scale, if all the groups have one zero point."""
+        assert self.zero_point is not None
+        return (np.array(self.table or range(2**self.bits)) - self.zero_point).astype(np.int8)
 
     @property
     def is_symmetric(self) -> bool:

@@ -3,11 +3,11 @@
 The graph computes (values - zero_point) * scale. A plain grid is stored just so, as NNCF would store it. For any other
 the graph gets float scales and zero points, and the grid's own small arrays lie beside those.
 
-OpenVINO has no type of five bits. So the five and six bits that a fit chooses are a plain grid's four, and one plane
-of single bits for each further one, which the graph adds up.
+A compact grid has only its own arrays, from which the graph computes the values and scales. OpenVINO has no type of
+five bits, so its codes are four bits and one plane of single bits for each further one.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 from typing import BinaryIO
@@ -19,6 +19,7 @@ from ovspec.graph.weights import FLOAT_TYPES, SUPER_GROUP, Grid, Quantised, Weig
 
 VALUES, SCALE, ZERO_POINT = "values", "scale", "zero_point"  # the parts that the graph reads
 PLANES = {"bit4": 4, "bit5": 5}  # and these, by their place in a code
+SUPER_SCALES = "super_scales"
 
 _ALIGNMENT = 64
 _NIBBLE_TYPES = ("u4", "i4")
@@ -76,9 +77,7 @@ def _is_signed(grid: Grid) -> bool:
 
 
 def _planes(grid: Grid) -> dict[str, int]:
-    """Those that its codes have. A row of a plane is whole bytes."""
-    is_fitted = grid.zero_point is None and replace(grid, bits=4).is_plain and grid.group_size % 8 == 0
-    return {name: bit for name, bit in PLANES.items() if is_fitted and bit < grid.bits < 8}
+    return {name: bit for name, bit in PLANES.items() if bit < grid.bits}
 
 
 def _columns(format: Grid | str, inputs: int) -> dict[str, tuple[str, int]]:
@@ -87,9 +86,10 @@ def _columns(format: Grid | str, inputs: int) -> dict[str, tuple[str, int]]:
         return {VALUES: ("i64" if format == "int64" else format, inputs)}
     grid = format
     groups = inputs // grid.group_size
-    if planes := _planes(grid):
-        high_bits = dict.fromkeys(planes, ("u1", inputs))
-        return {VALUES: ("u4", inputs), **high_bits, SCALE: ("f16", groups), ZERO_POINT: ("u8", groups)}
+    if grid.is_compact:
+        codes = {VALUES: ("u4", inputs)} | dict.fromkeys(_planes(grid), ("u1", inputs))
+        factors = {SUPER_SCALES: ("f16", inputs // SUPER_GROUP)} if grid.scale_format == "i8" else {}
+        return codes | {SCALE: (_SCALE_TYPES[grid.scale_format], groups)} | factors
     code_type = f"{'i' if _is_signed(grid) else 'u'}{4 if grid.bits == 4 and not grid.table else 8}"
     parts = {VALUES: (code_type, inputs), SCALE: ("f16" if grid.is_plain else "f32", groups)}
     if not _is_signed(grid):
@@ -104,7 +104,7 @@ def _columns(format: Grid | str, inputs: int) -> dict[str, tuple[str, int]]:
     if grid.has_offsets:
         parts["offsets"] = (scale_type, groups)
     if grid.scale_format == "i8":
-        parts["super_scales"] = ("f16", inputs // SUPER_GROUP)
+        parts[SUPER_SCALES] = ("f16", inputs // SUPER_GROUP)
     if grid.scale_format == "i8" and grid.has_offsets:
         parts["super_offsets"] = ("f16", inputs // SUPER_GROUP)
     return parts
@@ -126,10 +126,9 @@ def write_rows(file: BinaryIO, stored: StoredTensor, rows: slice, values: np.nda
 
 def _encode(rows: Quantised) -> dict[str, np.ndarray]:
     grid = rows.grid
-    if planes := _planes(grid):
-        assert rows.zero_points is not None
-        high_bits = {name: rows.codes >> bit & 1 for name, bit in planes.items()}
-        return {VALUES: rows.codes & 0x0F, **high_bits, SCALE: rows.scales, ZERO_POINT: rows.zero_points}
+    if grid.is_compact:
+        high_bits = {name: rows.codes >> bit & 1 for name, bit in _planes(grid).items()}
+        return rows.arrays | {VALUES: rows.codes & 0x0F, SCALE: rows.scales} | high_bits
     scales = rows.scales if grid.is_plain else rows.float_scales()
     if _is_signed(grid):
         return rows.arrays | {VALUES: rows.levels().view(np.int8) - _wrapped(grid.zero_point), SCALE: scales}
@@ -156,7 +155,7 @@ def read_tensor(name: str, file: Path, stored: StoredTensor) -> Weight:
         with file.open("rb") as stream:
             if not isinstance(stored.format, Grid):
                 return _read_part(stream, parts[VALUES], rows).reshape(-1, *stored.shape[1:])
-            for_graph_alone = () if stored.format.is_plain or _planes(stored.format) else (SCALE, ZERO_POINT)
+            for_graph_alone = () if stored.format.is_plain or stored.format.is_compact else (SCALE, ZERO_POINT)
             wanted = {key: part for key, part in parts.items() if key not in for_graph_alone}
             return _decode(stored.format, {key: _read_part(stream, part, rows) for key, part in wanted.items()})
 
@@ -181,10 +180,10 @@ def _read_part(stream: BinaryIO, part: Part, rows: slice) -> np.ndarray:
 
 def _decode(grid: Grid, arrays: dict[str, np.ndarray]) -> Quantised:
     codes = arrays.pop(VALUES).view(np.uint8)
-    if planes := _planes(grid):
-        for name, bit in planes.items():
+    if grid.is_compact:
+        for name, bit in _planes(grid).items():
             codes |= arrays[name] << bit
-        return Quantised(grid, codes, arrays[SCALE], arrays[ZERO_POINT])
+        return Quantised(grid, codes, arrays[SCALE], super_scales=arrays.get(SUPER_SCALES))
     if _is_signed(grid):
         codes = codes + np.uint8(grid.zero_point or 0)
     if grid.table:

@@ -12,12 +12,13 @@ import openvino as ov
 from openvino import opset13 as ops
 
 from ovspec.graph.model import Model
-from ovspec.graph.weights import Weight
+from ovspec.graph.weights import Grid, Weight
 from ovspec.ir import stateful
-from ovspec.ir.nodes import ints
-from ovspec.ir.storage import PLANES, SCALE, VALUES, ZERO_POINT, StoredTensor, aligned, write_rows
+from ovspec.ir.nodes import ints, scalar
+from ovspec.ir.storage import PLANES, SCALE, SUPER_SCALES, VALUES, ZERO_POINT, StoredTensor, aligned, write_rows
 
 _DECOMPRESSED = "/decompressed"
+COMPACT = "/compact"  # ends the name of the node that multiplies such a matrix's levels by its scales
 
 
 def write_ir(
@@ -58,11 +59,9 @@ class _WeightInputs:
         leading = [experts, outputs // experts] if experts else [outputs]
         parts = self._parameters_for(weight, leading)
         node = parts[VALUES]
-        for name, bit in PLANES.items():
-            if name in parts:
-                high = ops.multiply(ops.convert(parts[name], ov.Type.u8), ops.constant(2**bit, ov.Type.u8))
-                node = ops.add(_as_type(node, ov.Type.u8), high)
-        if SCALE in parts:
+        if weight.grid and weight.grid.is_compact:
+            node = ops.multiply(_compact_levels(parts, weight.grid), _compact_scales(parts), name=weight.name + COMPACT)
+        elif SCALE in parts:
             float_type = parts[SCALE].get_element_type()
             node = ops.convert(node, float_type)
             if ZERO_POINT in parts:
@@ -77,17 +76,36 @@ class _WeightInputs:
     def _parameters_for(self, weight: Weight, leading: list[int]) -> dict[str, ov.op.Parameter]:
         stored = StoredTensor(weight.shape, weight.format, 0).parts
         groups = stored[SCALE].shape[1] if SCALE in stored else 1
+        is_compact = weight.grid and weight.grid.is_compact
         found = {}
-        for name in (VALUES, *PLANES, ZERO_POINT, SCALE):
+        for name in stored if is_compact else (VALUES, ZERO_POINT, SCALE):
             if part := stored.get(name):
                 _, columns = part.shape
-                shape = [*leading, columns] if groups == 1 else [*leading, groups, columns // groups]
+                runs = min(groups, columns)  # super scales are fewer than the groups
+                shape = [*leading, columns] if groups == 1 else [*leading, runs, columns // runs]
                 label = weight.name if name == VALUES else f"{weight.name}/{name}"
                 found[name] = ops.parameter(shape, getattr(ov.Type, part.element_type), name=label)
                 found[name].output(0).set_names(set())
                 self.parameters.append(found[name])
                 self.parts[label] = (weight.name, name)
         return found
+
+
+def _compact_levels(parts: Mapping[str, ov.Node], grid: Grid) -> ov.Node:
+    codes = ops.convert(parts[VALUES], ov.Type.i32)
+    for name, bit in PLANES.items():
+        if name in parts:
+            plane = ops.convert(parts[name], ov.Type.i32)
+            codes = ops.add(codes, ops.multiply(plane, ops.constant(2**bit, ov.Type.i32)))
+    return ops.convert(ops.gather(ops.constant(grid.centred_levels), codes, scalar(0)), ov.Type.f16)
+
+
+def _compact_scales(parts: Mapping[str, ov.Node]) -> ov.Node:
+    if SUPER_SCALES not in parts:
+        return parts[SCALE]
+    *super_groups, _ = parts[SUPER_SCALES].get_output_shape(0)
+    multiples = ops.reshape(ops.convert(parts[SCALE], ov.Type.f16), ints(*super_groups, -1), False)
+    return ops.reshape(ops.multiply(multiples, parts[SUPER_SCALES]), ints(*parts[SCALE].get_output_shape(0)), False)
 
 
 def _as_type(node: ov.Node, element_type: ov.Type) -> ov.Node:

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from ovspec.graph.weights import Grid, Quantised
+from ovspec.quantisation.compact import GROUP_SIZE, GroupRounder
 from ovspec.quantisation.rounding import on_grid, span
 
 # Both are in units of a usual token's squared length.
 # What each input counts for before any token is seen. The fewer the tokens, the nearer this keeps a fit to rounding.
-_DAMPING = 0.7
+_DAMPING = 1.8
 # The most that one token counts for. Attention sinks have more, but float32 can factor only so much of one direction.
 # Many short texts have many sinks, and then need a later limit.
 _ENERGY_LIMITS = (30_000, 1000, 30)
@@ -29,17 +30,19 @@ class Hessian:
     costs: np.ndarray  # of an error in each input once the others have made up for it, in the matrix's own order
 
     @classmethod
-    def of(cls, inputs: np.ndarray, token_weights: np.ndarray) -> "Hessian":
+    def of(cls, inputs: np.ndarray, token_weights: np.ndarray, group_size: int = 1) -> "Hessian":
+        """Its order keeps each group of so many inputs together."""
         for limit in _ENERGY_LIMITS[:-1]:
             with suppress(np.linalg.LinAlgError):
-                return cls._factor(inputs, token_factors(inputs, token_weights, limit))
-        return cls._factor(inputs, token_factors(inputs, token_weights, _ENERGY_LIMITS[-1]))
+                return cls._factor(inputs, token_factors(inputs, token_weights, limit), group_size)
+        return cls._factor(inputs, token_factors(inputs, token_weights, _ENERGY_LIMITS[-1]), group_size)
 
     @classmethod
-    def _factor(cls, inputs: np.ndarray, factors: np.ndarray) -> "Hessian":
+    def _factor(cls, inputs: np.ndarray, factors: np.ndarray, group_size: int) -> "Hessian":
         from scipy.linalg import blas, cholesky  # which the slim install lacks. NumPy's would work in float64
 
-        order = np.einsum("t,ti,ti->i", np.square(factors), inputs, inputs).argsort(kind="stable")
+        energies = np.einsum("t,ti,ti->i", np.square(factors), inputs, inputs).reshape(-1, group_size)
+        order = np.arange(energies.size).reshape(energies.shape)[energies.sum(1).argsort(kind="stable")].ravel()
         sums = np.zeros((len(order), len(order)), np.float32, order="F")
         np.fill_diagonal(sums, _DAMPING)
         for start in range(0, len(inputs), _TOKENS_AT_ONCE):
@@ -60,6 +63,28 @@ def token_factors(inputs: np.ndarray, token_weights: np.ndarray, limit: float = 
 
 
 def fit_to_grid(values: np.ndarray, grid: Grid, hessian: Hessian) -> Quantised:
+    return (_fit_by_groups if grid.is_compact else _fit_by_columns)(values, grid, hessian)
+
+
+def _fit_by_groups(values: np.ndarray, grid: Grid, hessian: Hessian) -> Quantised:
+    """A group's scale is chosen only when its turn comes, since the errors of the others change which one is lucky."""
+    rounder = GroupRounder(values, grid)
+    errors = values.T[hessian.order]  # each column's weights, until it is rounded
+    for end in range(len(errors), 0, -_COLUMNS_AT_ONCE):
+        start = max(end - _COLUMNS_AT_ONCE, 0)
+        passed_on = hessian.feedback[end:, start:end].T @ errors[end:]
+        for first in range(end - GROUP_SIZE, start - 1, -GROUP_SIZE):
+            own = slice(first, first + GROUP_SIZE)
+            done = slice(own.stop, end)
+            owed = passed_on[first - start : own.stop - start] + hessian.feedback[done, own].T @ errors[done]
+            within = hessian.feedback[own, own]
+            inputs = hessian.order[own]
+            wanted = errors[own] + np.linalg.inv(within.T) @ owed
+            errors[own] -= rounder.round(inputs, wanted, within * hessian.costs[inputs] @ within.T)
+    return rounder.result()
+
+
+def _fit_by_columns(values: np.ndarray, grid: Grid, hessian: Hessian) -> Quantised:
     columns = np.ascontiguousarray(values.T)
     scales, zero_points = _search_clipping(columns, grid, hessian.costs)
     lowest, highest = -zero_points, 2**grid.bits - 1 - zero_points

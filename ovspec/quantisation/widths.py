@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Mapping
 
 from ovspec.graph.weights import Grid, Weight
+from ovspec.quantisation.compact import GROUP_SIZE, compact_grid
 from ovspec.quantisation.compression import Compression
 from ovspec.quantisation.rounding import integer_grid
 
@@ -17,9 +18,9 @@ def choose_grids(
 ) -> dict[Weight, Grid]:
     """`losses` say what each matrix would lose at four bits. `lm_head` is in the format in which it will be stored.
 
-    If it `mixes_widths`, matrices get five, six or eight bits up to Q4_K_M's size. Otherwise eight, by the ratio.
+    If it `mixes_widths`, matrices get compact grids, up to Q4_K_M's size. Otherwise some get eight bits, by the ratio.
     """
-    ladders = {weight: _ladder(weight, compression, mixes_widths) for weight in losses}
+    ladders = {weight: ladder_of(weight, compression, mixes_widths) for weight in losses}
     count = sum(weight.size for weight in losses)
     if mixes_widths:
         spare = count * _Q4_K_M_LAYERS - sum(weight.size * ladders[weight][0].bits_per_weight for weight in losses)
@@ -50,13 +51,15 @@ def choose_grids(
     return {weight: ladder[0] for weight, ladder in ladders.items()}
 
 
-def _ladder(weight: Weight, compression: Compression, mixes_widths: bool) -> list[Grid]:
+def ladder_of(weight: Weight, compression: Compression, mixes_widths: bool) -> list[Grid]:
     """The grids that it may get, the narrowest first."""
+    inputs = weight.shape[1]
+    eight = integer_grid(8, inputs, symmetric=compression.sym)
+    if mixes_widths and inputs % GROUP_SIZE == 0:
+        return [*(compact_grid(bits, inputs) for bits in (4, 5, 6)), eight]
     four = compression.format_for(weight, least_bits=4)
     assert isinstance(four, Grid)
-    between = [integer_grid(bits, four.group_size, symmetric=False) for bits in (5, 6) if mixes_widths]
-    eight = integer_grid(8, weight.shape[1], symmetric=compression.sym)
-    return [four, *(grid for grid in between if grid.group_size % 8 == 0), eight]
+    return [four, eight]
 
 
 def _relative_loss(grid: Grid) -> float:

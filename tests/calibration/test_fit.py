@@ -10,7 +10,7 @@ import pytest
 import families
 import ovspec
 import support
-from ovspec import InputError
+from ovspec import DeviceError, InputError
 from ovspec.architectures.registry import build_decoder
 from ovspec.bundles import cache
 from ovspec.bundles.description import read_model
@@ -21,10 +21,17 @@ from ovspec.graph.model import Layer
 from ovspec.graph.reference import Reference, Rows
 from ovspec.graph.views import deal_rows, interleave, join_rows
 from ovspec.graph.weights import Weight
+from ovspec.ir.writing import COMPACT
+from ovspec.quantisation.compact import compact_grid, round_to_compact
 from ovspec.quantisation.compression import Compression
 from ovspec.quantisation.rounding import integer_grid, round_to_grid
 from ovspec.quantisation.widths import choose_grids
 from ovspec.text.tokenizer import Tokenizer
+from ovspec.transforms import graph
+from ovspec.transforms.reading import read_graph, read_stored_weights
+from ovspec.transforms.weight_format import stored_weights
+from ovspec.transforms.widen_compact import compact_matrices
+from ovspec.utils.core import core
 from ovspec.utils.files import read_json
 
 GRID = integer_grid(4, 64, symmetric=False)
@@ -57,6 +64,33 @@ def test_a_fit_beats_rounding_on_inputs_that_it_never_saw(bits, group_size, symm
     found = fitted(values, inputs[:1024], grid)
     assert found.codes.max() < 2**bits
     assert error(found, values, inputs[1024:]) < 0.25 * error(round_to_grid(values, grid), values, inputs[1024:])
+
+
+@pytest.mark.parametrize("bits", [4, 5, 6])
+@pytest.mark.parametrize("width", [224, 512])
+def test_a_compact_grid_is_fitted_and_its_table_loses_less_for_its_bits(bits, width):
+    values, inputs = made_up(2304, width)
+    grid = compact_grid(bits, width)
+    found = fitted(values, inputs[:2048], grid)
+    assert found.codes.max() < 2**bits and (found.super_scales is None) == (width == 224)
+    assert error(found, values, inputs[2048:]) < 0.35 * error(round_to_compact(values, grid), values, inputs[2048:])
+    if (bits, width) == (4, 512):
+        large = fitted(values, inputs[:2048], integer_grid(bits, 128, symmetric=False))
+        worth_of_its_bits = 4 ** (grid.bits_per_weight - large.grid.bits_per_weight)
+        assert error(found, values, inputs[2048:]) * worth_of_its_bits < error(large, values, inputs[2048:])
+
+
+@pytest.mark.parametrize("width", [224, 512])
+@pytest.mark.parametrize("size", [1e-7, 1e-4, 0.02, 300])
+def test_compact_scales_are_exact_in_fp16_and_take_zeros_and_outliers(width, size):
+    values, inputs = made_up(width=width)
+    values *= size
+    values[0] = values[1, :64] = 0
+    values[2, 5] *= 100
+    found = fitted(values, inputs, compact_grid(4, width))
+    np.testing.assert_array_equal(found.float_scales().astype(np.float16), found.float_scales())
+    assert np.abs(found.floats() - values)[3:].max() < size + 1e-6 and np.abs(found.floats()[0]).max() < 1e-6
+    assert found.floats()[2, 5] == pytest.approx(values[2, 5], rel=0.1, abs=1e-6)
 
 
 def test_a_fit_that_does_worse_on_the_held_out_rows_is_dropped():
@@ -172,13 +206,31 @@ def test_the_default_loses_less_than_rounding(source, bundle, tmp_path):
 
 
 @pytest.mark.parametrize("options", [{"kernels": "ovspec"}, {"exact": True}, {"exact": True, "pipeline": "stateful"}])
-def test_five_bits_run_on_every_route(bundle, options):
+def test_compact_grids_run_on_every_route(bundle, options, logged):
     model = read_model(bundle / "target")
     text = list(range(3, 40))
     (wanted,) = Reference(model).run(Rows.of_texts([text]), [model.logits])
     with ovspec.Pipeline(bundle, drafter="none", **options) as pipe:
         (entry,) = pipe.generate(text, max_new_tokens=1, logprobs=1).logprobs
     assert entry.logprob == pytest.approx(wanted[-1, entry.token_id] - np.logaddexp.reduce(wanted[-1]), abs=0.1)
+    assert ("take eight bits" in logged.text) == ("exact" in options)
+
+
+def test_the_graph_of_a_compact_bundle_gives_the_same_weights_widened_or_not(bundle):
+    wanted = {weight.name: weight for weight in read_model(bundle / "target").matrices() if weight.grid.is_compact}
+    assert {weight.grid.scale_format for weight in wanted.values()} == {"f16", "i8"}
+    for model in (core().read_model(bundle / "target" / "openvino_model.xml"), read_graph(bundle / "target")):
+        products = {node.get_friendly_name().removesuffix(COMPACT): node for node in compact_matrices(model)}
+        assert products.keys() == wanted.keys()
+        for name, node in products.items():
+            found = graph.read_weight(node.output(0)).reshape(wanted[name].shape)
+            np.testing.assert_array_equal(found, wanted[name].floats().astype(np.float16))
+    assert stored_weights(model).name == "int8" and read_stored_weights(bundle / "target").name == "int4"
+
+
+def test_the_npu_refuses_a_compact_bundle_and_says_what_to_do(bundle):
+    with pytest.raises(DeviceError, match="--device NPU"):
+        ovspec.Pipeline(bundle, emulate_npu=True)
 
 
 def test_a_fit_that_is_stopped_goes_on_to_the_same_bundle(source, bundle, tmp_path, monkeypatch, logged):

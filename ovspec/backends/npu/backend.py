@@ -16,6 +16,7 @@ from ovspec.bundles.description import read_description
 from ovspec.errors import DeviceError
 from ovspec.transforms import graph
 from ovspec.transforms.drop_inner_names import drop_inner_names
+from ovspec.transforms.reading import read_stored_weights
 from ovspec.transforms.rope_table import match_rope_table
 from ovspec.transforms.sliding_window import slide_by_position
 from ovspec.transforms.split_kv_heads import split_kv_heads
@@ -80,7 +81,8 @@ class NpuBackend(CompiledBackend):
             drop_inner_names(model)
 
     def fit_weights(self, model: ov.Model) -> None:
-        if stored_weights(model).asymmetric_int4:  # the compiler can abort the whole process on these
+        # The compiler can abort the whole process on these. The files tell, since compact ones are int8 by now.
+        if read_stored_weights(self.spec.folder).asymmetric_int4:
             raise DeviceError(
                 f"{self.spec.folder} has asymmetric int4 weights, which the NPU cannot run. "
                 "Convert the original model again with `ovspec convert MODEL --device NPU`."
