@@ -54,16 +54,18 @@ def library_name(isa: str, system: str = sys.platform) -> str:
     return f"kernels-{isa}.{ending}"
 
 
-def compile_library(output: Path, isa: str, system: str = sys.platform, machine: str = MACHINE) -> None:
-    """Raises `subprocess.CalledProcessError`, after the compiler has printed why."""
-    sources = [str(file) for file in sorted(SOURCE.glob("*.c"))]
+def compile_library(
+    output: Path, isa: str, system: str = sys.platform, machine: str = MACHINE, source: Path | None = None
+) -> None:
+    """Of the kernels, or of one `source`. Raises `subprocess.CalledProcessError`, after the compiler has said why."""
+    sources = [source] if source else sorted(SOURCE.glob("*.c"))
     # Built apart and then moved: the linker leaves other files, and a running program may have the old library open.
     with tempfile.TemporaryDirectory(dir=output.parent) as scratch:
         built = Path(scratch, output.name)
         target, _, system_flags = SYSTEMS[system]
         flags = [*C_FLAGS, *_LINK_FLAGS, "-target", f"{machine}-{target}", *system_flags, *ISA_FLAGS[machine][isa]]
         caches = {"ZIG_GLOBAL_CACHE_DIR": scratch, "ZIG_LOCAL_CACHE_DIR": scratch}
-        command = [sys.executable, "-m", "ziglang", "cc", *flags, *sources, "-o", str(built)]
+        command = [sys.executable, "-m", "ziglang", "cc", *flags, *map(str, sources), "-o", str(built)]
         subprocess.run(command, check=True, env=os.environ | caches)
         built.replace(output)
 

@@ -20,7 +20,7 @@ from http_peers import OUR_SERVER, llama_cpp_modes, our_server, servers
 
 from ovspec.bench.benchmark import BenchPrompt, Workload, make_batches, run_benchmark
 from ovspec.bench.cases import PLAIN, Case
-from ovspec.bench.genai import write_peer_head
+from ovspec.bench.genai import PLAIN_SETTINGS, GenAICase, complete_exports, open_pipeline, write_peer_head
 from ovspec.bench.loading import load_cases
 from ovspec.bench.summary import summarise
 from ovspec.bundles.bundle import Bundle
@@ -143,12 +143,24 @@ def encode_prompts(bundle: Bundle, file: str | None, every: int) -> list[BenchPr
     return prompts
 
 
+def plain_genai(bundle: Bundle, device: str, skip: str) -> list[Case]:
+    """With each of its settings, since the best for decoding need not be the best for a prompt."""
+    complete_exports(bundle)
+    choices = {f"genai plain ({name})": chosen for name, chosen in {"defaults": {}, **PLAIN_SETTINGS}.items()}
+    return [
+        GenAICase(label, open_pipeline(bundle.target, device, **chosen), bundle.tokenizer.eos_ids, {})
+        for label, chosen in choices.items()
+        if not re.search(skip, label)
+    ]
+
+
 def race(bundle: Bundle, options: RunOptions, args: argparse.Namespace) -> None:
     prompts = encode_prompts(bundle, args.prompts, args.every)
     workload = Workload(make_batches(prompts, 1, [1]), _NEW_TOKENS, ignore_eos=False, chat_template=True)
-    cases, setup = load_cases(bundle, options, [_AUTO], workload, against_genai=not args.no_genai)
+    tunes_genai = not args.no_genai and bool({"decoding", "batch"} & set(args.parts))
+    cases, setup = load_cases(bundle, options, [_AUTO], workload, against_genai=tunes_genai)
     cases = [case for case in cases if not re.search(args.skip, case.label)]
-    plain, ours, *genai = cases
+    plain, ours, *_ = cases
     print(f"{setup.model}, {setup.precision}, on {setup.hardware}\n")
 
     def llama_cpp(longest_prompt: int, wanted: str = "") -> dict[str, list[object]]:
@@ -164,7 +176,7 @@ def race(bundle: Bundle, options: RunOptions, args: argparse.Namespace) -> None:
         with servers(commands, bundle.tokenizer) as started:
             print_speeds([plain, *started], workload, bundle, baseline=OUR_SERVER)
     if "first-token" in args.parts:  # drafts cannot bring it sooner
-        plain_peers = [case for case in genai if case.label.startswith("genai plain")]
+        plain_peers = [] if args.no_genai else plain_genai(bundle, args.device, args.skip)
         with servers(llama_cpp(max(args.lengths), "plain"), bundle.tokenizer) as started:
             print_first_tokens([ours, *plain_peers, *started], prompts, args.lengths, args.rounds)
     if "batch" in args.parts:  # without the peer's SDPA back end, which pads a batch and is not continuous

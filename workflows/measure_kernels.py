@@ -2,17 +2,21 @@
 
     python workflows/measure_kernels.py [-m MODEL]
 
-It prints what a pass costs by its rows, how far the logits are from `--exact`, and the speed beside a busy core.
+It prints what a pass costs by its rows and after a long prompt, the share of the CPU's peak that a prefill reaches, how
+far the logits are from `--exact`, and the speed beside a busy core. The peak needs the `native` extra.
 """
 
 import argparse
+import ctypes
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -23,22 +27,30 @@ from ovspec.backends.kernels.library import choose_library
 from ovspec.backends.kernels.loading import load_decoder
 from ovspec.backends.kernels.threads import default_thread_count
 from ovspec.backends.runner import Runner, SequenceCache, SequenceInput
+from ovspec.bundles.description import read_model
+from ovspec.graph.model import Model
+from ovspec.graph.ops import Attention, Linear
 from ovspec.pipelines.engine import EngineCore
 from ovspec.text.prompt_file import built_in_prompts
+from ovspec_native.build import compile_library, library_name
 
-PARTS = ("passes", "accuracy", "busy")
+PARTS = ("passes", "long", "prefill", "accuracy", "busy")
 _ROUTES = ("ovspec", "openvino")
 _CONTEXT = 300
+_LONG_CONTEXT = 7000
+_PREFILL_TOKENS = 512
+_PREFILL_ROUNDS = 5
+_PEAK_ROUNDS = 100_000_000
 _ROWS = (1, 2, 4, 8, 16)
 _ROUNDS = 15
 _NEW_TOKENS = 96
 _WORDS_IN_LINE = 8  # of 64 bits, in a cache line
 
 
-def median_seconds(calls: Mapping[object, Callable[[], object]]) -> dict[object, float]:
+def median_seconds(calls: Mapping[object, Callable[[], object]], rounds: int = _ROUNDS) -> dict[object, float]:
     """In turns. Each is timed on its second call, once the other's threads have gone to sleep and its own are awake."""
     times: dict[object, list[float]] = {name: [] for name in calls}
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         for name, call in calls.items():
             call()
             started = time.perf_counter()
@@ -51,17 +63,26 @@ def plain_engine(model: str | None, **options: object) -> EngineCore:
     return open_engine(model, {"drafter": "none", **options}, one_user=False)
 
 
+def model_of(engine: EngineCore) -> Model:
+    model = read_model(engine.bundle.target)
+    if model is None:
+        raise SystemExit("This part needs a model that ovspec builds itself, and not a ready-made export.")
+    return model
+
+
 def prefilled(runner: Runner, tokens: list[int], room: int) -> SequenceCache:
     cache = runner.open([], prompt_length=len(tokens))
     assert cache is not None and runner.reserve(cache, len(tokens) + room)
-    runner.forward([SequenceInput(cache, tokens, 1)])
+    for start in range(0, len(tokens), runner.prefill_chunk):
+        runner.forward([SequenceInput(cache, tokens[start : start + runner.prefill_chunk], 1)])
     return cache
 
 
 def run_pass(runner: Runner, cache: SequenceCache, rows: int) -> None:
-    runner.reserve(cache, _CONTEXT + rows)
+    context = cache.length
+    runner.reserve(cache, context + rows)
     runner.forward([SequenceInput(cache, list(range(rows)), rows)])
-    runner.rewind(cache, _CONTEXT)
+    runner.rewind(cache, context)
 
 
 def passes(engine: EngineCore, name: str, widths: Sequence[int]) -> dict[object, Callable[[], object]]:
@@ -96,6 +117,45 @@ def print_passes(model: str | None) -> None:
     for route in _ROUTES:
         cells = " | ".join(f"{1000 * seconds[route, rows]:.1f}" for rows in _ROWS)
         print(f"| {route} | {cells} | {limit / seconds[route, 1]:.0%} |")
+
+
+def print_long(model: str | None) -> None:
+    """The limit is the time to read the weights and the KV cache."""
+    engine = plain_engine(model, kernels="ovspec")
+    cache = prefilled(engine.runner, list(range(_LONG_CONTEXT)), 1)
+    weights = load_decoder(engine.bundle.target, choose_library()).data
+    seconds, limit = beside_a_read({"pass": partial(run_pass, engine.runner, cache, 1)}, weights)
+    layers = model_of(engine).ops_of(Attention)
+    cache_bytes = _LONG_CONTEXT * sum(op.keys.width + op.values.width for op in layers) * np.dtype(np.int16).itemsize
+    limit *= 1 + cache_bytes / weights.nbytes
+    share = limit / seconds["pass"]
+    print(f"\nAfter {_LONG_CONTEXT} tokens, one row takes {1000 * seconds['pass']:.1f} ms: {share:.0%} of the limit.")
+
+
+def print_prefill(model: str | None) -> None:
+    """Only the products with the weights count as work. Of the last layer, a prompt needs no more than q, k and v."""
+    engine = plain_engine(model, kernels="ovspec")
+    *layers, last, _ = model_of(engine).layers()
+    needed = [op for layer in layers for op in layer.ops if isinstance(op, Linear)]
+    needed += [op for op in last.ops if isinstance(op, Linear)][:3]
+    products = _PREFILL_TOKENS * sum(op.x.width * op.output.width for op in needed)
+    isa = choose_library().isa
+    count = default_thread_count()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, ThreadPoolExecutor(count) as threads:
+        file = Path(scratch, library_name(isa))
+        compile_library(file, isa, source=Path(__file__).with_name("peak.c"))
+        multiply_for = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(("multiply_for", ctypes.CDLL(str(file))))
+        calls: dict[object, Callable[[], object]] = {
+            "peak": lambda: list(threads.map(multiply_for, [_PEAK_ROUNDS] * count)),
+            "prefill": lambda: engine.runner.release(prefilled(engine.runner, list(range(_PREFILL_TOKENS)), 0)),
+        }
+        seconds = median_seconds(calls, _PREFILL_ROUNDS)
+        peak = count * _PEAK_ROUNDS * multiply_for(1) / seconds["peak"]
+    speed = _PREFILL_TOKENS / seconds["prefill"]
+    print(f"\nThe CPU's peak is {2 * peak / 1e12:.2f} int8 TOPS.")
+    print(
+        f"{_PREFILL_TOKENS} tokens are read at {speed:.0f} a second: {products / seconds['prefill'] / peak:.0%} of it."
+    )
 
 
 def log_probabilities(engine: EngineCore, texts: list[tuple[list[int], list[int]]]) -> np.ndarray:
@@ -146,7 +206,7 @@ def main() -> None:
     parser.add_argument("-m", "--model", help="a bundle or a model to convert; default: the starter pair")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     args = parser.parse_args()
-    for part, measure in zip(PARTS, (print_passes, print_accuracy, print_busy), strict=True):
+    for part, measure in zip(PARTS, (print_passes, print_long, print_prefill, print_accuracy, print_busy), strict=True):
         if part in args.parts:
             measure(args.model)
 
