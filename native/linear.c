@@ -6,8 +6,13 @@
 #include "quantise.h"
 #include "tile.h"
 
-// How far ahead weights are fetched. It must cover the memory's latency under load.
+// How far ahead weights are fetched. It must cover the memory's latency under load, but so much of each thread's first
+// tile is never prefetched. Cores with narrower vectors read more slowly, and do better with less.
+#ifdef ISA_AVX512_VNNI
 enum { PREFETCH_BYTES = 8192 };
+#else
+enum { PREFETCH_BYTES = 2048 };
+#endif
 
 typedef struct {
     const Workspace *space;
