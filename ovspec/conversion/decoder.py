@@ -127,7 +127,9 @@ def _compress_with_nncf(plan: DecoderPlan, output: Path) -> dict[str, Any]:
 
 
 def _loss(plan: DecoderPlan, output: Path, original: Original) -> dict[str, Any]:
-    loss = measure_loss(Bundle.open(output), original) if plan.compression.weight_format == "int4" else None
+    if plan.is_draft or plan.compression.weight_format != "int4":
+        return {}
+    loss = measure_loss(Bundle.open(output), original)
     return {"loss": loss} if loss else {}
 
 

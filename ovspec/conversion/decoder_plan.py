@@ -44,6 +44,7 @@ class DecoderPlan:
     keep: Keep = "none"
     is_quantised: bool = False
     fit: FitSettings | None = None  # None if the weights are rounded, or are not int4
+    is_draft: bool = False  # whose loss changes no text
 
     @property
     def runs_as_stored(self) -> bool:

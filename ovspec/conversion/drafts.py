@@ -33,6 +33,9 @@ from ovspec.utils.files import read_optional_json, write_json
 # Given the converted target, the draft's folder and the target's weight format. Returns the manifest's new keys.
 WriteDraft = Callable[[Bundle, Path, str], dict[str, Any]]
 
+# Beside a four-bit target, a draft model is much of a step. Rounded so, it is faster and guesses nearly as well.
+_SMALL_DRAFT = Compression("int4", sym=True, group_size=32)
+
 
 def prepare_draft(conversion: Conversion, target: DecoderPlan, output: Path) -> WriteDraft:
     """Whatever can refuse the draft does so here."""
@@ -67,12 +70,15 @@ def _prepare_model(conversion: Conversion, target: DecoderPlan, draft: Source, o
             f"{draft.name} and {conversion.target.name} have different tokenizers. Use models of one family."
         )
     room.check_disk_to_convert(output, target.disk_bytes() + plan.disk_bytes())
+    can_be_small = plan.route == "build" and not plan.is_quantised and options.device.upper() == "CPU"
 
     def write(target: Bundle, output: Path, weight_format: str) -> dict[str, Any]:
         chosen = plan
         if weight_format == "fp32":
             chosen = replace(plan, compression=Compression("fp32"), keep="none", fit=None)
-        facts = add_decoder(chosen, output, may_link=conversion.may_link)
+        elif "4" in weight_format and can_be_small:  # as in int4, Q4_K_M or MXFP4
+            chosen = replace(plan, compression=_SMALL_DRAFT, fit=None)
+        facts = add_decoder(replace(chosen, is_draft=True), output, may_link=conversion.may_link)
         discard_fit(chosen)
         return {"draft": {"kind": "model"} | facts}
 

@@ -14,7 +14,7 @@ import support
 from ovspec import DeviceError, InferenceError, InputError, ModelError
 from ovspec.bundles import cache, room
 from ovspec.bundles.bundle import Bundle
-from ovspec.transforms.reading import read_graph
+from ovspec.transforms.reading import read_graph, read_stored_weights
 from ovspec.transforms.weight_format import stored_weights
 from support import VOCAB, WIDTH, head_config, head_tensors, write_head
 
@@ -191,6 +191,17 @@ def test_asymmetric_int4_never_reaches_the_npu_compiler(zoo, logged):
     with pytest.raises(DeviceError, match=r"asymmetric int4.*--device NPU"):
         ovspec.Pipeline(bundle, emulate_npu=True)
     assert "Compiling" not in logged.text
+
+
+@pytest.mark.parametrize(
+    ("options", "wanted"),
+    [({}, "int8"), ({"weight_format": "int4"}, "int4"), ({"weight_format": "int4", "device": "GPU"}, "int8")],
+)
+def test_a_draft_model_has_four_bits_beside_a_target_that_has_on_the_cpu(zoo, tmp_path, options, wanted):
+    rounded = {"calibration": False} if options else {}
+    bundle = ovspec.convert(zoo.source("llama"), tmp_path / "b", draft_model=zoo.source("llama"), **options, **rounded)
+    stored = read_stored_weights(bundle / "draft")
+    assert stored.name == wanted and not stored.asymmetric_int4
 
 
 def test_a_small_model_drafts(zoo, target, tmp_path, runner):
