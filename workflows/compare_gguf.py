@@ -1,4 +1,4 @@
-"""Run GGUF files on the kernels and on llama.cpp, without drafts, and print the table of docs/performance.md.
+"""Run GGUF files on the kernels and on llama.cpp, without drafts, and print the table of docs/files.md.
 
     python workflows/compare_gguf.py MODEL.gguf [MODEL.gguf ...]
 
