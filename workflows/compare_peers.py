@@ -148,7 +148,7 @@ def plain_genai(bundle: Bundle, device: str, skip: str) -> list[Case]:
     complete_exports(bundle)
     choices = {f"genai plain ({name})": chosen for name, chosen in {"defaults": {}, **PLAIN_SETTINGS}.items()}
     return [
-        GenAICase(label, open_pipeline(bundle.target, device, **chosen), bundle.tokenizer.eos_ids, {})
+        GenAICase(label, open_pipeline(bundle.target, device, None, **chosen), bundle.tokenizer.eos_ids, {})
         for label, chosen in choices.items()
         if not re.search(skip, label)
     ]
