@@ -23,6 +23,7 @@ _ANSWER_TOKENS = 160
 _USUAL_TEXT = 200  # tokens, to judge how many more texts to start
 _SHORT_TEXT = 16
 _PLAIN_TOKENS = 32
+_PLAIN_TEMPERATURE = 0.9
 _SEED = 0
 
 
@@ -33,7 +34,9 @@ def write_texts(engine: EngineCore, dataset: list[FilePrompt] | None, tokens: in
     scripts = (conversations.script() for _ in range(tokens // _SHORT_TEXT))
     if dataset is None:
         # These come first, among the tokens whose effect is measured: every later token attends to a text's first.
-        plain = _run_scripts(engine, (_plain_text(engine, opening, longest) for opening in openings.PLAIN), tokens // 2)
+        starts = (engine.tokenizer.encode(opening)[: longest // 2] for opening in openings.PLAIN)
+        continued = (_answer(start, longest, _PLAIN_TOKENS, _PLAIN_TEMPERATURE) for start in starts)
+        plain = _run_scripts(engine, continued, tokens // 2)
         return plain + _run_scripts(engine, scripts, tokens - _count(plain))
     # A dataset of plain text lacks the start of a chat, whose tokens matter most. So one conversation comes first.
     return _run_scripts(engine, scripts, 1) + _from_dataset(engine, dataset, longest, tokens)
@@ -55,13 +58,8 @@ def _from_dataset(engine: EngineCore, dataset: list[FilePrompt], longest: int, t
     return texts + _run_scripts(engine, answers, tokens)
 
 
-def _plain_text(engine: EngineCore, opening: str, longest: int) -> Script:
-    prompt = engine.tokenizer.encode(opening)[: longest // 2]
-    yield Writing(prompt, min(_PLAIN_TOKENS, longest - len(prompt)), temperature=0.9, is_answer=True)
-
-
-def _answer(prompt: Text, longest: int) -> Script:
-    yield Writing(prompt, min(_ANSWER_TOKENS, longest - len(prompt)), temperature=0.0, is_answer=True)
+def _answer(prompt: Text, longest: int, limit: int = _ANSWER_TOKENS, temperature: float = 0.0) -> Script:
+    yield Writing(prompt, min(limit, longest - len(prompt)), temperature=temperature, is_answer=True)
 
 
 def _run_scripts(engine: EngineCore, scripts: Iterable[Script], tokens: int) -> list[Text]:
