@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import ovspec
 import support
@@ -24,20 +24,33 @@ def counted_time(monkeypatch):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=itertools.count(0, tick).__next__))
 
 
+@pytest.fixture
+def predictable_target(tmp_path):
+    """A token mostly decides the next, and clearly. In the usual random model a short run finds nothing to learn."""
+    source = support.write_model(tmp_path / "source")
+    tensors = {name: tensor.clone() for name, tensor in load_file(source / "model.safetensors").items()}
+    for name in tensors:
+        if name.endswith(("o_proj.weight", "down_proj.weight")):
+            tensors[name] *= 0.003
+    save_file(tensors, source / "model.safetensors", {"format": "pt"})
+    # In int8, the kernels write each answer the same in training and in the engine.
+    return ovspec.convert(source, tmp_path / "target", weight_format="int8")
+
+
 def read(file):
     return json.loads(file.read_text(encoding="utf-8"))
 
 
 def engine_acceptance(bundle, head):
     """Tokens per pass and first-draft acceptance in the engine, on the conversations that training held out."""
-    engine = ovspec.Engine(bundle, drafter="eagle3", draft_tokens=3)
+    engine = ovspec.Engine(bundle, drafter="eagle3", draft_tokens=3, draft_shape="chain")
     held_out = read(head / "training" / "held-out.json")["conversations"]
     stats = [engine.add_request(c["prompt"], max_new_tokens=len(c["answer"])).result().stats for c in held_out]
     return sum(sum(s.accepted_by_depth[:1]) for s in stats) / sum(sum(s.tried_by_depth[:1]) for s in stats)
 
 
-def test_a_short_run_is_stopped_resumed_and_converted(zoo, tmp_path, counted_time):
-    target, head, shares = zoo.target("llama", "fp32"), tmp_path / "head", []
+def test_a_short_run_is_stopped_resumed_and_converted(predictable_target, tmp_path, counted_time):
+    target, head, shares = predictable_target, tmp_path / "head", []
 
     def stop_at(limit):
         def watch(share, _text):
@@ -61,7 +74,7 @@ def test_a_short_run_is_stopped_resumed_and_converted(zoo, tmp_path, counted_tim
     learned = read(head / "training" / "run.json")["curve"][-1]["by_depth"][0]
     bundle = ovspec.convert(target, tmp_path / "bundle", eagle3=head)
     measured = engine_acceptance(bundle, head)
-    assert min(learned, measured) > 5 / support.VOCAB  # the margin below would let a head that learned nothing pass
+    assert learned > 0.5
     assert measured == pytest.approx(learned, abs=0.03)
 
 
