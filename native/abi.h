@@ -13,7 +13,7 @@
 #define EXPORT __attribute__((visibility("default")))
 #endif
 
-enum { ABI_VERSION = 8 };  // raise it with any change to this file or to a layout in memory
+enum { ABI_VERSION = 9 };  // raise it with any change to this file or to a layout in memory
 enum { BLOCK_SIZE = 32 };  // slots in a block of the KV cache
 enum { INPUT_STEP = 16 };  // inputs that are quantised and multiplied together
 enum { MAX_THREADS = 256 };
@@ -91,7 +91,7 @@ typedef struct {
 // One attention layer's part of every block of the KV cache.
 typedef struct {
     int64_t offset;   // in bytes
-    int64_t is_int8;  // its keys and values. Otherwise they are int16
+    int64_t is_int8;  // its keys and values. Otherwise they are int16, but for values where HAS_BYTE_VALUES
     int64_t kv_heads;
     int64_t head_size;
     int64_t slides;  // then it is in the window blocks, of which a sequence holds only those that it can still see
@@ -377,6 +377,7 @@ typedef struct {
     int64_t abi_version;
     int64_t tile;
     int64_t has_wide_inputs;
+    int64_t has_byte_values;
     int64_t pool_bytes;
 } BuildInfo;
 

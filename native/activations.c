@@ -31,8 +31,12 @@ INLINE Floats clamped_swiglu(Floats gate, Floats up) {
     return times_sigmoid(gate, steepness * gate) * (up + 1.0F);
 }
 
+enum { GATE_PREFETCH = 512 };  // floats ahead, since a prefill's rows have left the cache
+
 void apply_gate(float *to, const float *gate, const float *up, int64_t count, int64_t activation) {
     for (int64_t i = 0; i < count; i += LANES) {
+        __builtin_prefetch(gate + i + GATE_PREFETCH);
+        __builtin_prefetch(up + i + GATE_PREFETCH);
         Floats x = load(gate + i);
         bool is_clamped = activation == ACTIVATION_CLAMPED_SILU;
         Floats gated = is_clamped ? clamped_swiglu(x, load(up + i)) : activate(x, activation) * load(up + i);

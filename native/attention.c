@@ -128,6 +128,7 @@ static Reader read_queries(const Attention *attention, QueryGroup group, Query *
     const Pass *pass = attention->pass;
     const AttendOp *op = attention->op;
     int64_t end = 0;
+    Positions shared = {0, INT64_MAX};
     for (int64_t index = 0; index < group.count; index++) {
         int64_t row = row_of_query(op, group, index);
         const float *floats = head_of(attention, op->queries, group, index);
@@ -138,9 +139,11 @@ static Reader read_queries(const Attention *attention, QueryGroup group, Query *
         query->end = end_of_seen(op, query->row);
         query->scale = round_by_length(integers, floats, &op->layer) * op->scale * LOG2_E;
         end = max(end, query->end);
+        shared.start = max(shared.start, query->start);
+        shared.end = min(shared.end, min(query->end, query->row->trunk));
     }
     KvHead head = kv_head_of(pass, &op->layer, group.kv_head, &pass->rows[row_of_query(op, group, 0)]);
-    return (Reader){pass->batch, &op->layer, head, end, op->softcap * LOG2_E, scratch->integers, scratch->span};
+    return (Reader){pass->batch, &op->layer, head, end, shared, op->softcap * LOG2_E, scratch->integers, scratch->span};
 }
 
 static void read_part(const Reader *reader, Query *queries, int64_t count, int64_t part, Buffer sums) {

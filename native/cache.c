@@ -42,33 +42,36 @@ float round_by_length(int16_t *to, const float *from, const KvLayer *layer) {
 // Among one head's keys in a block.
 INLINE int64_t key_index(const KvLayer *layer, int64_t place, int64_t dimension) {
     int64_t line = (place / TILE * padded_head_size(layer) / PAIR) + (dimension / PAIR);
-    return (line * LINE_ITEMS) + (place % TILE * PAIR) + (dimension % PAIR);
+    return (line * KEY_LINE_ITEMS) + (place % TILE * PAIR) + (dimension % PAIR);
 }
 
 // Among its values.
 INLINE int64_t value_index(int64_t place, int64_t dimension) {
-    int64_t line = (dimension / TILE * BLOCK_SIZE / PAIR) + (place / PAIR);
-    return (line * LINE_ITEMS) + (dimension % TILE * PAIR) + (place % PAIR);
+    int64_t line = (dimension / TILE * BLOCK_SIZE / LANE_SLOTS) + (place / LANE_SLOTS);
+    return (line * VALUE_LINE_ITEMS) + (dimension % TILE * LANE_SLOTS) + (place % LANE_SLOTS);
 }
 
-// Puts a slot's integers where they belong. Its neighbour in a pair may be another thread's, so each is stored alone.
-INLINE void scatter_as(Scales *head, const KvLayer *layer, int64_t place, const int16_t *key, const int16_t *value,
-                       const bool is_int8) {
+INLINE void store_item(uint8_t *items, int64_t index, int16_t item, const int bytes) {
+    if (bytes == 1) {
+        ((int8_t *)items)[index] = (int8_t)item;
+    } else {
+        ((int16_t *)items)[index] = item;
+    }
+}
+
+// Puts a slot's integers where they belong. Its neighbours in a lane may be another thread's, so each is stored alone.
+INLINE void scatter_as(Scales *head, const KvLayer *layer, int64_t place, const int16_t *restrict key,
+                       const int16_t *restrict value, const bool is_int8) {
     uint8_t *keys = keys_of(head);
     uint8_t *values = values_of(head, layer);
     for (int64_t start = 0; start < padded_head_size(layer); start += TILE) {
         int64_t first_key = key_index(layer, place, start);
         int64_t first_value = value_index(place, start);
         UNROLL for (int i = 0; i < TILE; i++) {
-            int64_t at_key = first_key + (i / PAIR * LINE_ITEMS) + (i % PAIR);
-            int64_t at_value = first_value + (i * PAIR);
-            if (is_int8) {
-                ((int8_t *)keys)[at_key] = (int8_t)key[start + i];
-                ((int8_t *)values)[at_value] = (int8_t)value[start + i];
-            } else {
-                ((int16_t *)keys)[at_key] = key[start + i];
-                ((int16_t *)values)[at_value] = value[start + i];
-            }
+            store_item(keys, first_key + (i / PAIR * KEY_LINE_ITEMS) + (i % PAIR), key[start + i], key_bytes(is_int8));
+        }
+        UNROLL for (int i = 0; i < TILE; i++) {
+            store_item(values, first_value + (i * LANE_SLOTS), value[start + i], value_bytes(is_int8));
         }
     }
 }
@@ -84,7 +87,7 @@ static void store_slot(Scales *head, const KvLayer *layer, int64_t place, const 
         head->keys[place] = round_by_length(key_integers, key, layer);
     }
 
-    int largest = layer->is_int8 ? INT8_MAX : LARGEST_VALUE;
+    int largest = value_bytes(layer->is_int8) == 1 ? INT8_MAX : LARGEST_VALUE;
     float log = rough_log2(find_peak(value, layer->head_size, SMALLEST_PEAK) / (float)largest);
     head->value_logs[place] = log;
     head->value_inverses[place] = rough_power_of_two(splat(-log), 1.0F)[0];
@@ -130,8 +133,16 @@ static void update_row(const Pass *pass, const CacheOp *op, int64_t kv_head, int
     store_slot(head_at(&head, row->slot), &op->layer, row->slot % BLOCK_SIZE, own.key, own.value, scratch);
 }
 
+static void prefetch_row(const Pass *pass, const CacheOp *op, int64_t kv_head, int64_t index) {
+    HeadRow own = head_row(pass, op, kv_head, index);
+    prefetch_floats(own.queries, own.query_width);
+    prefetch_floats(own.key, op->layer.head_size);
+    prefetch_floats(own.value, op->layer.head_size);
+}
+
 // One KV head, for as many rows as a block has slots. Those share the block's cache lines, so threads seldom do.
 static void update_task(const void *context, int64_t task, int thread) {
+    const int64_t rows_ahead = 4;  // that are prefetched
     const Job *job = context;
     const Pass *pass = job->pass;
     const CacheOp *op = job->op;
@@ -139,13 +150,11 @@ static void update_task(const void *context, int64_t task, int thread) {
     int64_t kv_head = task / runs;
     int64_t first = task % runs * BLOCK_SIZE;
     int64_t end = min(first + BLOCK_SIZE, pass->row_count);
+    int64_t ahead = first;
     for (int64_t index = first; index < end; index++) {
-        HeadRow own = head_row(pass, op, kv_head, index);
-        prefetch_floats(own.queries, own.query_width);
-        prefetch_floats(own.key, op->layer.head_size);
-        prefetch_floats(own.value, op->layer.head_size);
-    }
-    for (int64_t index = first; index < end; index++) {
+        for (; ahead < min(index + 1 + rows_ahead, end); ahead++) {
+            prefetch_row(pass, op, kv_head, ahead);
+        }
         update_row(pass, op, kv_head, index, (int16_t *)row_of(pass->space->scratch, thread));
     }
 }
@@ -167,17 +176,21 @@ INLINE void copy_bytes(uint8_t *restrict to, const uint8_t *restrict from, const
 }
 
 INLINE void move_items(const KvLayer *layer, Scales *to, int64_t to_place, Scales *from, int64_t from_place,
-                       const int64_t bytes) {
+                       const bool is_int8) {
+    int64_t bytes = key_bytes(is_int8);
     uint8_t *to_key = keys_of(to) + (key_index(layer, to_place, 0) * bytes);
     const uint8_t *from_key = keys_of(from) + (key_index(layer, from_place, 0) * bytes);
     for (int64_t line = 0; line < padded_head_size(layer) / PAIR; line++) {
-        copy_bytes(to_key + (line * LINE_ITEMS * bytes), from_key + (line * LINE_ITEMS * bytes), PAIR * bytes);
+        int64_t offset = line * KEY_LINE_ITEMS * bytes;
+        copy_bytes(to_key + offset, from_key + offset, PAIR * bytes);
     }
+
+    bytes = value_bytes(is_int8);
     for (int64_t start = 0; start < padded_head_size(layer); start += TILE) {
         uint8_t *to_value = values_of(to, layer) + (value_index(to_place, start) * bytes);
         const uint8_t *from_value = values_of(from, layer) + (value_index(from_place, start) * bytes);
         UNROLL for (int i = 0; i < TILE; i++) {
-            copy_bytes(to_value + (i * PAIR * bytes), from_value + (i * PAIR * bytes), bytes);
+            copy_bytes(to_value + (i * LANE_SLOTS * bytes), from_value + (i * LANE_SLOTS * bytes), bytes);
         }
     }
 }
@@ -187,9 +200,9 @@ static void move_place(KvLayer layer, Scales *to, int64_t to_place, Scales *from
     to->value_logs[to_place] = from->value_logs[from_place];
     to->value_inverses[to_place] = from->value_inverses[from_place];
     if (layer.is_int8) {
-        move_items(&layer, to, to_place, from, from_place, sizeof(int8_t));
+        move_items(&layer, to, to_place, from, from_place, true);
     } else {
-        move_items(&layer, to, to_place, from, from_place, sizeof(int16_t));
+        move_items(&layer, to, to_place, from, from_place, false);
     }
 }
 

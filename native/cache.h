@@ -1,17 +1,18 @@
 // The paged KV cache. A block holds, for each layer and KV head in turn, its slots' scales, its keys and its values.
-// Those are integers of 16 or 8 bits, in lines of TILE pairs, since a lane multiplies two at once:
+// Those are integers of 16 or 8 bits, in lines that hold side by side what a lane multiplies at once:
 //
 //   keys     [BLOCK_SIZE / TILE][padded head size / 2][TILE slots][2 dimensions]
-//   values   [padded head size / TILE][BLOCK_SIZE / 2][TILE dimensions][2 slots]
+//   values   [padded head size / TILE][BLOCK_SIZE / LANE_SLOTS][TILE dimensions][LANE_SLOTS slots]
 //
 // A slot's scales depend on that slot alone, so drafts that come and go change no other.
 #pragma once
 
 #include "pass.h"
 
-enum { PAIR = 2, LINE_ITEMS = PAIR * TILE };
-// A value, and a weight that it is multiplied by. A span of their products fits in 31 bits.
-enum { LARGEST_VALUE = 2047, LARGEST_WEIGHT = 8191 };
+enum { PAIR = 2, KEY_LINE_ITEMS = PAIR * TILE };
+enum { LANE_SLOTS = HAS_BYTE_VALUES ? 4 : 2, VALUE_LINE_ITEMS = LANE_SLOTS * TILE };
+// A value of 16 bits, and a weight that it is multiplied by. A span of their products fits in 31 bits.
+enum { LARGEST_VALUE = 2047, LARGEST_WEIGHT = HAS_BYTE_VALUES ? UINT8_MAX : 8191 };
 
 typedef struct {
     float keys[BLOCK_SIZE];            // key = scale * integers
@@ -23,19 +24,24 @@ _Static_assert(sizeof(Scales) == sizeof(float) * SLOT_FLOATS * BLOCK_SIZE, "Pyth
 // Whole tiles, so that a size such as 80 needs no code of its own.
 INLINE int64_t padded_head_size(const KvLayer *layer) { return round_up(layer->head_size, TILE); }
 
-INLINE int64_t item_bytes(const KvLayer *layer) { return layer->is_int8 ? 1 : 2; }
+INLINE int key_bytes(bool is_int8) { return is_int8 ? 1 : 2; }
 
-// Of one head's keys in a block, and of its values.
-INLINE int64_t keys_bytes(const KvLayer *layer) { return BLOCK_SIZE * padded_head_size(layer) * item_bytes(layer); }
+INLINE int value_bytes(bool is_int8) { return is_int8 || HAS_BYTE_VALUES ? 1 : 2; }
+
+// One head's keys in a block have so many integers, and so have its values.
+INLINE int64_t head_items(const KvLayer *layer) { return BLOCK_SIZE * padded_head_size(layer); }
 
 // Where a layer's KV head starts in every block.
 INLINE int64_t head_offset(const KvLayer *layer, int64_t kv_head) {
-    return layer->offset + (kv_head * ((int64_t)sizeof(Scales) + (2 * keys_bytes(layer))));
+    int64_t integer_bytes = head_items(layer) * (key_bytes(layer->is_int8) + value_bytes(layer->is_int8));
+    return layer->offset + (kv_head * ((int64_t)sizeof(Scales) + integer_bytes));
 }
 
 INLINE uint8_t *keys_of(Scales *head) { return (uint8_t *)(head + 1); }
 
-INLINE uint8_t *values_of(Scales *head, const KvLayer *layer) { return keys_of(head) + keys_bytes(layer); }
+INLINE uint8_t *values_of(Scales *head, const KvLayer *layer) {
+    return keys_of(head) + (head_items(layer) * key_bytes(layer->is_int8));
+}
 
 INLINE uint8_t *const *blocks_of(const Workspace *space, const KvLayer *layer) {
     return layer->slides ? space->window_blocks : space->blocks;
@@ -55,7 +61,7 @@ INLINE KvHead kv_head_of(const Pass *pass, const KvLayer *layer, int64_t kv_head
 
 // Its part of the block that holds this slot.
 INLINE Scales *head_at(const KvHead *head, int64_t slot) {
-    return (Scales *)(head->blocks[head->table[slot / BLOCK_SIZE]] + head->offset);
+    return (Scales *)(head->blocks[head->table[(uint64_t)slot / BLOCK_SIZE]] + head->offset);
 }
 
 // Rounds a query or a key to 16 bits, padding included, and returns its scale. The integers' length, and not only the

@@ -1,7 +1,10 @@
-// Which instruction sets this CPU and its operating system can run. Python asks the portable build.
-#include <stdbool.h>
+// Which instruction sets this CPU and its operating system can run, which Python asks the portable build, and how
+// it is best to prefetch.
+#include "cpu.h"
 
 #include "abi.h"
+
+bool has_deep_first_level;
 
 #ifdef __aarch64__
 
@@ -31,6 +34,8 @@ static bool has_dot_product(void) {
 #endif
 
 int ovspec_cpu_features(void) { return has_dot_product() ? RUNS_NEON : 0; }
+
+void choose_prefetch(void) {}
 
 #else
 
@@ -71,6 +76,15 @@ int ovspec_cpu_features(void) {
         features |= RUNS_AVX512_VNNI;
     }
     return features;
+}
+
+// AMD's, from Zen 5 on, awaits 124 lines. Its earlier ones and Intel's await 24 or fewer.
+void choose_prefetch(void) {
+    const unsigned extended_family_shift = 20;
+    const unsigned zen5_extended_family = 0xB;
+    bool is_amd = read_leaf(0, 0).ebx == signature_AMD_ebx;
+    uint8_t extended_family = read_leaf(BASIC_LEAF, 0).eax >> extended_family_shift;
+    has_deep_first_level = is_amd && extended_family >= zen5_extended_family;
 }
 
 #endif

@@ -2,7 +2,7 @@
 
 // `rows` is a constant wherever this is inlined, so that the sums stay in registers.
 INLINE void multiply_rows(Buffer sums, Buffer inputs, const int rows, Panel panel) {
-    Floats totals[QUERY_TILE][TILE_VECTORS];
+    Floats totals[MAX_TILE_ROWS][TILE_VECTORS];
     UNROLL for (int row = 0; row < rows; row++) {
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) { totals[row][v] = splat(0.0F); }
     }
@@ -26,7 +26,7 @@ INLINE void multiply_rows(Buffer sums, Buffer inputs, const int rows, Panel pane
 
 void multiply_panel(Buffer sums, Buffer inputs, int64_t rows, const Panel *panel) {
     // Unrolled, this makes one version for each row count.
-    UNROLL for (int count = 1; count <= QUERY_TILE; count++) {
+    UNROLL for (int count = 1; count <= MAX_TILE_ROWS; count++) {
         if (rows == count) {
             multiply_rows(sums, inputs, count, *panel);
         }

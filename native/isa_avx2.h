@@ -15,9 +15,9 @@ INLINE Bits look_up(const uint8_t *table, Bits codes) {
 
 #ifdef ISA_AVX_VNNI
 
-enum { HAS_WIDE_INPUTS = 0 };
+enum { HAS_WIDE_INPUTS = 0, HAS_BYTE_VALUES = 1 };
 // The rows whose sums fit in the registers together.
-enum { BYTE_ROWS = 6, PACKED_ROWS = 5 };
+enum { BYTE_ROWS = 6, PACKED_ROWS = 5, STRIP_ROWS = 6 };
 
 INLINE Ints dot_bytes(Ints sums, Bits weights, Ints inputs) {
     return (Ints)_mm256_dpbusd_epi32((__m256i)sums, (__m256i)weights, (__m256i)inputs);
@@ -36,8 +36,8 @@ INLINE Ints dot_words(Ints sums, Ints a, Ints b) {
 #else
 
 // AVX2's product of bytes saturates at 16 bits, which 8-bit weights would reach. Its product of words does not.
-enum { HAS_WIDE_INPUTS = 1 };
-enum { BYTE_ROWS = 6, PACKED_ROWS = 5 };
+enum { HAS_WIDE_INPUTS = 1, HAS_BYTE_VALUES = 0 };
+enum { BYTE_ROWS = 6, PACKED_ROWS = 5, STRIP_ROWS = 6 };
 
 INLINE Ints dot_bytes(Ints sums, Bits weights, Ints inputs) {
     return in_order((Ints)_mm256_add_epi32((__m256i)sums, _mm256_madd_epi16((__m256i)weights, (__m256i)inputs)));

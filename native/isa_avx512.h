@@ -3,9 +3,9 @@
 
 #include <immintrin.h>
 
-enum { HAS_WIDE_INPUTS = 0 };
+enum { HAS_WIDE_INPUTS = 0, HAS_BYTE_VALUES = 1 };
 // The rows whose sums fit in the registers together.
-enum { BYTE_ROWS = 6, PACKED_ROWS = 6 };
+enum { BYTE_ROWS = 8, PACKED_ROWS = 8, STRIP_ROWS = 6 };
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 

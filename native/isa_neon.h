@@ -3,9 +3,9 @@
 
 #include <arm_neon.h>
 
-enum { HAS_WIDE_INPUTS = 0 };
+enum { HAS_WIDE_INPUTS = 0, HAS_BYTE_VALUES = 0 };
 // The rows whose sums fit in the registers together.
-enum { BYTE_ROWS = 6, PACKED_ROWS = 5 };
+enum { BYTE_ROWS = 6, PACKED_ROWS = 5, STRIP_ROWS = 6 };
 
 typedef union {
     Ints whole;

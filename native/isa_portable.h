@@ -1,8 +1,8 @@
 // The primitives of vector.h with no intrinsics. They are slow, and the reference for the others.
 #pragma once
 
-enum { HAS_WIDE_INPUTS = 0 };
-enum { BYTE_ROWS = 1, PACKED_ROWS = 1 };
+enum { HAS_WIDE_INPUTS = 0, HAS_BYTE_VALUES = 0 };
+enum { BYTE_ROWS = 1, PACKED_ROWS = 1, STRIP_ROWS = 1 };
 
 // An FP16 number's bits, moved to a float's places, give a float that is smaller by this factor.
 static const float HALF_BIAS = 0x1p112F;

@@ -77,11 +77,17 @@ INLINE void write_sums(const Product *product, Columns columns, float sums[][TIL
     }
 }
 
+// The widest rounds keep some sums in memory. That pays where it saves one of a few rounds, but not in a prefill.
+static int64_t round_rows(const Matrix *matrix, int64_t rows) {
+    int64_t most = rows_in_registers(matrix->bits);
+    return rows > 2 * most ? min(most, STRIP_ROWS) : most;
+}
+
 // Rows that do not fit in the registers take several rounds over the cached tile.
 static void multiply_in_rounds(const Product *product, Columns columns, int64_t row, int64_t end) {
     const Matrix *matrix = &product->op->matrix;
     const uint8_t *weights = columns.weights;
-    int64_t rounds = divide_up(end - row, rows_in_registers(matrix->bits));
+    int64_t rounds = divide_up(end - row, round_rows(matrix, end - row));
     for (int64_t round = 0; round < rounds; round++) {
         _Alignas(CACHE_LINE) float sums[MAX_TILE_ROWS][TILE];
         int64_t rows = divide_up(end - row, rounds - round);
@@ -148,7 +154,7 @@ void linear(const Pass *pass, const LinearOp *op, RowWork before) {
     if (!rows) {
         return;
     }
-    int64_t round_rows = has_strips(matrix) ? STRIP_ROWS : rows_in_registers(matrix->bits);
+    int64_t row_step = has_strips(matrix) ? STRIP_ROWS : round_rows(matrix, rows);
     Product product = {
         .space = pass->space,
         .op = op,
@@ -156,7 +162,7 @@ void linear(const Pass *pass, const LinearOp *op, RowWork before) {
         .inputs = buffer_of(pass, op->x),
         .outputs = buffer_of(pass, op->output),
         .rows = rows,
-        .task_rows = round_up(divide_up(rows, divide_up(rows, MAX_TASK_ROWS)), round_rows),
+        .task_rows = round_up(divide_up(rows, divide_up(rows, MAX_TASK_ROWS)), row_step),
         .tiles = divide_up(matrix->outputs, TILE),
         .groups = pass->has_pairs ? pass->space->groups : 0,
     };

@@ -5,6 +5,7 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
+#include "cpu.h"
 #include "machine.h"
 #include "os.h"
 
@@ -129,9 +130,14 @@ uint32_t set_float_mode(void) {
 
 void restore_float_mode(uint32_t mode) { write_float_mode(mode); }
 
-void ovspec_describe(BuildInfo *info) { *info = (BuildInfo){ABI_VERSION, TILE, HAS_WIDE_INPUTS, sizeof(Pool)}; }
+void ovspec_describe(BuildInfo *info) {
+    *info = (BuildInfo){ABI_VERSION, TILE, HAS_WIDE_INPUTS, HAS_BYTE_VALUES, sizeof(Pool)};
+}
 
-void ovspec_pool_open(Pool *pool, int threads) { pool->threads = threads; }
+void ovspec_pool_open(Pool *pool, int threads) {
+    choose_prefetch();
+    pool->threads = threads;
+}
 
 void ovspec_pool_work(Pool *pool, int thread) {
     uint32_t mode = set_float_mode();

@@ -6,17 +6,25 @@
 
 enum { SPAN_VECTORS = SPAN_POSITIONS / LANES };
 
+// A slot's share in a query's result, with its value's scale. The largest in a span is LARGEST_WEIGHT.
+typedef __typeof__(__builtin_choose_expr(HAS_BYTE_VALUES, (uint8_t)0, (int16_t)0)) Weight;
+typedef Weight LaneWeights VECTOR(LANES * sizeof(Weight));
+
 typedef struct {
-    Floats peaks[QUERY_GROUP];  // each query's in this span
-    Floats kept[QUERY_GROUP];   // the factor on its earlier sums
-    Floats added[QUERY_GROUP];  // and on this span's
+    Floats peak;   // of a query's exponents in this span
+    Floats kept;   // the factor on its earlier sums
+    Floats added;  // and on this span's
+} Factors;
+
+typedef struct {
     const Reader *reader;
     const Query *queries;
-    int64_t first;  // the span's first position. Everything below counts from it
-    int64_t begin;  // the slots that any of the queries sees, from the start of a block
-    int64_t end;    // which is beyond the span if a branch is
+    Factors *factors;  // for each of them
+    int64_t first;     // the span's first position. Everything below counts from it
+    int64_t begin;     // the slots that any of the queries sees, from the start of a block
+    int64_t end;       // which is beyond the span if a branch is
     Buffer scores;
-    Buffer weights;  // of 16 bits
+    Buffer weights;  // each a `Weight`
     float *logs;     // the values', by slot
     float *inverses;
 } Span;
@@ -33,8 +41,11 @@ typedef struct {
     int64_t pace;  // for each line that is multiplied
 } Ahead;
 
+typedef enum { KEYS, VALUES } Side;
+
 // These are constants wherever the functions below are inlined, so that the sums stay in registers.
 typedef struct {
+    Side side;
     int rows;
     bool is_int8;
 } Version;
@@ -44,38 +55,59 @@ typedef Ints Dots[QUERY_TILE][TILE_VECTORS];
 #define FOR_EACH_DOT(row, v) \
     UNROLL for (int row = 0; row < version.rows; row++) UNROLL for (int v = 0; v < TILE_VECTORS; v++)
 
-INLINE int64_t line_bytes(Version version) { return LINE_ITEMS * (version.is_int8 ? 1 : 2); }
+INLINE int line_items(Version version) { return version.side == KEYS ? KEY_LINE_ITEMS : VALUE_LINE_ITEMS; }
 
-INLINE Ints load_pairs(const uint8_t *line, int vector, Version version) {
+INLINE int item_bytes(Side side, Version version) {
+    return side == KEYS ? key_bytes(version.is_int8) : value_bytes(version.is_int8);
+}
+
+INLINE int line_bytes(Version version) { return line_items(version) * item_bytes(version.side, version); }
+
+// For each line, as many items of the other side are prefetched.
+INLINE int ahead_bytes(Version version) {
+    return line_items(version) * item_bytes(version.side == KEYS ? VALUES : KEYS, version);
+}
+
+// Pairs of bytes are widened.
+INLINE Ints load_items(const uint8_t *line, int vector, Version version) {
     typedef int8_t BytePairs VECTOR(PAIR * LANES);
     typedef int16_t WordPairs VECTOR(VECTOR_BYTES);
-    if (version.is_int8) {
+    if (line_bytes(version) < TILE_VECTORS * VECTOR_BYTES) {
         return (Ints) __builtin_convertvector(((const BytePairs *)line)[vector], WordPairs);
     }
     return ((const Ints *)line)[vector];
 }
 
-// A tile's share of so many lines.
-INLINE Ahead share_of(const uint8_t *lines, int64_t count, QueryTile tile, Version version) {
-    int64_t pace = (uint32_t)line_bytes(version) / (uint32_t)tile.count;
-    return (Ahead){lines + (tile.index * count * pace), pace};
+INLINE Ints dot_items(Ints sums, Ints items, Ints input, Version version) {
+    if (version.side == VALUES && HAS_BYTE_VALUES) {
+        return dot_bytes(sums, (Bits)input, items);
+    }
+    return dot_words(sums, items, input);
 }
 
-// Adds each row's pairs of inputs times as many lines.
+// A tile's share of what is prefetched for `count` lines, from line `first` on.
+INLINE Ahead share_of(const uint8_t *items, int64_t first, int64_t count, QueryTile tile, Version version) {
+    int64_t pace = (uint32_t)ahead_bytes(version) / (uint32_t)tile.count;
+    return (Ahead){items + (first * ahead_bytes(version)) + (tile.index * count * pace), pace};
+}
+
+// Adds each row's inputs times as many lines.
 INLINE void add_lines(Dots dots, Buffer inputs, const uint8_t *lines, int64_t count, Ahead ahead, Version version) {
+    const uint64_t prefetches = divide_up(ahead_bytes(version), CACHE_LINE);
     _Pragma("clang loop unroll_count(2)") for (int64_t line = 0; line < count; line++) {
-        prefetch_stream(ahead.bytes);
-        if (line_bytes(version) > CACHE_LINE) {
-            prefetch_stream(ahead.bytes + (ahead.pace / 2));
+        UNROLL for (uint64_t i = 0; i < prefetches; i++) {
+            prefetch_stream(ahead.bytes + (i * (ahead.pace / prefetches)));
         }
         ahead.bytes += ahead.pace;
-        Ints pairs[TILE_VECTORS];
+        Ints items[TILE_VECTORS];
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-            pairs[v] = load_pairs(lines + (line * line_bytes(version)), v, version);
+            items[v] = load_items(lines + (line * line_bytes(version)), v, version);
         }
         UNROLL for (int row = 0; row < version.rows; row++) {
             Ints input = (Ints){0} + ((const int32_t *)row_of(inputs, row))[line];
-            UNROLL for (int v = 0; v < TILE_VECTORS; v++) { dots[row][v] = dot_words(dots[row][v], pairs[v], input); }
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+                dots[row][v] = dot_items(dots[row][v], items[v], input, version);
+            }
         }
     }
 }
@@ -88,11 +120,11 @@ INLINE void score_keys(const Span *span, QueryTile tile, Version version) {
     for (int64_t slot = span->begin; slot < span->end; slot += TILE) {
         Scales *head = head_at(&span->reader->head, span->first + slot);
         int64_t place = slot % BLOCK_SIZE;
-        int64_t offset = place / TILE * lines * line_bytes(version);
-        Ahead ahead = share_of(values_of(head, &layer) + offset, lines, tile, version);
+        int64_t first_line = place / TILE * lines;
+        Ahead ahead = share_of(values_of(head, &layer), first_line, lines, tile, version);
         Dots dots;
         FOR_EACH_DOT(row, v) { dots[row][v] = (Ints){0}; }
-        add_lines(dots, inputs, keys_of(head) + offset, lines, ahead, version);
+        add_lines(dots, inputs, keys_of(head) + (first_line * line_bytes(version)), lines, ahead, version);
         FOR_EACH_DOT(row, v) {
             Floats scales = load(head->keys + place + (v * LANES));
             store(row_of(scores, row) + slot + (v * LANES), to_floats(dots[row][v]) * scales);
@@ -120,7 +152,7 @@ INLINE void mix_values(const Span *span, QueryTile tile, Version version) {
     const KvLayer layer = *span->reader->layer;
     const Buffer weights = from_row(span->weights, tile.first);
     for (int64_t column = 0; column < padded_head_size(&layer); column += TILE) {
-        int64_t offset = column / TILE * (BLOCK_SIZE / PAIR) * line_bytes(version);
+        int64_t first_line = column / TILE * (BLOCK_SIZE / LANE_SLOTS);
         Dots dots;
         FOR_EACH_DOT(row, v) { dots[row][v] = (Ints){0}; }
         for (int64_t slot = span->begin; slot < span->end; slot += BLOCK_SIZE) {
@@ -129,21 +161,24 @@ INLINE void mix_values(const Span *span, QueryTile tile, Version version) {
             for (unsigned i = 0; !column && !tile.index && i < sizeof(Scales); i += CACHE_LINE) {
                 prefetch_stream((const uint8_t *)next + i);
             }
-            Ahead ahead = share_of(keys_of(next) + offset, BLOCK_SIZE / PAIR, tile, version);
-            Buffer inputs = {weights.data + (slot / PAIR), weights.stride};
-            int64_t lines = divide_up(min(span->end - slot, BLOCK_SIZE), PAIR);
-            add_lines(dots, inputs, values_of(head, &layer) + offset, lines, ahead, version);
+            Ahead ahead = share_of(keys_of(next), first_line, BLOCK_SIZE / LANE_SLOTS, tile, version);
+            Buffer inputs = {weights.data + (slot / LANE_SLOTS), weights.stride};
+            const uint8_t *lines = values_of(head, &layer) + (first_line * line_bytes(version));
+            add_lines(dots, inputs, lines, divide_up(min(span->end - slot, BLOCK_SIZE), LANE_SLOTS), ahead, version);
         }
-        FOR_EACH_DOT(row, v) {
-            int64_t index = tile.first + row;
-            float *sums = span->queries[index].sums + column + (v * LANES);
-            store(sums, multiply_add(to_floats(dots[row][v]), span->added[index], load(sums) * span->kept[index]));
+        UNROLL for (int row = 0; row < version.rows; row++) {
+            const Factors factors = span->factors[tile.first + row];
+            float *sums = span->queries[tile.first + row].sums + column;
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+                Floats kept = load(sums + (v * LANES)) * factors.kept;
+                store(sums + (v * LANES), multiply_add(to_floats(dots[row][v]), factors.added, kept));
+            }
         }
     }
 }
 
 // Turns a query's scores, by position, into the exponents of its weights, and finds their peak.
-INLINE void find_exponents(Span *span, int64_t index, float scale, const float *logs, int64_t vectors) {
+INLINE void find_exponents(const Span *span, int64_t index, float scale, const float *logs, int64_t vectors) {
     float *scores = row_of(span->scores, index);
     Floats peaks = splat(NO_PEAK);
     for (int64_t i = 0; i < vectors * LANES; i += LANES) {
@@ -151,35 +186,35 @@ INLINE void find_exponents(Span *span, int64_t index, float scale, const float *
         store(scores + i, exponents);
         peaks = larger(exponents, peaks);
     }
-    span->peaks[index] = whole_above(largest_lane(peaks));
+    span->factors[index].peak = largest_lane(peaks);
 }
 
 // From those to its weights, and brings its total and its peak up to date.
-INLINE void weigh(Span *span, int64_t index, const float *inverses, int64_t vectors) {
+INLINE void weigh(const Span *span, int64_t index, const float *inverses, int64_t vectors) {
     const KvLayer *layer = span->reader->layer;
     const float *exponents = row_of(span->scores, index);
-    const Floats peak = span->peaks[index];
+    const Floats peak = span->factors[index].peak;
     float *totals = span->queries[index].sums + total_column(layer);
     float *old_peak = span->queries[index].sums + peak_column(layer);
-    LaneWords *weights = (LaneWords *)row_of(span->weights, index);
+    LaneWeights *weights = (LaneWeights *)row_of(span->weights, index);
     Floats total = {0};
     for (int64_t v = 0; v < vectors; v++) {
         Floats weight = rough_power_of_two(load(exponents + (v * LANES)) - peak, LARGEST_WEIGHT);
-        weights[v] = __builtin_convertvector((Ints)(weight + ROUNDING_BIAS), LaneWords);
+        weights[v] = __builtin_convertvector((Ints)(weight + ROUNDING_BIAS), LaneWeights);
         total = multiply_add(weight, load(inverses + (v * LANES)), total);
     }
 
-    Floats new_peak = larger(peak, load(old_peak));
+    Floats new_peak = larger(whole_above(peak), load(old_peak));
     Floats kept = whole_power_of_two(load(old_peak) - new_peak);
-    Floats added = whole_power_of_two(peak - new_peak);
+    Floats added = rough_power_of_two(peak - new_peak, 1.0F);
     store(totals, multiply_add(total, added, load(totals) * kept));
     store(old_peak, new_peak);
-    span->kept[index] = kept;
-    span->added[index] = added;
+    span->factors[index].kept = kept;
+    span->factors[index].added = added;
 }
 
 // The softcap needs the scores scaled. Returns the scale that is then left to apply.
-static float cap_scores(const Span *span, int64_t index, int64_t count) {
+INLINE float cap_scores(const Span *span, int64_t index, int64_t count) {
     float scale = span->queries[index].scale;
     if (span->reader->softcap == 0) {
         return scale;
@@ -192,14 +227,14 @@ static float cap_scores(const Span *span, int64_t index, int64_t count) {
 
 // Of the slots beyond a query's first `vectors`, which it does not see or has yet to place.
 static void clear_weights(const Span *span, int64_t index, int64_t vectors) {
-    LaneWords *weights = (LaneWords *)row_of(span->weights, index);
+    LaneWeights *weights = (LaneWeights *)row_of(span->weights, index);
     _Pragma("clang loop unroll(disable)") for (int64_t v = vectors; v * LANES < span->end; v++) {
-        weights[v] = (LaneWords){0};
+        weights[v] = (LaneWeights){0};
     }
 }
 
 // For a query that sees only a part of the span, or some of it in a tree's branch.
-static void weigh_partly(Span *span, int64_t index) {
+static void weigh_partly(const Span *span, int64_t index) {
     const Query *query = &span->queries[index];
     const Batch *batch = span->reader->batch;
     int64_t start = max(query->start - span->first, 0);
@@ -231,40 +266,26 @@ static void weigh_partly(Span *span, int64_t index) {
 
     // A slot is never before its position, so the last one moves first.
     clear_weights(span, index, vectors);
-    int16_t *weights = (int16_t *)row_of(span->weights, index);
+    Weight *weights = (Weight *)row_of(span->weights, index);
     for (int64_t at = end - 1; at >= branch; at--) {
-        int16_t weight = weights[at];
+        Weight weight = weights[at];
         weights[at] = 0;
         weights[slot_at(batch, query->row, span->first + at) - span->first] = weight;
     }
 }
 
-static bool sees_all(const Span *span, int64_t index) {
-    const Query *query = &span->queries[index];
-    return query->start <= span->first && span->first + SPAN_POSITIONS <= min(query->end, query->row->trunk);
-}
-
-// All the peaks come first, so that no weight has to wait for its own.
-static void weigh_all(Span *span, int64_t count) {
+// For queries that all see the whole span. The peaks come first, so that no weight has to wait for its own.
+static void weigh_whole(const Span span, int64_t count) {
     for (int64_t index = 0; index < count; index++) {
-        if (sees_all(span, index)) {
-            find_exponents(span, index, cap_scores(span, index, SPAN_POSITIONS), span->logs, SPAN_VECTORS);
-        }
+        find_exponents(&span, index, cap_scores(&span, index, SPAN_POSITIONS), span.logs, SPAN_VECTORS);
     }
     for (int64_t index = 0; index < count; index++) {
-        if (sees_all(span, index)) {
-            weigh(span, index, span->inverses, SPAN_VECTORS);
-            clear_weights(span, index, SPAN_VECTORS);
-        } else {
-            weigh_partly(span, index);
-        }
+        weigh(&span, index, span.inverses, SPAN_VECTORS);
     }
 }
 
-typedef enum { KEYS, VALUES } Side;
-
-INLINE void multiply_as(const Span *span, QueryTile tile, Side side, Version version) {
-    if (side == KEYS) {
+INLINE void multiply_as(const Span *span, QueryTile tile, Version version) {
+    if (version.side == KEYS) {
         score_keys(span, tile, version);
     } else {
         mix_values(span, tile, version);
@@ -272,45 +293,60 @@ INLINE void multiply_as(const Span *span, QueryTile tile, Side side, Version ver
 }
 
 // In even tiles, which find the keys or values in the first-level cache.
-static void multiply_all(const Span *span, int64_t count, Side side) {
+INLINE void multiply_all(const Span *span, int64_t count, const Side side) {
     QueryTile tile = {0, 0, divide_up(count, QUERY_TILE)};
     for (; tile.index < tile.count; tile.index++) {
         int64_t size = divide_up(count - tile.first, tile.count - tile.index);
         // Unrolled, this makes the versions for each row count.
         UNROLL for (int rows = 1; rows <= QUERY_TILE; rows++) {
             if (rows == size && span->reader->layer->is_int8) {
-                multiply_as(span, tile, side, (Version){rows, true});
+                multiply_as(span, tile, (Version){side, rows, true});
             } else if (rows == size) {
-                multiply_as(span, tile, side, (Version){rows, false});
+                multiply_as(span, tile, (Version){side, rows, false});
             }
         }
         tile.first += size;
     }
 }
 
+// Narrows the span to the slots that any of the queries sees, or widens it to their branches.
+static void find_slots(Span *span, int64_t count) {
+    const int64_t first = span->first;
+    span->begin = SPAN_POSITIONS;
+    span->end = 0;
+    for (const Query *query = span->queries; query < span->queries + count; query++) {
+        int64_t start = max(query->start, first);
+        int64_t end = min(query->end, first + SPAN_POSITIONS);
+        if (start < end) {
+            span->begin = min(span->begin, (start - first) / BLOCK_SIZE * BLOCK_SIZE);
+            span->end = max(span->end, slot_at(span->reader->batch, query->row, end - 1) + 1 - first);
+        }
+    }
+}
+
 void add_span(const Reader *reader, const Query *queries, int64_t count, int64_t first) {
-    _Alignas(CACHE_LINE) Span span;
-    span.reader = reader;
-    span.queries = queries;
-    span.first = first;
-    span.begin = SPAN_POSITIONS;
-    span.end = 0;
+    _Alignas(CACHE_LINE) Factors factors[QUERY_GROUP];
+    Span span = {.reader = reader, .queries = queries, .factors = factors, .first = first, .end = SPAN_POSITIONS};
     span.scores = reader->scratch;
     span.weights = from_row(reader->scratch, QUERY_GROUP);
     span.logs = row_of(span.weights, QUERY_GROUP);
     span.inverses = row_of(span.weights, QUERY_GROUP + 1);
-    for (const Query *query = queries; query < queries + count; query++) {
-        int64_t start = max(query->start, first);
-        int64_t end = min(query->end, first + SPAN_POSITIONS);
-        if (start < end) {
-            span.begin = min(span.begin, (start - first) / BLOCK_SIZE * BLOCK_SIZE);
-            span.end = max(span.end, slot_at(reader->batch, query->row, end - 1) + 1 - first);
+    bool is_shared = reader->shared.start <= first && first + SPAN_POSITIONS <= reader->shared.end;
+    if (!is_shared) {
+        find_slots(&span, count);
+    }
+    if (!span.end) {
+        return;
+    }
+
+    multiply_all(&span, count, KEYS);
+    gather_value_scales(&span);
+    if (is_shared) {
+        weigh_whole(span, count);
+    } else {
+        for (int64_t index = 0; index < count; index++) {
+            weigh_partly(&span, index);
         }
     }
-    if (span.end) {
-        multiply_all(&span, count, KEYS);
-        gather_value_scales(&span);
-        weigh_all(&span, count);
-        multiply_all(&span, count, VALUES);
-    }
+    multiply_all(&span, count, VALUES);
 }

@@ -34,15 +34,21 @@ INLINE Floats whole_above(Floats values) {
     return ((values + half) + ROUNDING_BIAS) - ROUNDING_BIAS;
 }
 
+typedef struct {
+    int64_t start;
+    int64_t end;
+} Positions;
+
 // What all the spans of a task share.
 typedef struct {
     const Batch *batch;
     const KvLayer *layer;
     KvHead head;
-    int64_t end;      // of the slots that may be prefetched
-    float softcap;    // in base 2, or 0
-    Buffer integers;  // the queries', in pairs
-    Buffer scratch;   // SPAN_SCRATCH_ROWS, each as long as a span and the slots of a branch beyond it
+    int64_t end;       // of the slots that may be prefetched
+    Positions shared;  // that all the queries see, each in the slot of its own number
+    float softcap;     // in base 2, or 0
+    Buffer integers;   // the queries', in pairs
+    Buffer scratch;    // SPAN_SCRATCH_ROWS, each as long as a span and the slots of a branch beyond it
 } Reader;
 
 // For up to QUERY_GROUP queries of one sequence. `first` is a multiple of SPAN_POSITIONS.

@@ -4,8 +4,6 @@
 #include "formats.h"
 #include "pass.h"
 
-enum { MAX_TILE_ROWS = QUERY_TILE };  // no instruction set has registers for more
-
 typedef struct {
     const uint8_t *weights;
     const uint8_t *ahead;  // what to prefetch meanwhile
@@ -24,7 +22,7 @@ INLINE bool has_small_groups(const Matrix *matrix) {
 void multiply_tile(float outputs[][TILE], Buffer inputs, int64_t rows, const Matrix *matrix, const Tile *tile);
 
 // A strip is a part of a tile, unpacked. It stays in the first-level cache while all the rows read it.
-enum { STRIP_INPUTS = 2 * SUPER_GROUP, STRIP_ROWS = BYTE_ROWS };
+enum { STRIP_INPUTS = 2 * SUPER_GROUP };
 enum { LEAST_STRIP_ROWS = 42 };  // that repay the unpacking
 
 // Larger groups spend too little on their scales to gain by it.

@@ -7,9 +7,13 @@
 //   dot_small_bytes, widen_sums   weights of up to 6 bits times 8-bit inputs. Where HAS_WIDE_INPUTS, sums are narrow
 //   dot_bytes                     8-bit weights times inputs of 8 bits, or of 16 where HAS_WIDE_INPUTS
 //   dot_words                     pairs of signed 16-bit numbers
+//
+// HAS_BYTE_VALUES says that `dot_bytes` is one instruction for any bytes, so that attention mixes its values with it.
 #pragma once
 
 #include <stdint.h>
+
+#include "cpu.h"
 
 #ifdef ISA_AVX512_VNNI
 enum { LANES = 16 };
@@ -56,6 +60,8 @@ enum { BYTE_LEVEL_BIAS = 128 };
 #else
 enum { BYTE_LEVEL_BIAS = 0 };
 #endif
+
+enum { MAX_TILE_ROWS = BYTE_ROWS };  // no other kind of weights leaves registers for more
 
 // Adding this rounds a small float to the nearest integer, which is then in the sum's low bits.
 static const float ROUNDING_BIAS = 0x1.8p23F;
@@ -130,19 +136,28 @@ INLINE Floats largest_lane(Floats values) {
     return values;
 }
 
-// 2 to the power of x, times a gain, to four digits. Below the least normal float, it stays at that. NaN stays NaN.
-INLINE Floats rough_power_of_two(Floats x, const float gain) {
-    const float least = -125.0F;
-    const float series[] = {0.05517167F, 0.24261112F, 0.69326098F, 0.99992807F};  // the best cubic within a half of 0
-
-    x = larger(splat(least), x);
-    Floats biased = x + ROUNDING_BIAS;
-    Floats fraction = x - (biased - ROUNDING_BIAS);
+// 2 to the power of x, times a gain, to four digits, for an x within a half of zero.
+INLINE Floats rough_power_of_fraction(Floats x, const float gain) {
+    const float series[] = {0.05517167F, 0.24261112F, 0.69326098F, 0.99992807F};  // the best cubic
     Floats power = splat(series[0] * gain);
     UNROLL for (unsigned term = 1; term < sizeof series / sizeof *series; term++) {
-        power = multiply_add(power, fraction, splat(series[term] * gain));
+        power = multiply_add(power, x, splat(series[term] * gain));
     }
+    return power;
+}
+
+// The same for any x. Below the least normal float it is that, or zero. NaN stays NaN.
+INLINE Floats rough_power_of_two(Floats x, const float gain) {
+#ifdef ISA_AVX512_VNNI
+    Floats fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+    return _mm512_scalef_ps(rough_power_of_fraction(fraction, gain), x - fraction);
+#else
+    const float least = -125.0F;
+    x = larger(splat(least), x);
+    Floats biased = x + ROUNDING_BIAS;
+    Floats power = rough_power_of_fraction(x - (biased - ROUNDING_BIAS), gain);
     return (Floats)((Bits)power + ((Bits)biased << MANTISSA_BITS));
+#endif
 }
 
 typedef union {
@@ -159,9 +174,15 @@ INLINE float find_peak(const float *values, int64_t count, float least) {
     return (FloatBits){__builtin_reduce_max(peaks)}.value;
 }
 
-// For weights, keys and values, which come from memory. They go to the second-level cache, which can await more lines.
-// The first level drops a prefetch when it is busy, and then a pass of several rows waits for memory between its sums.
-INLINE void prefetch_stream(const void *line) { __builtin_prefetch(line, 0, 2); }
+// For weights, keys and values, which come from memory. A shallow first level drops prefetches while it is busy, and
+// then a pass of several rows waits for memory between its sums. So there they go to the second level.
+INLINE void prefetch_stream(const void *line) {
+    if (LANES * sizeof(float) == CACHE_LINE && has_deep_first_level) {  // every such CPU has AVX-512
+        __builtin_prefetch(line, 0, 3);
+    } else {
+        __builtin_prefetch(line, 0, 2);
+    }
+}
 
 // For floats that another core may hold, or that a wide pass has pushed out of the cache.
 INLINE void prefetch_floats(const float *values, int64_t count) {

@@ -74,12 +74,15 @@ class Binding:
         self._bind_recurrent()
 
     def _lay_out_cache(self, is_int8: bool) -> None:
+        library = self._packed.library
+        key_bytes = 1 if is_int8 else 2
+        value_bytes = 1 if library.has_byte_values else key_bytes
         self._kv_structs: dict[plan.KvLayer, ctypes.Structure] = {}
         self.block_bytes = {False: 0, True: 0}  # by whether the block's layers slide
         for layer in (op.layer for op in self._packed.plan.ops if isinstance(op, plan.CacheOp)):
             offset = self.block_bytes[layer.slides]
             self._kv_structs[layer] = abi.KvLayer(offset, is_int8, layer.kv_heads, layer.head_size, layer.slides)
-            self.block_bytes[layer.slides] += layer.block_bytes(self._packed.library.tile, is_int8)
+            self.block_bytes[layer.slides] += layer.block_bytes(library.tile, key_bytes, value_bytes)
 
     def _bind_attention(self) -> None:
         model = self._packed.plan

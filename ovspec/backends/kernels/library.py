@@ -35,6 +35,7 @@ class Library:
     functions: ctypes.CDLL
     tile: int  # outputs
     has_wide_inputs: bool  # whether int8 weights take 16-bit inputs
+    has_byte_values: bool  # whether the KV cache's values always have 8 bits
     pool_bytes: int
 
     @classmethod
@@ -48,7 +49,7 @@ class Library:
         if info.abi_version != abi.ABI_VERSION:
             raise NotBuiltError
         abi.declare(functions)
-        return cls(isa, functions, info.tile, bool(info.has_wide_inputs), info.pool_bytes)
+        return cls(isa, functions, info.tile, bool(info.has_wide_inputs), bool(info.has_byte_values), info.pool_bytes)
 
 
 @cache

@@ -80,9 +80,9 @@ class KvLayer:
     def width(self) -> int:
         return self.kv_heads * self.head_size
 
-    def block_bytes(self, tile: int, is_int8: bool) -> int:
+    def block_bytes(self, tile: int, key_bytes: int, value_bytes: int) -> int:
         """As native/cache.h lays them out."""
-        keys_and_values = 2 * round_up(self.head_size, tile) * (1 if is_int8 else 2)
+        keys_and_values = round_up(self.head_size, tile) * (key_bytes + value_bytes)
         return self.kv_heads * abi.BLOCK_SIZE * (keys_and_values + abi.SLOT_FLOATS * FLOAT_BYTES)
 
     def fits(self, queries: Place) -> bool:

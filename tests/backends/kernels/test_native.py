@@ -343,4 +343,5 @@ def test_a_context_of_several_parts_matches_a_plain_forward(library, has_int8_ca
     model = long_model(library, source, 2, 38, has_int8_cache=has_int8_cache)
     found = model.forward([Segment(text, 0, list(range(38)), 200)]).logits
     assert worst_error(found, source.reference(text)[0][-200:]) < 0.06
-    assert (model.block_bytes < 0.6 * source.model(library).block_bytes) == has_int8_cache
+    share = 0.75 if library.has_byte_values else 0.6
+    assert (model.block_bytes < share * source.model(library).block_bytes) == has_int8_cache

@@ -1,5 +1,6 @@
 """Which route runs, what the user is told, and the cache of packed weights."""
 
+import dataclasses
 import json
 import shutil
 import threading
@@ -104,9 +105,7 @@ def test_a_misread_graph_is_caught_by_openvinos_logits(model, tmp_path, monkeypa
 
 def test_a_faulty_instruction_set_is_caught_by_the_portable_one():
     fastest = next(iter(synthetic.libraries().values()))
-    faulty = library.Library(
-        fastest.isa, fastest.functions, 2 * fastest.tile, fastest.has_wide_inputs, fastest.pool_bytes
-    )
+    faulty = dataclasses.replace(fastest, tile=2 * fastest.tile)
     with pytest.raises(checks.MismatchError):
         checks.check_instruction_set(faulty)
 
