@@ -34,7 +34,8 @@ from ovspec.utils.files import read_optional_json, write_json
 WriteDraft = Callable[[Bundle, Path, str], dict[str, Any]]
 
 # Beside a four-bit target, a draft model is much of a step. Rounded so, it is faster and guesses nearly as well.
-_SMALL_DRAFT = Compression("int4", sym=True, group_size=32)
+# Fitted, it is as fast as that and guesses as well as in int8.
+_ROUNDED_DRAFT = Compression("int4", sym=True, group_size=32)
 
 
 def prepare_draft(conversion: Conversion, target: DecoderPlan, output: Path) -> WriteDraft:
@@ -71,13 +72,16 @@ def _prepare_model(conversion: Conversion, target: DecoderPlan, draft: Source, o
         )
     room.check_disk_to_convert(output, target.disk_bytes() + plan.disk_bytes())
     can_be_small = plan.route == "build" and not plan.is_quantised and options.device.upper() == "CPU"
+    small = replace(plan, compression=_ROUNDED_DRAFT, fit=None)
+    if can_be_small and fit and target.fit:  # beside the target's fit, its own is a short wait
+        small = plan_decoder(Origin(draft), ConvertOptions(weight_format="int4"), "all", fit)
 
     def write(target: Bundle, output: Path, weight_format: str) -> dict[str, Any]:
         chosen = plan
         if weight_format == "fp32":
             chosen = replace(plan, compression=Compression("fp32"), keep="none", fit=None)
         elif "4" in weight_format and can_be_small:  # as in int4, Q4_K_M or MXFP4
-            chosen = replace(plan, compression=_SMALL_DRAFT, fit=None)
+            chosen = small
         facts = add_decoder(replace(chosen, is_draft=True), output, may_link=conversion.may_link)
         discard_fit(chosen)
         return {"draft": {"kind": "model"} | facts}

@@ -204,6 +204,13 @@ def test_a_draft_model_has_four_bits_beside_a_target_that_has_on_the_cpu(zoo, tm
     assert stored.name == wanted and not stored.asymmetric_int4
 
 
+def test_a_draft_model_is_fitted_beside_a_target_that_is(tmp_path, logged):
+    target, draft = (support.write_model(tmp_path / name, num_hidden_layers=1) for name in ("target", "draft"))
+    bundle = ovspec.convert(target, tmp_path / "b", draft_model=draft, weight_format="int4")
+    assert logged.text.count("Fitting the int4 weights") == 2
+    assert Bundle.open(bundle).manifest.draft.weight_format == "int4"
+
+
 def test_a_small_model_drafts(zoo, target, tmp_path, runner):
     bundle = ovspec.convert(target, tmp_path / "b", draft_model=target)
     pipe = ovspec.Pipeline(bundle, drafter="model", draft_tokens=3, exact=True, **support.RUNNERS[runner])
