@@ -10,10 +10,11 @@ import numpy as np
 from ovspec.backends.errors import UnsupportedError
 from ovspec.backends.kernels import abi, plan, tiles
 from ovspec.backends.kernels.library import Library
-from ovspec.backends.kernels.memory import CACHE_LINE, round_up
+from ovspec.backends.kernels.memory import CACHE_LINE
 from ovspec.backends.kernels.plan import Matrix, Op, Place, Plan, Span
 from ovspec.backends.kernels.schedule import KeepScored, Schedule
 from ovspec.graph.weights import Borrowed
+from ovspec.utils.integers import round_up
 from ovspec.vision.base import Wiring
 
 

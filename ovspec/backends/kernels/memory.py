@@ -8,10 +8,6 @@ from numpy.typing import DTypeLike
 CACHE_LINE = 64
 
 
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
-
-
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """Starts on a cache line. The system gives it memory only as it is written."""
     size = math.prod(shape) * np.dtype(dtype).itemsize

@@ -7,11 +7,12 @@ import numpy as np
 
 from ovspec.backends.kernels import tiles
 from ovspec.backends.kernels.library import Library
-from ovspec.backends.kernels.memory import CACHE_LINE, round_up
+from ovspec.backends.kernels.memory import CACHE_LINE
 from ovspec.backends.kernels.plan import FLOAT_BYTES, Matrix, Span
 from ovspec.graph.views import Rows, join_rows, share
 from ovspec.graph.weights import Quantised, Weight
 from ovspec.utils import progress
+from ovspec.utils.integers import round_up
 
 _HUGE_PAGE = 2 * 2**20
 

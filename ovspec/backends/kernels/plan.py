@@ -10,10 +10,10 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from ovspec.backends.kernels import abi
-from ovspec.backends.kernels.memory import round_up
 from ovspec.graph.model import HeadKind
 from ovspec.graph.ops import Activation, Rotation
 from ovspec.graph.weights import Borrowed, Grid
+from ovspec.utils.integers import round_up
 
 FLOAT_BYTES = 4
 NO_WINDOW = 2**31 - 1

@@ -4,8 +4,8 @@ import numpy as np
 
 from ovspec.backends.kernels import abi
 from ovspec.backends.kernels.library import Library
-from ovspec.backends.kernels.memory import round_up
 from ovspec.graph.weights import SUPER_GROUP, Grid, Quantised
+from ovspec.utils.integers import round_up
 
 # The inputs that share a scale, as 8-bit and as 16-bit integers. These are also the most whose sums cannot overflow.
 NARROW_BLOCK = 32

@@ -4,9 +4,10 @@ import numpy as np
 
 from ovspec.backends.kernels import abi
 from ovspec.backends.kernels.binding import Binding
-from ovspec.backends.kernels.memory import CACHE_LINE, aligned_zeros, round_up
+from ovspec.backends.kernels.memory import CACHE_LINE, aligned_zeros
 from ovspec.backends.kernels.plan import Place, Plan
 from ovspec.backends.kernels.threads import ThreadPool
+from ovspec.utils.integers import round_up
 
 _LINE_FLOATS = CACHE_LINE // 4
 _TASKS_PER_THREAD = 3  # with more, attention keeps the threads evenly busy without splitting a context

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ovspec.backends.kernels.memory import round_up
+from ovspec.utils.integers import round_up
 
 # The multiples that the plugin rounds to.
 _ROW_STEP = 8

@@ -11,7 +11,6 @@ import openvino as ov
 from ovspec.backends.base import ModelSpec
 from ovspec.backends.call import Call
 from ovspec.backends.graphs import Graphs
-from ovspec.backends.kernels.memory import round_up
 from ovspec.backends.npu.backend import NpuBackend
 from ovspec.backends.npu.limits import needs_stateless_graph
 from ovspec.backends.npu.stateless_runner import RecurrentStatelessRunner, StatelessRunner
@@ -24,6 +23,7 @@ from ovspec.transforms.attach_head import complete_head
 from ovspec.transforms.image_inputs import IMAGE_ROW_NUMBERS, IMAGE_ROWS, add_image_rows
 from ovspec.transforms.lend_matrices import LentMatrices
 from ovspec.transforms.select_rows import SCORED_ROWS, select_rows
+from ovspec.utils.integers import round_up
 
 _PREFILL_ROWS = 64  # the delta rule's work grows with the cube of this
 _FEW_ROWS = (1, 4)  # with experts, where each row reads weights of its own
