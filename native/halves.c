@@ -26,7 +26,7 @@ INLINE void multiply_rows(Buffer sums, Buffer inputs, const int rows, Panel pane
 
 void multiply_panel(Buffer sums, Buffer inputs, int64_t rows, const Panel *panel) {
     // Unrolled, this makes one version for each row count.
-    UNROLL for (int count = 1; count <= MAX_TILE_ROWS; count++) {
+    UNROLL for (int count = 1; count <= BYTE_ROWS; count++) {
         if (rows == count) {
             multiply_rows(sums, inputs, count, *panel);
         }

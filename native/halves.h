@@ -9,5 +9,5 @@ typedef struct {
     const Half *ahead;  // as many lines, to prefetch meanwhile
 } Panel;
 
-// sums[row] = inputs[row] times the panel, for up to MAX_TILE_ROWS rows, added up in the order of the panel's lines.
+// sums[row] = inputs[row] times the panel, for up to BYTE_ROWS rows, added up in the order of the panel's lines.
 void multiply_panel(Buffer sums, Buffer inputs, int64_t rows, const Panel *panel);

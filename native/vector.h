@@ -23,6 +23,7 @@ enum { LANES = 8 };
 
 // Every product fills two vectors of outputs at a time, so that each input that is loaded is used twice.
 enum { TILE_VECTORS = 2, TILE = TILE_VECTORS * LANES };
+enum { MAX_TILE_ROWS = 8 };  // that are multiplied together. No instruction set has registers for more
 enum { VECTOR_BYTES = 4 * LANES, CACHE_LINE = 64 };
 enum { MANTISSA_BITS = 23 };  // of a float
 
@@ -60,8 +61,6 @@ enum { BYTE_LEVEL_BIAS = 128 };
 #else
 enum { BYTE_LEVEL_BIAS = 0 };
 #endif
-
-enum { MAX_TILE_ROWS = BYTE_ROWS };  // no other kind of weights leaves registers for more
 
 // Adding this rounds a small float to the nearest integer, which is then in the sum's low bits.
 static const float ROUNDING_BIAS = 0x1.8p23F;
