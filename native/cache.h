@@ -11,8 +11,8 @@
 
 enum { PAIR = 2, KEY_LINE_ITEMS = PAIR * TILE };
 enum { LANE_SLOTS = HAS_BYTE_VALUES ? 4 : 2, VALUE_LINE_ITEMS = LANE_SLOTS * TILE };
-// A value of 16 bits, and a weight that it is multiplied by. A span of their products fits in 31 bits.
-enum { LARGEST_VALUE = 2047, LARGEST_WEIGHT = HAS_BYTE_VALUES ? UINT8_MAX : 8191 };
+// A value that is not a byte, and a weight. A span of their products fits in 31 bits.
+enum { LARGEST_VALUE = 2047, LARGEST_WEIGHT = HAS_BYTE_VALUES ? 0xFF00 : 8191 };
 
 typedef struct {
     float keys[BLOCK_SIZE];            // key = scale * integers

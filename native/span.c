@@ -4,11 +4,7 @@
 
 #include "activations.h"
 
-enum { SPAN_VECTORS = SPAN_POSITIONS / LANES };
-
-// A slot's share in a query's result, with its value's scale. The largest in a span is LARGEST_WEIGHT.
-typedef __typeof__(__builtin_choose_expr(HAS_BYTE_VALUES, (uint8_t)0, (int16_t)0)) Weight;
-typedef Weight LaneWeights VECTOR(LANES * sizeof(Weight));
+enum { SPAN_VECTORS = SPAN_POSITIONS / LANES, BYTE_SHIFT = 8 };
 
 typedef struct {
     Floats peak;   // of a query's exponents in this span
@@ -24,7 +20,7 @@ typedef struct {
     int64_t begin;     // the slots that any of the queries sees, from the start of a block
     int64_t end;       // which is beyond the span if a branch is
     Buffer scores;
-    Buffer weights;  // each a `Weight`
+    Buffer weights;  // of 16 bits
     float *logs;     // the values', by slot
     float *inverses;
 } Span;
@@ -148,23 +144,64 @@ INLINE Scales *head_ahead(const Span *span, int64_t slot) {
     return head_at(&span->reader->head, own + SPAN_POSITIONS < span->reader->end ? own + SPAN_POSITIONS : own);
 }
 
-INLINE void mix_values(const Span *span, QueryTile tile, Version version) {
+// Where HAS_BYTE_VALUES, a weight's high byte is enough. But a text's first tokens take so much of the weight that the
+// rest of their span would be lost beside them.
+INLINE bool needs_low_bytes(const Span *span) { return span->first == 0; }
+
+// The weights' bytes take the place of the scores.
+INLINE Buffer high_bytes(const Span *span) { return span->scores; }
+
+INLINE Buffer low_bytes(const Span *span) {
+    return (Buffer){span->scores.data + (span->scores.stride / 2), span->scores.stride};
+}
+
+static void split_weights(const Span span, int64_t count) {
+    typedef uint16_t BlockWords VECTOR(BLOCK_SIZE * sizeof(uint16_t));
+    typedef uint8_t BlockBytes VECTOR(BLOCK_SIZE);
+    const uint16_t rounding = needs_low_bytes(&span) ? 0 : 1 << (BYTE_SHIFT - 1);
+    for (int64_t index = 0; index < count; index++) {
+        const BlockWords *weights = (const BlockWords *)row_of(span.weights, index);
+        BlockBytes *high = (BlockBytes *)row_of(high_bytes(&span), index);
+        BlockBytes *low = (BlockBytes *)row_of(low_bytes(&span), index);
+        for (int64_t block = 0; block * BLOCK_SIZE < span.end; block++) {
+            high[block] = __builtin_convertvector((weights[block] + rounding) >> BYTE_SHIFT, BlockBytes);
+            if (needs_low_bytes(&span)) {
+                low[block] = __builtin_convertvector(weights[block], BlockBytes);
+            }
+        }
+    }
+}
+
+// Adds the weights times the span's values, for TILE of their dimensions.
+INLINE void add_values(Dots dots, const Span *span, Buffer weights, int64_t column, QueryTile tile, Version version) {
     const KvLayer layer = *span->reader->layer;
-    const Buffer weights = from_row(span->weights, tile.first);
-    for (int64_t column = 0; column < padded_head_size(&layer); column += TILE) {
-        int64_t first_line = column / TILE * (BLOCK_SIZE / LANE_SLOTS);
+    const int64_t first_line = column / TILE * (BLOCK_SIZE / LANE_SLOTS);
+    for (int64_t slot = span->begin; slot < span->end; slot += BLOCK_SIZE) {
+        Scales *head = head_at(&span->reader->head, span->first + slot);
+        Scales *next = head_ahead(span, slot);
+        for (unsigned i = 0; !column && !tile.index && i < sizeof(Scales); i += CACHE_LINE) {
+            prefetch_stream((const uint8_t *)next + i);
+        }
+        Ahead ahead = share_of(keys_of(next), first_line, BLOCK_SIZE / LANE_SLOTS, tile, version);
+        Buffer inputs = {row_of(weights, tile.first) + (slot / LANE_SLOTS), weights.stride};
+        const uint8_t *lines = values_of(head, &layer) + (first_line * line_bytes(version));
+        add_lines(dots, inputs, lines, divide_up(min(span->end - slot, BLOCK_SIZE), LANE_SLOTS), ahead, version);
+    }
+}
+
+INLINE void mix_values(const Span *span, QueryTile tile, Version version) {
+    const int64_t width = padded_head_size(span->reader->layer);
+    for (int64_t column = 0; column < width; column += TILE) {
         Dots dots;
         FOR_EACH_DOT(row, v) { dots[row][v] = (Ints){0}; }
-        for (int64_t slot = span->begin; slot < span->end; slot += BLOCK_SIZE) {
-            Scales *head = head_at(&span->reader->head, span->first + slot);
-            Scales *next = head_ahead(span, slot);
-            for (unsigned i = 0; !column && !tile.index && i < sizeof(Scales); i += CACHE_LINE) {
-                prefetch_stream((const uint8_t *)next + i);
+        if (HAS_BYTE_VALUES) {
+            add_values(dots, span, high_bytes(span), column, tile, version);
+            FOR_EACH_DOT(row, v) { dots[row][v] *= 1 << BYTE_SHIFT; }
+            if (needs_low_bytes(span)) {
+                add_values(dots, span, low_bytes(span), column, tile, version);
             }
-            Ahead ahead = share_of(keys_of(next), first_line, BLOCK_SIZE / LANE_SLOTS, tile, version);
-            Buffer inputs = {weights.data + (slot / LANE_SLOTS), weights.stride};
-            const uint8_t *lines = values_of(head, &layer) + (first_line * line_bytes(version));
-            add_lines(dots, inputs, lines, divide_up(min(span->end - slot, BLOCK_SIZE), LANE_SLOTS), ahead, version);
+        } else {
+            add_values(dots, span, span->weights, column, tile, version);
         }
         UNROLL for (int row = 0; row < version.rows; row++) {
             const Factors factors = span->factors[tile.first + row];
@@ -196,11 +233,11 @@ INLINE void weigh(const Span *span, int64_t index, const float *inverses, int64_
     const Floats peak = span->factors[index].peak;
     float *totals = span->queries[index].sums + total_column(layer);
     float *old_peak = span->queries[index].sums + peak_column(layer);
-    LaneWeights *weights = (LaneWeights *)row_of(span->weights, index);
+    LaneWords *weights = (LaneWords *)row_of(span->weights, index);
     Floats total = {0};
     for (int64_t v = 0; v < vectors; v++) {
         Floats weight = rough_power_of_two(load(exponents + (v * LANES)) - peak, LARGEST_WEIGHT);
-        weights[v] = __builtin_convertvector((Ints)(weight + ROUNDING_BIAS), LaneWeights);
+        weights[v] = __builtin_convertvector((Ints)(weight + ROUNDING_BIAS), LaneWords);
         total = multiply_add(weight, load(inverses + (v * LANES)), total);
     }
 
@@ -227,9 +264,9 @@ INLINE float cap_scores(const Span *span, int64_t index, int64_t count) {
 
 // Of the slots beyond a query's first `vectors`, which it does not see or has yet to place.
 static void clear_weights(const Span *span, int64_t index, int64_t vectors) {
-    LaneWeights *weights = (LaneWeights *)row_of(span->weights, index);
+    LaneWords *weights = (LaneWords *)row_of(span->weights, index);
     _Pragma("clang loop unroll(disable)") for (int64_t v = vectors; v * LANES < span->end; v++) {
-        weights[v] = (LaneWeights){0};
+        weights[v] = (LaneWords){0};
     }
 }
 
@@ -266,9 +303,9 @@ static void weigh_partly(const Span *span, int64_t index) {
 
     // A slot is never before its position, so the last one moves first.
     clear_weights(span, index, vectors);
-    Weight *weights = (Weight *)row_of(span->weights, index);
+    int16_t *weights = (int16_t *)row_of(span->weights, index);
     for (int64_t at = end - 1; at >= branch; at--) {
-        Weight weight = weights[at];
+        int16_t weight = weights[at];
         weights[at] = 0;
         weights[slot_at(batch, query->row, span->first + at) - span->first] = weight;
     }
@@ -347,6 +384,9 @@ void add_span(const Reader *reader, const Query *queries, int64_t count, int64_t
         for (int64_t index = 0; index < count; index++) {
             weigh_partly(&span, index);
         }
+    }
+    if (HAS_BYTE_VALUES) {
+        split_weights(span, count);
     }
     multiply_all(&span, count, VALUES);
 }
