@@ -38,6 +38,7 @@ PARTS = ("passes", "long", "prefill", "accuracy", "busy")
 _ROUTES = ("ovspec", "openvino")
 _CONTEXT = 300
 _LONG_CONTEXT = 7000
+_KEY_BYTES = 2
 _PREFILL_TOKENS = 512
 _PREFILL_ROUNDS = 5
 _PEAK_ROUNDS = 100_000_000
@@ -126,7 +127,8 @@ def print_long(model: str | None) -> None:
     weights = load_decoder(engine.bundle.target, choose_library()).data
     seconds, limit = beside_a_read({"pass": partial(run_pass, engine.runner, cache, 1)}, weights)
     layers = model_of(engine).ops_of(Attention)
-    cache_bytes = _LONG_CONTEXT * sum(op.keys.width + op.values.width for op in layers) * np.dtype(np.int16).itemsize
+    value_bytes = 1 if choose_library().has_byte_values else _KEY_BYTES
+    cache_bytes = _LONG_CONTEXT * sum(op.keys.width * _KEY_BYTES + op.values.width * value_bytes for op in layers)
     limit *= 1 + cache_bytes / weights.nbytes
     share = limit / seconds["pass"]
     print(f"\nAfter {_LONG_CONTEXT} tokens, one row takes {1000 * seconds['pass']:.1f} ms: {share:.0%} of the limit.")
