@@ -131,11 +131,13 @@ def test_the_head_resumes_at_full_acceptance_after_a_schedule_paused_it(starter)
 def test_sampling_keeps_acceptance_and_drafts_carry_the_mark(engines):
     engine = engines(**FIXED)
     greedy = tokens_per_pass(answers(engine, 80))
-    assert tokens_per_pass(answers(engine, 80, temperature=0.7, seed=0)) > 0.75 * greedy
+    # Each CPU samples a text of its own. Over 20 seeds and keys, they kept 0.73 to 0.85 of greedy's tokens a pass.
+    floor = 0.65 * greedy
+    assert tokens_per_pass(answers(engine, 80, temperature=0.7, seed=0)) > floor
     marked = answers(engine, 200, temperature=0.8, watermark_key=99, seed=0, ignore_eos=True)
-    assert tokens_per_pass(marked) > 0.7 * greedy
-    assert all(ovspec.detect(result.token_ids, 99).is_watermarked for result in marked)
-    assert not all(ovspec.detect(result.token_ids, 98).is_watermarked for result in marked)
+    assert tokens_per_pass(marked) > floor
+    tokens = [token for result in marked for token in result.token_ids]  # one answer alone may leave few choices
+    assert ovspec.detect(tokens, 99).p_value < 1e-6 < ovspec.detect(tokens, 98).p_value
 
 
 def test_stepping_speculates(starter):

@@ -221,10 +221,12 @@ def test_a_watermarking_server_with_a_short_queue_drains(starter):
         for stripping in ({"temperature": 1e-9}, {"temperature": 0}, {"min_p": 1}, {"top_p": 1e-6}, {"top_k": 2}):
             with pytest.raises(openai.BadRequestError, match="watermarks"):
                 server.chat(extra_body=stripping)
-        at_the_limits = {"temperature": 0.5, "top_p": 0.8, "top_k": 10, "min_p": 0.1, "ignore_eos": True}
+        at_the_limits = {"temperature": 0.5, "top_p": 0.8, "top_k": 10, "min_p": 0.1}
+        assert server.chat(extra_body=at_the_limits).choices[0].message.content
         story = [{"role": "user", "content": "Tell me a story."}]
-        # So narrow a sampler leaves a faint mark, which 250 tokens show only most of the time.
-        stream = server.chat(story, max_tokens=600, seed=0, stream=True, extra_body=at_the_limits)
+        # At the limits the mark is faint, and one answer shows it only most of the time.
+        free = {"temperature": 1, "top_p": 1, "ignore_eos": True}
+        stream = server.chat(story, max_tokens=400, seed=0, stream=True, extra_body=free)
         deltas = [next(stream)]
         with pytest.raises(openai.RateLimitError):
             server.chat()
