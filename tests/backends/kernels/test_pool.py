@@ -37,7 +37,7 @@ EXPORT int wake_ups_for_the_next_change(void) {
 
 
 def test_a_late_waker_does_not_make_the_next_one_miss_a_sleeper(tmp_path, monkeypatch):
-    for file in [*build.SOURCE.glob("*.h"), build.SOURCE / "windows.c"]:
+    for file in [*build.SOURCE.glob("*.h"), build.SOURCE / "cpu.c", build.SOURCE / "windows.c"]:
         shutil.copy(file, tmp_path)
     shutil.copy(build.SOURCE / "pool.c", tmp_path / "pool.inc")
     (tmp_path / "os.h").write_text(OS, encoding="utf-8")
