@@ -91,13 +91,13 @@ def _write(conversion: Conversion, plan: DecoderPlan, output: Path) -> None:
     source = plan.origin.source
     trial.check_round_trip(shared_tokenizer(source.small_files()), source.name)
     room.check_disk_to_convert(output, plan.disk_bytes())
-    write_draft = prepare_draft(conversion, plan, output)
+    draft = prepare_draft(conversion, plan, output)
 
     with staging.staged(output) as folder:
         manifest: dict[str, Any] = {"ovspec": __version__}
         manifest |= add_decoder(plan, folder / "target", may_link=conversion.may_link)
         add_tower(plan, folder / "target")
-        manifest |= write_draft(Bundle.open(folder / "target"), folder / "draft", manifest["weight_format"])
+        manifest |= draft.write(Bundle.open(folder / "target"), folder / "draft", manifest["weight_format"])
         drop_mtp(folder / "target")
         write_manifest(folder, manifest)
         if "draft" in manifest:
@@ -108,7 +108,8 @@ def _write(conversion: Conversion, plan: DecoderPlan, output: Path) -> None:
         trial.check_round_trip(Bundle.open(folder).tokenizer, source.name)
         write_manifest(folder, manifest | {"checksums": checksums(folder)})
         gc.collect()  # Windows cannot rename a folder whose files are still mapped
-    discard_fit(plan)
+    for finished in (plan, *draft.plans):
+        discard_fit(finished)
     if "loss" in manifest:
         report_loss(manifest["loss"], plan)
 
@@ -118,9 +119,9 @@ def try_draft(bundle: Bundle, kind: str, draft: Source, run: RunOptions, output:
     target = Origin(Source(bundle.path.name, bundle.target))
     options = ConvertOptions(device=run.convert_device)
     conversion = Conversion(target, draft, options, kind, run)
-    write_draft = prepare_draft(conversion, DecoderPlan(target, options, "copy", options.compression), output)
+    prepared = prepare_draft(conversion, DecoderPlan(target, options, "copy", options.compression), output)
     with staging.staged(output) as folder:
-        manifest = write_draft(bundle, folder / "draft", bundle.manifest.weight_format or "")
+        manifest = prepared.write(bundle, folder / "draft", bundle.manifest.weight_format or "")
         write_manifest(folder, manifest)
         paired = bundle.with_draft_of(folder)
         with progress.stage("Trying a draft, once"):

@@ -1,7 +1,7 @@
 """A bundle's draft, of any kind: checked before the target's download, and written after the target."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,8 @@ from ovspec.bundles.description import Link
 from ovspec.bundles.layout import is_exported, mtp_graph
 from ovspec.bundles.origin import Origin
 from ovspec.bundles.sources import Source
+from ovspec.calibration.effort import FitSettings
 from ovspec.conversion import heads
-from ovspec.conversion.calibrated import discard_fit
 from ovspec.conversion.decoder import add_decoder
 from ovspec.conversion.decoder_plan import DecoderPlan, plan_decoder
 from ovspec.conversion.mtp import check_has_mtp, move_mtp, no_mtp_head
@@ -33,31 +33,35 @@ from ovspec.utils.files import read_optional_json, write_json
 # Given the converted target, the draft's folder and the target's weight format. Returns the manifest's new keys.
 WriteDraft = Callable[[Bundle, Path, str], dict[str, Any]]
 
-# Beside a four-bit target, a draft model is much of a step. Rounded so, it is faster and guesses nearly as well.
-# Fitted, it is as fast as that and guesses as well as in int8.
-_ROUNDED_DRAFT = Compression("int4", sym=True, group_size=32)
+_SMALL_DRAFT_GROUP = 32
 
 
-def prepare_draft(conversion: Conversion, target: DecoderPlan, output: Path) -> WriteDraft:
+@dataclass(frozen=True)
+class PreparedDraft:
+    write: WriteDraft
+    plans: tuple[DecoderPlan, ...] = ()  # which may leave a fit, to be kept until the bundle is whole
+
+
+def prepare_draft(conversion: Conversion, target: DecoderPlan, output: Path) -> PreparedDraft:
     """Whatever can refuse the draft does so here."""
     kind, draft = conversion.draft_kind, conversion.draft
     source = target.origin.source
     if kind == "mtp":
         check_has_mtp(source)
     if draft is None:
-        return partial(_write_mtp, conversion, target)
+        return PreparedDraft(partial(_write_mtp, conversion, target))
     if kind == "model":
         return _prepare_model(conversion, target, draft, output)
     stated = head_kind(read_optional_json(draft.small_files() / "config.json"))
     if stated not in (kind, None):
         raise ModelError(f"{draft.name} is a draft of another kind. Give it with --{stated}, in place of --{kind}.")
     if kind == "assistant":
-        return _prepare_assistant(target, draft)
+        return PreparedDraft(_prepare_assistant(target, draft))
     prepare = _prepare_eagle3 if kind == "eagle3" else _prepare_dflash
-    return prepare(conversion, ModelConfig(source.small_files()), draft)
+    return PreparedDraft(prepare(conversion, ModelConfig(source.small_files()), draft))
 
 
-def _prepare_model(conversion: Conversion, target: DecoderPlan, draft: Source, output: Path) -> WriteDraft:
+def _prepare_model(conversion: Conversion, target: DecoderPlan, draft: Source, output: Path) -> PreparedDraft:
     options = ConvertOptions(device=conversion.options.device)
     fit = None if conversion.run else conversion.fit  # on the fly, a few more accepted drafts are not worth the wait
     plan = plan_decoder(Origin(draft), options, "for_npu" if conversion.is_for_npu else "all", fit)
@@ -71,22 +75,31 @@ def _prepare_model(conversion: Conversion, target: DecoderPlan, draft: Source, o
             f"{draft.name} and {conversion.target.name} have different tokenizers. Use models of one family."
         )
     room.check_disk_to_convert(output, target.disk_bytes() + plan.disk_bytes())
-    can_be_small = plan.route == "build" and not plan.is_quantised and options.device.upper() == "CPU"
-    small = replace(plan, compression=_ROUNDED_DRAFT, fit=None)
-    if can_be_small and fit and target.fit:  # beside the target's fit, its own is a short wait
-        small = plan_decoder(Origin(draft), ConvertOptions(weight_format="int4"), "all", fit)
+    small = _in_four_bits(plan, fit if target.fit else None)  # beside the target's fit, its own is a short wait
 
     def write(target: Bundle, output: Path, weight_format: str) -> dict[str, Any]:
         chosen = plan
         if weight_format == "fp32":
             chosen = replace(plan, compression=Compression("fp32"), keep="none", fit=None)
-        elif "4" in weight_format and can_be_small:  # as in int4, Q4_K_M or MXFP4
+        elif "4" in weight_format:  # as in int4, Q4_K_M or MXFP4
             chosen = small
         facts = add_decoder(replace(chosen, is_draft=True), output, may_link=conversion.may_link)
-        discard_fit(chosen)
         return {"draft": {"kind": "model"} | facts}
 
-    return write
+    return PreparedDraft(write, (plan, small))
+
+
+def _in_four_bits(plan: DecoderPlan, fit: FitSettings | None) -> DecoderPlan:
+    """Beside a four-bit target on the CPU, a draft model is much of a step.
+
+    Rounded to four bits, it is faster and guesses nearly as well. Fitted, it guesses as well as in int8.
+    """
+    if plan.route != "build" or plan.is_quantised or plan.options.device.upper() != "CPU":
+        return plan
+    has_compact_grids = fit is not None and fit.mixes_widths
+    # Otherwise it is symmetric, so that it runs on any device that its target does.
+    compression = Compression("int4", sym=not has_compact_grids, group_size=_SMALL_DRAFT_GROUP)
+    return replace(plan, compression=compression, fit=fit)
 
 
 def _prepare_eagle3(conversion: Conversion, config: ModelConfig, draft: Source) -> WriteDraft:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from collections import namedtuple
+from functools import partial
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import support
 from ovspec import DeviceError, InferenceError, InputError, ModelError
 from ovspec.bundles import cache, room
 from ovspec.bundles.bundle import Bundle
+from ovspec.conversion import trial
 from ovspec.transforms.reading import read_graph, read_stored_weights
 from ovspec.transforms.weight_format import stored_weights
 from support import VOCAB, WIDTH, head_config, head_tensors, write_head
@@ -204,11 +206,21 @@ def test_a_draft_model_has_four_bits_beside_a_target_that_has_on_the_cpu(zoo, tm
     assert stored.name == wanted and not stored.asymmetric_int4
 
 
-def test_a_draft_model_is_fitted_beside_a_target_that_is(tmp_path, logged):
+@pytest.mark.parametrize("sym", [False, True])
+def test_a_draft_model_is_fitted_beside_a_target_that_is(tmp_path, monkeypatch, logged, sym):
+    def stop(_):
+        raise KeyboardInterrupt
+
     target, draft = (support.write_model(tmp_path / name, num_hidden_layers=1) for name in ("target", "draft"))
-    bundle = ovspec.convert(target, tmp_path / "b", draft_model=draft, weight_format="int4")
-    assert logged.text.count("Fitting the int4 weights") == 2
+    convert = partial(ovspec.convert, target, tmp_path / "b", draft_model=draft, weight_format="int4", sym=sym)
+    monkeypatch.setenv("OVSPEC_CACHE", str(tmp_path / "cache"))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(trial, "acceptance", stop)  # which comes after both fits
+        convert()
+    bundle = convert()
+    assert logged.text.count("Fitting the int4 weights") == 2 and not cache.fits().exists()
     assert Bundle.open(bundle).manifest.draft.weight_format == "int4"
+    assert read_stored_weights(bundle / "draft").asymmetric_int4 != sym  # the NPU runs both models or neither
 
 
 def test_a_small_model_drafts(zoo, target, tmp_path, runner):
