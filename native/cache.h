@@ -11,7 +11,8 @@
 
 enum { PAIR = 2, KEY_LINE_ITEMS = PAIR * TILE };
 enum { LANE_SLOTS = HAS_BYTE_VALUES ? 4 : 2, VALUE_LINE_ITEMS = LANE_SLOTS * TILE };
-// A value that is not a byte, and a weight. A span of their products fits in 31 bits.
+// A value that is not a byte, and a weight. A span of their products fits in 31 bits. 0xFF00 leaves room to round a
+// weight up to its high byte.
 enum { LARGEST_VALUE = 2047, LARGEST_WEIGHT = HAS_BYTE_VALUES ? 0xFF00 : 8191 };
 
 typedef struct {

@@ -77,7 +77,8 @@ INLINE void write_sums(const Product *product, Columns columns, float sums[][TIL
     }
 }
 
-// The widest rounds keep some sums in memory. That pays where it saves one of a few rounds, but not in a prefill.
+// The widest rounds keep their integer sums in the registers, but some float ones in memory. That pays where it saves
+// one of a few rounds. A prefill takes as many rows as a strip does, whose sums all fit.
 static int64_t round_rows(const Matrix *matrix, int64_t rows) {
     int64_t most = rows_in_registers(matrix->bits);
     return rows > 2 * most ? min(most, STRIP_ROWS) : most;

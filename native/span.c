@@ -64,18 +64,21 @@ INLINE int ahead_bytes(Version version) {
     return line_items(version) * item_bytes(version.side == KEYS ? VALUES : KEYS, version);
 }
 
-// Pairs of bytes are widened.
+// Otherwise it multiplies words.
+INLINE bool multiplies_bytes(Version version) { return version.side == VALUES && HAS_BYTE_VALUES; }
+
+// For a product of words, pairs of bytes are widened.
 INLINE Ints load_items(const uint8_t *line, int vector, Version version) {
     typedef int8_t BytePairs VECTOR(PAIR * LANES);
     typedef int16_t WordPairs VECTOR(VECTOR_BYTES);
-    if (line_bytes(version) < TILE_VECTORS * VECTOR_BYTES) {
+    if (version.is_int8 && !multiplies_bytes(version)) {
         return (Ints) __builtin_convertvector(((const BytePairs *)line)[vector], WordPairs);
     }
     return ((const Ints *)line)[vector];
 }
 
 INLINE Ints dot_items(Ints sums, Ints items, Ints input, Version version) {
-    if (version.side == VALUES && HAS_BYTE_VALUES) {
+    if (multiplies_bytes(version)) {
         return dot_bytes(sums, (Bits)input, items);
     }
     return dot_words(sums, items, input);

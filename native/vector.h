@@ -176,11 +176,13 @@ INLINE float find_peak(const float *values, int64_t count, float least) {
 // For weights, keys and values, which come from memory. A shallow first level drops prefetches while it is busy, and
 // then a pass of several rows waits for memory between its sums. So there they go to the second level.
 INLINE void prefetch_stream(const void *line) {
-    if (LANES * sizeof(float) == CACHE_LINE && has_deep_first_level) {  // every such CPU has AVX-512
+#ifdef ISA_AVX512_VNNI  // which every CPU with a deep one has
+    if (has_deep_first_level) {
         __builtin_prefetch(line, 0, 3);
-    } else {
-        __builtin_prefetch(line, 0, 2);
+        return;
     }
+#endif
+    __builtin_prefetch(line, 0, 2);
 }
 
 // For floats that another core may hold, or that a wide pass has pushed out of the cache.
