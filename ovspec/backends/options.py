@@ -52,7 +52,7 @@ class BackendOptions(Options):
     ] = None
 
     kv_cache: Annotated[
-        Literal["auto", "int8"], Flag("TYPE", "auto (default: 16 bits), or int8, which halves the model's KV cache.")
+        Literal["auto", "int8"], Flag("TYPE", "auto (default), or int8, which saves up to half of the KV cache.")
     ] = "auto"
     prompt_cache: Annotated[
         PathOrName | None, described("a folder"), Flag("DIR", "Keep the KV cache of prompts here, for later runs.")
