@@ -166,7 +166,7 @@ def race(bundle: Bundle, options: RunOptions, args: argparse.Namespace) -> None:
     def llama_cpp(longest_prompt: int, wanted: str = "") -> dict[str, list[object]]:
         if not args.gguf:
             return {}
-        modes = llama_cpp_modes(args.llama_server, args.gguf, args.gguf_draft, bundle, longest_prompt)
+        modes = llama_cpp_modes(args.llama_server, args.gguf, args.gguf_draft, bundle, longest_prompt, args.flash_attn)
         return {label: line for label, line in modes.items() if wanted in label and not re.search(args.skip, label)}
 
     if "decoding" in args.parts:
@@ -193,6 +193,7 @@ def main() -> None:
     parser.add_argument("--llama-server", type=Path, help="llama.cpp's program")
     parser.add_argument("--gguf", type=Path, help="the same model, for llama.cpp")
     parser.add_argument("--gguf-draft", type=Path, help="and the same head or draft model")
+    parser.add_argument("--flash-attn", choices=("on", "off"), default="off", help="for llama.cpp with drafts")
     parser.add_argument("--no-genai", action="store_true", help="finding its best settings takes minutes")
     parser.add_argument("--skip", default="(?!)", help="a regex for peer settings to leave out, to save time")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)

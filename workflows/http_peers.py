@@ -87,9 +87,12 @@ def our_server(bundle: Bundle, device: str) -> list[object]:
 
 
 def llama_cpp_modes(
-    server: Path, gguf: Path, draft: Path | None, bundle: Bundle, longest_prompt: int
+    server: Path, gguf: Path, draft: Path | None, bundle: Bundle, longest_prompt: int, flash_attn: str
 ) -> dict[str, list[object]]:
-    """Plain with flash attention on and off, each kind of n-gram drafts, and the same head or draft model."""
+    """Plain with flash attention on and off, each kind of n-gram drafts, and the same head or draft model.
+
+    The modes with drafts get one setting of `flash_attn`, since each is a server that takes memory.
+    """
     threads = default_thread_count()
     plain: list[object] = [server, "--model", gguf, "--threads", threads, "--threads-draft", threads]
     plain += ["--ctx-size", longest_prompt + _SPARE_CONTEXT, "--parallel", 1, "--cache-ram", 0, "--offline"]
@@ -98,10 +101,10 @@ def llama_cpp_modes(
         "plain, flash attention off": ["--flash-attn", "off"],
     }
     for kind in ("ngram-mod", "ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-cache"):
-        modes[kind] = ["--flash-attn", "off", "--spec-type", kind]
+        modes[kind] = ["--flash-attn", flash_attn, "--spec-type", kind]
     kind = "draft-eagle3" if bundle.has_head else "draft-simple"
     for drafts, least_probability in ((1, 0), (3, 0), (4, 0.6)) if draft else ():
         settings = ["--spec-draft-n-max", drafts, "--spec-draft-p-min", least_probability]
         label = f"{kind}, {drafts} drafts, p-min {least_probability}"
-        modes[label] = ["--flash-attn", "off", "--spec-type", kind, "--model-draft", draft, *settings]
+        modes[label] = ["--flash-attn", flash_attn, "--spec-type", kind, "--model-draft", draft, *settings]
     return {f"llama.cpp {label}": [*plain, *flags] for label, flags in modes.items()}
