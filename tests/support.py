@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+import tracemalloc
 
 import torch
 import transformers
@@ -268,3 +269,16 @@ def run_command(*arguments, stdin="", env=None):
     return subprocess.run(
         command(*arguments), input=stdin, capture_output=True, encoding="utf-8", env=environment, timeout=600
     )
+
+
+def peak_bytes(call):
+    """The lesser of two calls. One may import modules, or have Python rebuild its megabytes of interned strings."""
+    peaks = []
+    for _ in range(2):
+        tracemalloc.start()
+        try:
+            call()
+            peaks.append(tracemalloc.get_traced_memory()[1])
+        finally:
+            tracemalloc.stop()
+    return min(peaks)

@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 import sys
-import tracemalloc
 
 import numpy as np
 import openvino as ov
@@ -146,11 +145,8 @@ def test_a_missing_extra_is_named_before_the_weights_are_wanted(source, tmp_path
 
 def test_memory_follows_neither_the_model_nor_its_largest_tensor(tmp_path):
     source = support.write_model(tmp_path / "source", vocab_size=250_000, num_hidden_layers=1)
-    ovspec.convert(source, tmp_path / "imports", weight_format="fp16")
-    tracemalloc.start()
-    ovspec.convert(source, tmp_path / "bundle")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    outputs = iter(("first", "second"))
+    peak = support.peak_bytes(lambda: ovspec.convert(source, tmp_path / next(outputs)))
     assert peak < 250_000 * support.WIDTH  # the embedding's size as int8
 
 

@@ -1,7 +1,6 @@
 """`ovspec eval`, and its short form at the end of an int4 conversion."""
 
 import json
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -74,15 +73,18 @@ def test_the_original_is_found_beside_its_bundle_and_int4_is_further_from_it(zoo
 
 
 def test_its_memory_does_not_grow_with_the_text(zoo, tmp_path):
-    bundle, peaks = zoo.target("llama", "fp32"), []
-    for repeats in (100, 100, 500):
+    bundle = zoo.target("llama", "fp32")
+
+    def peak_for(repeats):
         (tmp_path / "text.txt").write_text(PROSE * repeats, encoding="utf-8")
         entries = read_prompts(tmp_path / "text.txt")
-        tracemalloc.start()
-        assert run(bundle, bundle, entries).figures["tokens"] > 25 * repeats
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[2] < 1.2 * peaks[1]
+
+        def evaluate():
+            assert run(bundle, bundle, entries).figures["tokens"] > 25 * repeats
+
+        return support.peak_bytes(evaluate)
+
+    assert peak_for(500) < 1.2 * peak_for(100)
 
 
 def test_a_reference_that_is_missing_or_unlike_is_refused(zoo):

@@ -40,7 +40,7 @@ def answer(model, **options):
 
 
 def test_the_kernels_are_the_default_and_other_routes_say_why(zoo, model):
-    assert answer(model)[0] == f"ovspec kernels ({library.runnable_isas()[0]})"
+    assert answer(model)[0] == f"ovspec kernels ({library.forced_isa() or library.runnable_isas()[0]})"
     assert answer(zoo.target("llama", "fp32"))[0] == "OpenVINO, since its weights are not int8 or int4"
     asking = {"kernels": "openvino", "exact": True, "pipeline": "stateful", "ov_config": {"NUM_STREAMS": 1}}
     for name, value in asking.items():
